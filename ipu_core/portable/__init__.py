@@ -1,0 +1,1 @@
+"""Portable implementations of the IPU APIs, for machines without the SDK."""

@@ -1,0 +1,88 @@
+"""The arguments that a model was compiled for, and the check of later calls against them."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ._logging import logger
+from ._nested import Path, fill, map_tensors, walk
+from .poptorch_core import Error
+
+
+class _TensorSpec(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def __repr__(self) -> str:
+        return f"a tensor of shape {self.shape} and dtype {self.dtype}"
+
+
+def _describe(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return _TensorSpec(tuple(value.shape), value.dtype)
+    if isinstance(value, dict):
+        return f"a dict with the keys {sorted(value, key=str)}"
+    if isinstance(value, (list, tuple)):
+        return f"a sequence of length {len(value)}"
+    return value
+
+
+def _same(first: Any, second: Any) -> bool:
+    if isinstance(first, np.ndarray) or isinstance(second, np.ndarray):
+        return np.array_equal(first, second)
+    return first is second or bool(first == second)
+
+
+def _name(path: Path) -> str:
+    return str(path[0]) + "".join(f"[{key!r}]" for key in path[1:])
+
+
+class Arguments:
+    """Tensors are split into `micro_batches` along their first dimension. All else is a constant."""
+
+    def __init__(
+        self, signature: inspect.Signature, args: Any, kwargs: Any, micro_batches: int, arithmetic: str
+    ) -> None:
+        self._signature = signature
+        bound = self._bind(args, kwargs)
+        self._expected = {path: _describe(value) for path, value in walk(bound) if path}
+        tensors = {path: value for path, value in walk(bound) if isinstance(value, Tensor)}
+        self._tensor_paths = list(tensors)
+        self._structure = map_tensors(lambda _: torch.empty(0), bound)
+        self.micro_batch: list[Tensor] = []  # Shapes and dtypes only.
+        for path, tensor in tensors.items():
+            rows = len(tensor) if tensor.dim() else 1
+            if tensor.numel() == 0:
+                raise Error(f"Input {_name(path)} is empty, and the IPU has no zero-sized tensors.")
+            if rows % micro_batches:
+                raise AssertionError(f"Input {_name(path)} has {rows} rows, which is not a multiple of {arithmetic}.")
+            if tensor.requires_grad:
+                logger.warning(f"Input {_name(path)} requires grad, but inputs are detached on the device.")
+            shape = (rows // micro_batches, *tensor.shape[1:]) if tensor.dim() else ()
+            self.micro_batch.append(torch.empty(shape, dtype=tensor.dtype, device="meta"))
+
+    def tensors_of(self, args: Any, kwargs: Any) -> list[Tensor]:
+        """The tensors of a call, once it is known to match the compiled one."""
+        given = dict(walk(self._bind(args, kwargs)))
+        # Parents come first, so a path is looked up only when its container has matched.
+        for path, expected in self._expected.items():
+            found = _describe(given[path])
+            if not _same(expected, found):
+                raise Error(
+                    f"Input {_name(path)} was {expected!r} when the model was compiled, but now it is "
+                    f"{found!r}. A compiled model is not recompiled: keep its inputs alike, or destroy() it."
+                )
+        return [given[path] for path in self._tensor_paths]
+
+    def with_tensors(self, tensors: list[Tensor]) -> inspect.BoundArguments:
+        return inspect.BoundArguments(self._signature, fill(self._structure, tensors))
+
+    def _bind(self, args: Any, kwargs: Any) -> dict[str, Any]:
+        bound = self._signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return dict(bound.arguments)

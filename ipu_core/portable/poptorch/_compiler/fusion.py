@@ -1,0 +1,47 @@
+"""Running several micro batches at once.
+
+`torch.vmap` keeps each micro batch's own loss and gradients, so the mathematics is unchanged. How many are
+fused follows from the graph and the options alone, never from the memory that happens to be free.
+"""
+
+from __future__ import annotations
+
+import warnings
+from typing import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from .._logging import logger
+from .graphs import is_view, operations, results
+from .trace import Trace
+from .tune import depends_on_strides
+
+# Beyond results of about this size, an operation's cost is no longer its call's, and caches overflow.
+_MEAN_RESULT_ELEMENTS = 1 << 18
+
+
+def fusable_count(trace: Trace, independent: int) -> int:
+    """How many of `independent` micro batches, which see the same weights, to run at once."""
+    if trace.changed_state or trace.changed_inputs or not trace.inputs or depends_on_strides(trace.graph):
+        return 1
+    computed = [node for node in operations(trace.graph) if not is_view(node)]
+    elements = sum(value.numel() for node in computed for value in results(node))
+    limit = max(1, _MEAN_RESULT_ELEMENTS * len(computed) // max(1, elements))
+    return max(count for count in range(1, min(limit, independent) + 1) if independent % count == 0)
+
+
+def run_fused(function: Callable[..., list[Tensor]], inputs: Sequence[Tensor]) -> list[Tensor]:
+    return torch.vmap(function, randomness="different")(*inputs)
+
+
+def can_run(fused_step: Callable[[], object]) -> bool:
+    """Try a fused step. Some operators have no batching rule, and vmap then fails or warns."""
+    with warnings.catch_warnings(record=True) as complaints:
+        warnings.simplefilter("always")
+        try:
+            fused_step()
+        except (RuntimeError, ValueError, IndexError) as error:
+            logger.info(f"Micro batches will run one at a time: {error}")
+            return False
+    return not any("batching rule" in str(complaint.message) for complaint in complaints)

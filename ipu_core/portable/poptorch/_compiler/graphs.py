@@ -1,0 +1,59 @@
+"""Small questions and edits on a graph of ATen operations."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any, Iterator
+
+import torch
+from torch import Tensor, fx
+
+aten = torch.ops.aten
+
+
+def operations(graph: fx.Graph) -> list[fx.Node]:
+    return [node for node in graph.nodes if node.op == "call_function"]
+
+
+def placeholders(graph: fx.Graph) -> list[fx.Node]:
+    return [node for node in graph.nodes if node.op == "placeholder"]
+
+
+def results(node: fx.Node) -> Iterator[Tensor]:
+    """Stand-ins, with shapes and dtypes, for the tensors that a node gives."""
+    value = node.meta.get("val")
+    return (each for each in (value if isinstance(value, (list, tuple)) else [value]) if torch.is_tensor(each))
+
+
+def schema(node: fx.Node) -> Any:
+    return getattr(node.target, "_schema", None)
+
+
+def is_view(node: fx.Node) -> bool:
+    """Whether the result shares the memory of the first argument, which is left unchanged."""
+    if node.target is operator.getitem:
+        return is_view(node.args[0])  # type: ignore[arg-type]
+    if node.target is aten._unsafe_view.default:
+        return True
+    returns = schema(node).returns if schema(node) else []
+    return any(each.alias_info and not each.alias_info.is_write for each in returns)
+
+
+def is_mutation(node: fx.Node) -> bool:
+    return schema(node) is not None and schema(node).is_mutable
+
+
+def has_tag(node: fx.Node, tag: Any) -> bool:
+    return tag in getattr(node.target, "tags", ())
+
+
+def replace(node: fx.Node, replacement: Any) -> None:
+    node.replace_all_uses_with(replacement)
+    node.graph.erase_node(node)
+
+
+def remove_dead_code(graph: fx.Graph) -> None:
+    # fx's own pass does not know in torch 2.0 that a mutation is a use.
+    for node in reversed(operations(graph)):
+        if not node.users and not is_mutation(node):
+            graph.erase_node(node)

@@ -1,0 +1,172 @@
+"""Tracing one micro batch, forward and backward, on shapes alone."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import traceback
+from typing import Any, Iterator
+
+import torch
+from torch import Tensor, fx, nn
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensorMode,
+)
+from torch.fx.experimental import proxy_tensor
+
+from .. import _recording
+from .._arguments import Arguments
+from .._module_state import ModuleState
+from .._nested import map_tensors, tensors_in
+from ..options import Options
+from ..poptorch_core import Error
+from . import graphs
+from .functional import lift_constants, make_functional, mutated_inputs
+from .functions import IpuFunctions
+from .losses import find_loss
+from .placement import place
+
+# The IPU computes in 32 bits. Integers are held in 64 because torch's indexing asks for that.
+_TRACED_DTYPES = {torch.float64: torch.float32, torch.int32: torch.int64}
+# Replicas keep these apart without being asked.
+_BATCH_NORM_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
+
+
+@dataclasses.dataclass
+class Trace:
+    """A graph from (state, inputs, loss scale, constants) to (outputs, gradients).
+
+    It changes nothing in place, but for `copy_` into state and inputs at its very end.
+    """
+
+    graph: fx.Graph
+    constants: list[Tensor]
+    inputs: list[Tensor]  # Shapes and dtypes only, as are `state` and `outputs`.
+    state: list[Tensor]
+    outputs: list[Tensor]
+    output_structure: Any
+    trained: list[int]  # Places in the state of the parameters that have a gradient.
+    changed_state: list[int]
+    changed_inputs: list[int]
+
+
+def trace(model: nn.Module, state: ModuleState, arguments: Arguments, options: Options, training: bool) -> Trace:
+    fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
+    tensors = state.tensors()
+    fake_state = _stand_ins(tensors, fake_mode)
+    fake_inputs = _stand_ins(arguments.micro_batch, fake_mode)
+    (fake_scale,) = _stand_ins([torch.empty(())], fake_mode)
+    trainable = [i for i in range(state.parameter_count) if training and tensors[i].requires_grad]
+    for index in trainable:
+        fake_state[index].requires_grad_()
+    trained: list[int] = []
+    returned: list[Any] = []
+
+    def micro_batch(*_: Tensor) -> list[Tensor]:
+        graph = _graph_being_traced()
+        bound = arguments.with_tensors(fake_inputs)
+        with state.replaced_by(fake_state), _recording.record(graph) as recording, IpuFunctions(recording):
+            returned.append(model(*bound.args, **bound.kwargs))
+        nodes = list(graph.nodes)
+        weights = dict(zip(state.names[: state.parameter_count], nodes))
+        place(nodes, recording.blocks, weights, options, training)
+        results = tensors_in(returned[0])
+        if training:
+            loss = find_loss(recording)
+            seed = fake_scale.to(loss.dtype).reshape(loss.shape)
+            gradients = torch.autograd.grad(loss, [fake_state[i] for i in trainable], seed, allow_unused=True)
+            trained.extend(i for i, gradient in zip(trainable, gradients) if gradient is not None)
+            results += [gradient for gradient in gradients if gradient is not None]
+        return results
+
+    fakes = [*fake_state, *fake_inputs, fake_scale]
+    with _refusing_data_dependence(), _device_neutral_operations(), torch.set_grad_enabled(training), fake_mode:
+        module = proxy_tensor.make_fx(micro_batch)(*fakes)
+    constants = lift_constants(module)
+    graph = make_functional(module.graph, [*fakes, *_stand_ins(constants, fake_mode, widen=False)], fake_mode)
+    graphs.remove_dead_code(graph)
+
+    changed = mutated_inputs(graph)
+    changed_state = [i for i in changed if i < len(fake_state)]
+    if any(i >= len(fakes) for i in changed):
+        raise Error("forward changes a tensor that is neither an input nor a buffer. Use register_buffer().")
+    _check_replicated_buffers([state.names[i] for i in changed_state], options)
+    return Trace(
+        graph=graph,
+        constants=constants,
+        inputs=_shapes(fake_inputs),
+        state=_shapes(fake_state),
+        outputs=_shapes(tensors_in(returned[0])),
+        output_structure=map_tensors(lambda _: torch.empty(0), returned[0]),
+        trained=trained,
+        changed_state=changed_state,
+        changed_inputs=[i - len(fake_state) for i in changed if i >= len(fake_state)],
+    )
+
+
+def _stand_ins(tensors: list[Tensor], fake_mode: FakeTensorMode, widen: bool = True) -> list[Tensor]:
+    specs = [(t.shape, _TRACED_DTYPES.get(t.dtype, t.dtype) if widen else t.dtype) for t in tensors]
+    with fake_mode:
+        return [torch.empty(shape, dtype=dtype) for shape, dtype in specs]
+
+
+def _shapes(tensors: list[Tensor]) -> list[Tensor]:
+    return [torch.empty(tensor.shape, dtype=tensor.dtype, device="meta") for tensor in tensors]
+
+
+def _graph_being_traced() -> fx.Graph:
+    mode: Any = proxy_tensor.get_innermost_proxy_mode()
+    return mode.tracer.graph
+
+
+def _check_replicated_buffers(changed: list[str], options: Options) -> None:
+    changed = [name for name in changed if name.rpartition(".")[2] not in _BATCH_NORM_BUFFERS]
+    if changed and options.replication_factor > 1 and options.broadcast_buffers:
+        raise Error(
+            f"forward changes the buffer {changed[0]}, which replicas cannot keep in step. "
+            "Options.broadcastBuffers(False) gives each replica its own copy."
+        )
+
+
+@contextlib.contextmanager
+def _device_neutral_operations() -> Iterator[None]:
+    """Keep the CPU's own fused kernels out of the graph, so that it runs on any device."""
+    cuda = torch.backends.cuda  # The attention switch lives here, and governs the CPU too.
+    flash, mkldnn = cuda.flash_sdp_enabled(), torch.backends.mkldnn.enabled
+    cuda.enable_flash_sdp(False)
+    torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        cuda.enable_flash_sdp(flash)
+        torch.backends.mkldnn.enabled = mkldnn
+
+
+@contextlib.contextmanager
+def _refusing_data_dependence() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error, DynamicOutputShapeException):
+            problem = "gives a tensor whose shape depends on data"
+        elif isinstance(error, DataDependentOutputException) or any(
+            sign in str(error) for sign in ("value out of a tracing tensor", "not supported for tensor subclasses")
+        ):
+            problem = "reads a tensor's value, as .item() and branching on a tensor do"
+        else:
+            raise
+        location = _users_line(error)
+        raise Error(
+            f"forward {problem}, at {location}. The IPU runs forward once, on shapes alone.",
+            location=location,
+        ) from error
+
+
+def _users_line(error: BaseException) -> str:
+    libraries = (os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(__file__)))
+    frames = traceback.extract_tb(error.__traceback__)
+    frame = next((each for each in reversed(frames) if not each.filename.startswith(libraries)), frames[-1])
+    return f"{frame.filename}:{frame.lineno}"

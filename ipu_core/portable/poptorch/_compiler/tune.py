@@ -1,0 +1,142 @@
+"""Speed-ups on a functional graph. They may reorder float32 sums, and change nothing else."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any, Callable
+
+import torch
+from torch import Tensor, fx
+
+from .graphs import aten, has_tag, is_view, operations, remove_dead_code, replace, results
+
+_RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
+
+# These accept any layout and pass it on, as do views and element-wise operations.
+_KEEP_LAYOUT = {
+    aten._native_batch_norm_legit,
+    aten._native_batch_norm_legit_functional,
+    aten._to_copy,
+    aten.avg_pool2d,
+    aten.avg_pool2d_backward,
+    aten.cat,
+    aten.clone,
+    aten.constant_pad_nd,
+    aten.convolution,
+    aten.convolution_backward,
+    aten.max_pool2d_with_indices,
+    aten.max_pool2d_with_indices_backward,
+    aten.mean,
+    aten.native_batch_norm,
+    aten.native_batch_norm_backward,
+    aten.sum,
+    aten.threshold_backward,
+}
+# These accept any layout and give a contiguous result.
+_END_LAYOUT = {aten.addmm, aten.bmm, aten.mm}
+
+# Python's own bindings parse their arguments several times faster than `torch.ops` does.
+_BINDINGS: dict[Any, Callable[..., Any]] = {
+    aten.add.Tensor: torch.add,
+    aten.addmm.default: torch.addmm,
+    aten.bmm.default: torch.bmm,
+    aten.clone.default: torch.clone,
+    aten.convolution.default: torch.convolution,
+    aten.mm.default: torch.mm,
+    aten.mul.Tensor: torch.mul,
+    aten.permute.default: torch.permute,
+    aten.relu.default: torch.relu,
+    aten.reshape.default: torch.reshape,
+    aten.sum.dim_IntList: torch.sum,
+    aten.t.default: torch.t,
+    aten.transpose.int: torch.transpose,
+}
+
+
+def depends_on_strides(graph: fx.Graph) -> bool:
+    """Whether the graph addresses memory directly, so that its layout must stay as traced."""
+    return any("as_strided" in str(node.target) for node in operations(graph))
+
+
+def tune(graph: fx.Graph, device: torch.device) -> Callable[..., list[Tensor]]:
+    """Rewrite `graph` in place, and return it as a function for `device`."""
+    _simplify_views(graph)
+    if not depends_on_strides(graph):
+        _use_channels_last(graph)
+    for node in operations(graph):
+        if "device" in node.kwargs:
+            node.update_kwarg("device", device)
+        if node.kwargs.get("dtype") == torch.float64:
+            node.update_kwarg("dtype", torch.float32)
+    return _as_function(graph)
+
+
+def _simplify_views(graph: fx.Graph) -> None:
+    for node in operations(graph):
+        source: Any = node.args[0] if node.args else None
+        if node.target in (aten.detach.default, aten.alias.default):
+            replace(node, source)
+        elif node.target is aten.t.default and source.target is aten.t.default:
+            replace(node, source.args[0])
+        elif node.target in _RESHAPES:
+            # `reshape` is the same view where one is possible, and a copy where a new layout forbids it.
+            node.target = aten.reshape.default
+            if source.target is aten.reshape.default:
+                node.update_arg(0, source.args[0])
+        if node.target in (aten.reshape.default, aten.expand.default) and _shape(node) == _shape(node.args[0]):
+            replace(node, node.args[0])
+    remove_dead_code(graph)
+
+
+def _shape(node: Any) -> torch.Size:
+    return node.meta["val"].shape
+
+
+def channels_last(images: Tensor) -> Tensor:
+    """`contiguous(memory_format=channels_last)`, spelt so that vmap takes it and one channel is restrided too."""
+    if images.stride(1) == 1:
+        return images
+    pixels = images.permute(0, 2, 3, 1)
+    return pixels.reshape(-1).view(pixels.shape).permute(0, 3, 1, 2)
+
+
+def _use_channels_last(graph: fx.Graph) -> None:
+    """Feed 2-D convolutions channels-last, and restore the traced layout for any operator that may need it."""
+    converted: dict[fx.Node, fx.Node] = {}
+    relaid: set[fx.Node] = set()
+    for node in operations(graph):
+        kind: Any = getattr(node.target, "overloadpacket", None)
+        image_argument = {aten.convolution: 0, aten.convolution_backward: 1}.get(kind)
+        if image_argument is not None and len(_shape(node.args[image_argument])) == 4:
+            images: Any = node.args[image_argument]
+            if images not in converted:
+                with graph.inserting_before(node):
+                    converted[images] = graph.call_function(channels_last, (images,))
+            node.update_arg(image_argument, converted[images])
+            relaid.add(node)
+            continue
+        sources = [source for source in node.all_input_nodes if source in relaid]
+        if not sources or kind in _END_LAYOUT:
+            continue
+        if kind in _KEEP_LAYOUT or _takes_any_layout(node):
+            relaid.add(node)
+            continue
+        for source in sources:
+            if all(value.is_contiguous() for value in results(source)):
+                with graph.inserting_before(node):
+                    node.replace_input_with(source, graph.call_method("contiguous", (source,)))
+            else:
+                relaid.add(node)
+
+
+def _takes_any_layout(node: fx.Node) -> bool:
+    return node.target is operator.getitem or is_view(node) or has_tag(node, torch.Tag.pointwise)
+
+
+def _as_function(graph: fx.Graph) -> Callable[..., list[Tensor]]:
+    bound = fx.Graph()
+    bound.output(bound.graph_copy(graph, {}))
+    for node in operations(bound):
+        if node.target in _BINDINGS and isinstance(node.args[0], fx.Node):
+            node.target = _BINDINGS[node.target]
+    return fx.GraphModule({}, bound).forward

@@ -1,0 +1,5 @@
+"""PopTorch's logger."""
+
+import logging
+
+logger = logging.getLogger("poptorch::python")

@@ -1,0 +1,119 @@
+"""An optimiser's settings as the device sees them: a snapshot, some of it compiled in."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+from typing import Any, Sequence
+
+import torch
+from torch import Tensor
+
+from . import optim
+from ._logging import logger
+from ._runtime import rules
+from .poptorch_core import Error
+
+# Each accepted class, with the PopTorch class that has its settings.
+_CLASSES: dict[type, Any] = {
+    **{cls: cls for cls in (optim.SGD, optim.Adam, optim.AdamW, optim.RMSprop, optim.LAMB)},
+    torch.optim.SGD: optim.SGD,
+    torch.optim.Adam: optim.Adam,
+    torch.optim.AdamW: optim.AdamW,
+    torch.optim.RMSprop: optim.RMSprop,
+}
+# These choose the program itself, so they are constants whatever `variable_attrs` says.
+_STRUCTURAL = (
+    "nesterov",
+    "centered",
+    "bias_correction",
+    "use_combined_accum",
+    "use_tf_variant",
+    "max_grad_norm",
+)
+_TORCH_CONSTANTS = ("betas", "alpha")
+
+
+def accepted_class(optimizer: torch.optim.Optimizer) -> type:
+    for cls in type(optimizer).__mro__:
+        if cls in _CLASSES:
+            return cls
+    raise AssertionError(
+        f"PopTorch does not support {type(optimizer).__name__}. Use SGD, Adam, AdamW or RMSprop from "
+        "torch.optim or poptorch.optim, or poptorch.optim.LAMB."
+    )
+
+
+def check_optimizer(optimizer: torch.optim.Optimizer) -> None:
+    cls = accepted_class(optimizer)
+    if cls is not type(optimizer):
+        logger.warning(f"{type(optimizer).__name__} runs as {cls.__name__}: the device ignores its overrides.")
+    for name in ("amsgrad", "maximize"):
+        if any(group.get(name) for group in optimizer.param_groups):
+            raise ValueError(f"PopTorch does not support {name}=True.")
+
+
+@functools.lru_cache(maxsize=None)
+def _argument_defaults(cls: type) -> dict[str, Any]:
+    return {name: each.default for name, each in inspect.signature(cls).parameters.items()}
+
+
+class OptimizerSettings:
+    """`groups` ends with one more group, the optimiser's defaults, for parameters that are in none."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self._class = accepted_class(optimizer)
+        kind = _CLASSES[self._class]
+        self._name = "AdamW" if optimizer.defaults.get("decoupled_weight_decay") else kind.__name__
+        shared = {"max_grad_norm": math.inf}
+        shared.update({name: getattr(optimizer, name, default) for name, default in kind._EXTRAS.items()})
+        names = [*_argument_defaults(kind), *optim._PER_GROUP]
+        self.groups: list[dict[str, Any]] = [
+            {**shared, **{name: _plain(group[name]) for name in names if name in group and name != "params"}}
+            for group in (*optimizer.param_groups, optimizer.defaults)
+        ]
+        self._members = [[id(each) for each in group["params"]] for group in optimizer.param_groups]
+        self._constants: list[list[str]] = []
+
+    def compile(self, optimizer: torch.optim.Optimizer) -> rules.Rule:
+        """Fix the constants, and choose the rule."""
+        for group in self.groups:
+            constants = [name for name in group if self._is_constant(optimizer, name, group[name])]
+            self._constants.append(constants)
+            group["has_velocity"] = bool(group.get("momentum")) or "momentum" not in constants
+        if self.groups[0].get("use_combined_accum"):
+            return rules.CombinedSGD()
+        return getattr(rules, self._name)()
+
+    def update(self, new: OptimizerSettings) -> None:
+        if new._name != self._name:
+            raise Error(f"The model was compiled for {self._name}, and cannot change to {new._name}.")
+        if new._members != self._members:
+            raise Error("The optimiser's parameter groups cannot change once the model is compiled.")
+        for group, constants, changed in zip(self.groups, self._constants, new.groups):
+            for name in constants:
+                if changed.get(name, group[name]) != group[name]:
+                    raise Error(
+                        f"The optimiser's {name} was compiled as the constant {group[name]}, and cannot change to "
+                        f"{changed[name]}. To vary a number, pass it to a poptorch.optim constructor."
+                    )
+        for group, changed in zip(self.groups, new.groups):
+            group.update(changed)
+
+    def group_numbers(self, parameters: Sequence[Tensor]) -> list[int]:
+        numbers = {member: number for number, members in enumerate(self._members) for member in members}
+        return [numbers.get(id(parameter), len(self._members)) for parameter in parameters]
+
+    def _is_constant(self, optimizer: torch.optim.Optimizer, name: str, value: Any) -> bool:
+        if name in _STRUCTURAL or name.endswith("accum_type"):
+            return True
+        if isinstance(optimizer, optim.Optimizer):
+            return optimizer.variable_attrs.isConstant(name)
+        return name != "lr" and (name in _TORCH_CONSTANTS or value == _argument_defaults(self._class).get(name, value))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        return tuple(map(_plain, value))
+    return value.item() if isinstance(value, Tensor) else value

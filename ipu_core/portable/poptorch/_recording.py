@@ -1,0 +1,63 @@
+"""What annotations note down while an executor traces `forward`."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import itertools
+from typing import Iterator, NamedTuple
+
+from torch import Tensor, fx
+
+
+class BlockMark(NamedTuple):
+    position: int  # How many nodes the graph had when the mark was passed.
+    block_id: str | None  # None closes the block.
+    ipu_id: int | None
+
+
+class LossMark(NamedTuple):
+    node: fx.Node
+    value: Tensor
+
+
+class Recording:
+    def __init__(self, graph: fx.Graph) -> None:
+        self.graph = graph
+        self.blocks: list[BlockMark] = []
+        self.losses: list[LossMark] = []
+        self.restart_block_ids()
+
+    def restart_block_ids(self) -> None:
+        self._automatic_ids = map(str, itertools.count())
+
+    def begin_block(self, user_id: str | None, ipu_id: int | None) -> None:
+        block_id = next(self._automatic_ids) if user_id is None else user_id
+        self.blocks.append(BlockMark(len(self.graph.nodes), block_id, ipu_id))
+
+    def end_block(self) -> None:
+        self.blocks.append(BlockMark(len(self.graph.nodes), None, None))
+
+    def mark_loss(self, value: Tensor) -> Tensor:
+        """Mark `value`, and hand back a copy, so that `loss *= 5` cannot change what is trained on."""
+        copy = value.clone()
+        self.losses.append(LossMark(next(iter(reversed(self.graph.nodes))), value))
+        return copy
+
+
+_current: contextvars.ContextVar[Recording | None] = contextvars.ContextVar("recording", default=None)
+
+
+def current() -> Recording | None:
+    """The trace in progress, or None outside an executor."""
+    return _current.get()
+
+
+@contextlib.contextmanager
+def record(graph: fx.Graph) -> Iterator[Recording]:
+    recording = Recording(graph)
+    token = _current.set(recording)
+    try:
+        yield recording
+    finally:
+        _current.reset(token)

@@ -1,0 +1,1 @@
+"""Running a traced graph over device iterations, accumulation and replicas."""

@@ -1,0 +1,36 @@
+"""The device's own random stream, which neither moves the host's nor is moved by it."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Iterator
+
+import torch
+
+# Keeps dropout's draws apart from those that initialised the weights from the same seed.
+_SEED_OFFSET = 0x9E3779B9
+
+
+class RandomState:
+    def __init__(self, seed: int, device: torch.device) -> None:
+        self._device = device
+        self._state = torch.Generator(device).manual_seed((seed + _SEED_OFFSET) % 2**63).get_state()
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Many of torch's random operators take no generator, so the default one is borrowed."""
+        hosts = self._swap(self._state)
+        try:
+            yield
+        finally:
+            self._state = self._swap(hosts)
+
+    def _swap(self, state: torch.Tensor) -> torch.Tensor:
+        if self._device.type == "cpu":
+            previous = torch.get_rng_state()
+            torch.set_rng_state(state)
+        else:
+            accelerator = getattr(torch, self._device.type)
+            previous = accelerator.get_rng_state(self._device)
+            accelerator.set_rng_state(state, self._device)
+        return previous

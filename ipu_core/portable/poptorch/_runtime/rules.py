@@ -1,0 +1,145 @@
+"""The IPU's weight-update rules, over flat buffers that hold many parameters each."""
+
+from __future__ import annotations
+
+import abc
+from typing import Any, Mapping
+
+import torch
+from torch import Tensor
+
+Hyperparameters = Mapping[str, Any]
+
+
+class Bucket:
+    """Parameters of one group laid end to end, with their gradient and optimiser state alike."""
+
+    def __init__(self, weights: Tensor, sizes: list[int], gradient: Tensor, state: dict[str, Tensor]) -> None:
+        self.weights = weights
+        self.sizes = sizes
+        self.gradient = gradient
+        self.states = state
+
+    def state(self, name: str, initial: float = 0.0) -> Tensor:
+        if name not in self.states:
+            self.states[name] = torch.full_like(self.weights, initial)
+        return self.states[name]
+
+
+class Rule(abc.ABC):
+    """An update comes in two halves, since clipping needs the norm over every bucket in between."""
+
+    def prepare(self, bucket: Bucket, settings: Hyperparameters) -> Tensor:
+        """Turn the loss-scaled gradient into the value that `max_grad_norm` clips."""
+        scale = settings["loss_scaling"]
+        return bucket.gradient if scale == 1 else bucket.gradient.div_(scale)
+
+    @abc.abstractmethod
+    def apply(self, bucket: Bucket, gradient: Tensor, settings: Hyperparameters, step: int) -> None:
+        """Update the weights. `gradient` is what `prepare` gave, and may be overwritten."""
+
+
+def _add_decay(gradient: Tensor, bucket: Bucket, decay: float) -> Tensor:
+    return gradient.add_(bucket.weights, alpha=decay) if decay else gradient
+
+
+class SGD(Rule):
+    """Unlike torch's, dampening acts on the first step too, and the velocity is stored loss-scaled."""
+
+    def prepare(self, bucket: Bucket, settings: Hyperparameters) -> Tensor:
+        if not settings["has_velocity"]:
+            return bucket.gradient
+        gradient = _add_decay(bucket.gradient, bucket, settings["weight_decay"] * settings["loss_scaling"])
+        velocity = bucket.state("Accl").mul_(settings["momentum"])
+        velocity.add_(gradient, alpha=1 - settings["dampening"])
+        if settings["nesterov"]:
+            return gradient.add_(velocity, alpha=settings["momentum"])
+        return gradient.copy_(velocity)
+
+    def apply(self, bucket: Bucket, gradient: Tensor, settings: Hyperparameters, step: int) -> None:
+        rate = settings["lr"] / settings["loss_scaling"]
+        if not settings["has_velocity"]:
+            _add_decay(gradient, bucket, settings["weight_decay"] * settings["loss_scaling"])
+            rate *= 1 - settings["dampening"]
+        bucket.weights.sub_(gradient, alpha=rate)
+
+
+class CombinedSGD(Rule):
+    """One tensor is accumulator and velocity. It is decayed after an update, in readiness for the next."""
+
+    def prepare(self, bucket: Bucket, settings: Hyperparameters) -> Tensor:
+        if "Accl" not in bucket.states:
+            self._decay(bucket, settings)
+        gradient = bucket.gradient.mul_(settings["velocity_scaling"] / settings["loss_scaling"])
+        velocity = bucket.state("Accl").add_(gradient, alpha=1 - settings["dampening"])
+        if settings["nesterov"]:
+            _add_decay(gradient, bucket, settings["weight_decay"] * settings["velocity_scaling"])
+            return gradient.add_(velocity, alpha=settings["momentum"])
+        return gradient.copy_(velocity)
+
+    def apply(self, bucket: Bucket, gradient: Tensor, settings: Hyperparameters, step: int) -> None:
+        bucket.weights.sub_(gradient, alpha=settings["lr"] / settings["velocity_scaling"])
+        self._decay(bucket, settings)
+
+    @staticmethod
+    def _decay(bucket: Bucket, settings: Hyperparameters) -> None:
+        decay = (1 - settings["dampening"]) * settings["weight_decay"] * settings["velocity_scaling"]
+        _add_decay(bucket.state("Accl").mul_(settings["momentum"]), bucket, decay)
+
+
+def _adam_direction(bucket: Bucket, gradient: Tensor, settings: Hyperparameters, step: int, correct: bool) -> Tensor:
+    beta1, beta2 = settings["betas"]
+    mean = bucket.state("Accl1").lerp_(gradient, 1 - beta1)
+    square = bucket.state("Accl2").mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
+    mean_bias, square_bias = (1 - beta1**step, 1 - beta2**step) if correct else (1.0, 1.0)
+    denominator = torch.sqrt(square, out=gradient).mul_(mean_bias / square_bias**0.5)
+    return torch.div(mean, denominator.add_(mean_bias * settings["eps"]), out=gradient)
+
+
+class Adam(Rule):
+    def apply(self, bucket: Bucket, gradient: Tensor, settings: Hyperparameters, step: int) -> None:
+        _add_decay(gradient, bucket, settings["weight_decay"])
+        bucket.weights.sub_(_adam_direction(bucket, gradient, settings, step, True), alpha=settings["lr"])
+
+
+class AdamW(Rule):
+    def apply(self, bucket: Bucket, gradient: Tensor, settings: Hyperparameters, step: int) -> None:
+        # The IPU corrects the bias whatever `bias_correction` says.
+        direction = _adam_direction(bucket, gradient, settings, step, True)
+        bucket.weights.sub_(_add_decay(direction, bucket, settings["weight_decay"]), alpha=settings["lr"])
+
+
+class LAMB(Rule):
+    def apply(self, bucket: Bucket, gradient: Tensor, settings: Hyperparameters, step: int) -> None:
+        direction = _adam_direction(bucket, gradient, settings, step, settings["bias_correction"])
+        _add_decay(direction, bucket, settings["weight_decay"])
+        if settings["max_weight_norm"]:
+            directions = direction.split(bucket.sizes)
+            weight_norms = _norms(bucket.weights.split(bucket.sizes)).clamp_(max=settings["max_weight_norm"])
+            direction_norms = _norms(directions)
+            trust = torch.where(weight_norms * direction_norms == 0, 1.0, weight_norms / direction_norms)
+            for each, ratio in zip(directions, trust):
+                each.mul_(ratio)
+        bucket.weights.sub_(direction, alpha=settings["lr"])
+
+
+def _norms(tensors: tuple[Tensor, ...]) -> Tensor:
+    return torch.stack(torch._foreach_norm(tensors))
+
+
+class RMSprop(Rule):
+    def apply(self, bucket: Bucket, gradient: Tensor, settings: Hyperparameters, step: int) -> None:
+        tensorflow, alpha, eps = settings["use_tf_variant"], settings["alpha"], settings["eps"]
+        _add_decay(gradient, bucket, settings["weight_decay"])
+        square = bucket.state("Accl1", initial=1.0 if tensorflow else 0.0)
+        square.mul_(alpha).addcmul_(gradient, gradient, value=1 - alpha)
+        if settings["centered"]:
+            mean = bucket.state("Accl2").lerp_(gradient, 1 - alpha)
+            square = square.addcmul(mean, mean, value=-1)
+        direction = gradient.div_((square + eps).sqrt_() if tensorflow else square.sqrt().add_(eps))
+        inner_rate, outer_rate = (settings["lr"], 1.0) if tensorflow else (1.0, settings["lr"])
+        if settings["has_velocity"]:
+            velocity = bucket.state("Accl3").mul_(settings["momentum"]).add_(direction, alpha=inner_rate)
+            bucket.weights.sub_(velocity, alpha=outer_rate)
+        else:
+            bucket.weights.sub_(direction, alpha=settings["lr"])

@@ -1,0 +1,46 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+SDK_VENV := .venv-sdk
+
+.PHONY: setup train test lint test-sdk-stack clean
+
+setup: $(VENV)/.installed
+
+# torch goes first, so that no other package's range pulls in a different build.
+$(VENV)/.installed: requirements.txt setup.cfg
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet $$(grep '^torch==' requirements.txt)
+	$(BIN)/pip install --quiet --requirement requirements.txt
+	$(BIN)/pip install --quiet --no-deps --editable .
+	touch $@
+
+train: setup
+	$(BIN)/python train.py $(ARGS)
+
+test: setup
+	$(BIN)/pytest --numprocesses 2 $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The versions that Graphcore's SDK is tied to, without the SDK itself. Needs micromamba.
+$(SDK_VENV)/.installed:
+	rm -rf $(SDK_VENV)
+	micromamba create --quiet --yes --prefix ./$(SDK_VENV) --channel conda-forge python=3.8 'pytorch=2.0.*=cpu*' 'numpy<2' pip
+	$(SDK_VENV)/bin/pip install --quiet 'pytorch-lightning==2.0.*' pytest pytest-xdist
+	touch $@
+
+# The tests run on the installed wheel: from another folder, the checkout is not importable.
+test-sdk-stack: setup $(SDK_VENV)/.installed
+	rm -rf build dist
+	$(BIN)/python -m build --wheel . > /dev/null
+	$(SDK_VENV)/bin/pip uninstall --quiet --yes ipu-core
+	$(SDK_VENV)/bin/pip install --quiet dist/*.whl
+	cd dist && ../$(SDK_VENV)/bin/pytest --numprocesses 2 -p no:cacheprovider ../tests --ignore ../tests/checkout $(ARGS)
+
+clean:
+	rm -rf $(VENV) $(SDK_VENV) build dist *.egg-info

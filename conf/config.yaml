@@ -1,0 +1,51 @@
+defaults:
+  - model: cnn
+  - data: fashion_mini
+  - ipu: single
+  - precision: fp32
+  - trainer: poptorch
+  - optimizer: adamw
+  - schedule: cosine
+  - logger: local
+  - _self_
+  - experiment: null
+  # A run writes its own train.log.
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+seed: 0
+epochs: 8
+max_steps: null # Stop early, without changing the schedule.
+device: auto # auto, ipu, cuda or cpu. The last two emulate the IPU.
+
+require: # Bounds on the final scores. A run that misses one exits 3.
+  min_val_accuracy: null
+  max_val_loss: null
+
+hydra:
+  run:
+    dir: runs/${now:%Y-%m-%d_%H-%M-%S_%f}
+  sweep:
+    dir: sweeps/${now:%Y-%m-%d_%H-%M-%S_%f}
+  # Hydra would write its own files before we can refuse a folder that holds another run.
+  output_subdir: null
+  callbacks:
+    check:
+      _target_: ipu_core.cli.train.CheckBeforeWriting
+  job:
+    name: train
+  help:
+    app_name: ipu-core
+    template: |
+      Train on Graphcore IPUs, or emulate them on a CPU or GPU.
+
+        python train.py model=vit ipu=pipeline4        (installed: ipu-core train ...)
+        python train.py -m model=resnet model.layers=8,14 seed=0,1
+
+      == Groups (choose with group=option) ==
+
+      $APP_CONFIG_GROUPS
+      == Keys (set with key=value) ==
+
+      $CONFIG
+      --cfg job prints the config for your overrides, and --hydra-help lists Hydra's flags.

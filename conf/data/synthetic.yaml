@@ -1,0 +1,10 @@
+# A fixed pattern for each class, under noise: for trying a config out.
+_target_: ipu_core.data.synthetic
+train_samples: 1024
+val_samples: 256
+channels: 3
+image_size: 32
+classes: 10
+# The model sees (pixel / 255 - mean) / std.
+mean: 0.5
+std: 0.25

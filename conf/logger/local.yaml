@@ -1,0 +1,1 @@
+progress: auto # bar or lines. auto shows a bar on a terminal.

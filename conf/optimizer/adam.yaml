@@ -1,0 +1,5 @@
+_target_: ipu_core.optimizers.adam
+lr: 0.003
+weight_decay: 0.0
+betas: [0.9, 0.999]
+eps: 1.0e-8

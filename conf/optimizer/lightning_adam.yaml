@@ -1,0 +1,5 @@
+defaults:
+  - adam
+  - _self_
+
+lr: 0.01

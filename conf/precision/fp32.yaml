@@ -1,0 +1,2 @@
+compute: float32
+weights: float32

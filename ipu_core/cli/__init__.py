@@ -1,0 +1,5 @@
+"""The commands: arguments, messages and exit codes."""
+
+from .main import main
+
+__all__ = ["main"]

@@ -1,0 +1,122 @@
+"""`ipu-core train`, and `train.py`: Hydra composes, we check, and only then is torch imported."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import traceback
+from pathlib import Path
+from typing import Any, Iterator, Mapping, Sequence
+
+import hydra
+import yaml
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from ipu_core.config import InputError, load_config
+from ipu_core.config.groups import CONF
+from ipu_core.config.schema import Require
+from ipu_core.runs.folder import check_unused
+
+from . import exits, hydra_errors
+
+
+def train(arguments: Sequence[str]) -> int:
+    """The exit code is that of the first job that did not finish."""
+    codes: list[int] = []
+
+    @hydra.main(config_path=str(CONF), config_name="config", version_base="1.3")
+    def job(composed: DictConfig) -> None:
+        codes.append(_run_job(composed))
+
+    try:
+        hydra_errors.check_option_names(arguments)
+        with _hydra_reading(arguments):
+            job()
+    except InputError as error:
+        return exits.refuse(error)
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError) as error:
+        return exits.refuse(hydra_errors.explain(error))
+    return next((code for code in codes if code), exits.FINISHED)
+
+
+class CheckBeforeWriting(Callback):
+    """Refuses bad settings before Hydra makes a folder. It exits, since Hydra swallows a callback's errors."""
+
+    def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
+        try:
+            load_config(_resolved(config))
+            check_unused(Path(config.hydra.run.dir).absolute())
+        except InputError as error:
+            sys.exit(exits.refuse(error))
+
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        folder = Path(config.hydra.sweep.dir)
+        if (folder / "multirun.yaml").exists():
+            sys.exit(exits.refuse(InputError(f"{folder} already holds a sweep. Give another hydra.sweep.dir.")))
+
+
+def _run_job(composed: DictConfig) -> int:
+    settings = HydraConfig.get()
+    path = Path(settings.runtime.output_dir)
+    if not OmegaConf.is_missing(settings.job, "num"):
+        print(f"\nJob {settings.job.num}: {' '.join(settings.overrides.task)}", flush=True)
+    try:
+        resolved = _resolved(composed)
+        config = load_config(resolved)
+
+        from ipu_core.runs.progress import ConsoleHandler, logging_to
+        from ipu_core.trainers.run import Interrupted, run
+
+        try:
+            with logging_to(ConsoleHandler()):
+                summary = run(config, resolved, path)
+        except Interrupted as interruption:
+            sys.exit(exits.SIGNALLED + interruption.signal_number)
+    except InputError as error:
+        with contextlib.suppress(OSError):
+            path.rmdir()  # Hydra made it, and it is still empty.
+        return exits.refuse(error)
+    except Exception:
+        traceback.print_exc()  # Left to Hydra, a sweep would show only its first failure.
+        return exits.FAILED
+    return _check_requirements(config.require, summary) if summary["status"] == "finished" else exits.FAILED
+
+
+def _resolved(composed: DictConfig) -> dict[str, Any]:
+    own = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
+    try:
+        return OmegaConf.to_container(own, resolve=True, throw_on_missing=True)  # type: ignore[return-value]
+    except OmegaConfBaseException as error:
+        raise InputError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+
+
+def _check_requirements(require: Require, summary: Mapping[str, Any]) -> int:
+    accuracy, loss = summary["val_accuracy"], summary["val_loss"]
+    missed = []
+    if require.min_val_accuracy is not None and accuracy < require.min_val_accuracy:
+        missed.append(f"val_accuracy {accuracy:.6g} is below require.min_val_accuracy={require.min_val_accuracy}")
+    if require.max_val_loss is not None and loss > require.max_val_loss:
+        missed.append(f"val_loss {loss:.6g} is above require.max_val_loss={require.max_val_loss}")
+    for each in missed:
+        print(f"Requirement not met: {each}.", file=sys.stderr)
+    return exits.REQUIREMENT_MISSED if missed else exits.FINISHED
+
+
+@contextlib.contextmanager
+def _hydra_reading(arguments: Sequence[str]) -> Iterator[None]:
+    """Hydra takes its arguments only from `sys.argv`, and lets errors out only under this variable."""
+    argv, full_error = sys.argv, os.environ.get("HYDRA_FULL_ERROR")
+    sys.argv, os.environ["HYDRA_FULL_ERROR"] = [argv[0], *arguments], "1"
+    try:
+        yield
+    finally:
+        sys.argv = argv
+        if full_error is None:
+            del os.environ["HYDRA_FULL_ERROR"]
+        else:
+            os.environ["HYDRA_FULL_ERROR"] = full_error

@@ -1,0 +1,93 @@
+"""Settings that are each valid, but cannot work together."""
+
+from __future__ import annotations
+
+from typing import Any, Iterator, Mapping
+
+from .errors import InputError
+from .parse import parse
+from .schema import Component, Config, Ipu
+
+_MAX_IPUS = 64
+_CNN_PARTS = 7
+
+
+def load_config(values: Mapping[str, Any]) -> Config:
+    """The typed config, or an `InputError` that lists everything wrong with it."""
+    config = parse(values)
+    model_problems = list(_model_problems(config.model))
+    problems = [*model_problems, *_ipu_problems(config.ipu), *_schedule_problems(config)]
+    layers = _layer_count(config.model)
+    if layers is not None and not model_problems:
+        problems += split_problems(config.ipu, layers)
+    if problems:
+        raise InputError(*problems)
+    return config
+
+
+def split_problems(ipu: Ipu, layers: int) -> list[str]:
+    """Why a model of so many layers cannot be laid out as `ipu` asks."""
+    split, stages = ipu.layers_per_ipu, ipu.stages
+    if isinstance(split, str):
+        if layers >= stages - 2:
+            return []
+        return [
+            f"ipu.stages={stages} needs a model of at least {stages} - 2 = {stages - 2} layers (the stem and the "
+            f"head can each fill an IPU), but this one has {layers} to place. Use ipu.stages={layers + 2} or "
+            "fewer, or a deeper model."
+        ]
+    name, remedy = f"ipu.layers_per_ipu={str(split).replace(' ', '')}", "Or use ipu.layers_per_ipu=auto."
+    if len(split) != stages:
+        return [f"{name} has {len(split)} entries, but ipu.stages={stages} needs one for each stage. {remedy}"]
+    if sum(split) != layers:
+        total = f"{' + '.join(map(str, split))} = {sum(split)}"
+        return [f"{name} places {total} layers, but must place the model's {layers}. {remedy}"]
+    if 0 in split[1:-1]:
+        return [f"{name} leaves an IPU empty: only the first (the stem) and the last (the head) may be 0. {remedy}"]
+    return []
+
+
+def _layer_count(model: Component) -> int | None:
+    """What `layers_per_ipu` counts. Anyone else's model is counted once it is built."""
+    if model.target == "ipu_core.models.ResNet":
+        return (model.arguments["layers"] - 2) // 2
+    if model.target == "ipu_core.models.ViT":
+        return model.arguments["layers"]
+    return {"ipu_core.models.CNN": _CNN_PARTS}.get(model.target)
+
+
+def _model_problems(model: Component) -> Iterator[str]:
+    if model.target == "ipu_core.models.ResNet":
+        layers = model.arguments["layers"]
+        if layers < 8 or layers % 6 != 2:
+            below = max(8, layers - (layers - 2) % 6)
+            yield f"model.layers={layers} is not a ResNet's depth, which is 6N + 2. Use {below} or {below + 6}."
+    if model.target == "ipu_core.models.ViT":
+        width, heads = model.arguments["width"], model.arguments["heads"]
+        if width % heads:
+            yield (
+                f"model.width={width} must be a multiple of model.heads={heads}, but leaves {width % heads} over. "
+                f"Use model.width={width + -width % heads}."
+            )
+
+
+def _ipu_problems(ipu: Ipu) -> Iterator[str]:
+    least = 2 * ipu.stages - 1
+    if ipu.gradient_accumulation < least:
+        yield (
+            f"ipu.gradient_accumulation={ipu.gradient_accumulation} cannot fill a pipeline of ipu.stages="
+            f"{ipu.stages}, which needs 2 x {ipu.stages} - 1 = {least} micro batches. "
+            f"Use ipu.gradient_accumulation={least} or more."
+        )
+    if ipu.ipus > _MAX_IPUS:
+        remedy = f"ipu.replicas={_MAX_IPUS // ipu.stages}" if ipu.stages <= _MAX_IPUS else f"ipu.stages={_MAX_IPUS}"
+        yield (
+            f"ipu.stages={ipu.stages} x ipu.replicas={ipu.replicas} = {ipu.ipus} IPUs, but one process can have "
+            f"at most {_MAX_IPUS}. Use {remedy} or fewer."
+        )
+
+
+def _schedule_problems(config: Config) -> Iterator[str]:
+    warmup, total = config.schedule.warmup_steps, config.schedule.total_steps
+    if total is not None and warmup > total:
+        yield f"schedule.warmup_steps={warmup} is more than schedule.total_steps={total}. Use {total} or fewer."

@@ -1,0 +1,42 @@
+"""The options that conf/ ships in each group."""
+
+from __future__ import annotations
+
+from omegaconf import OmegaConf
+
+from ipu_core.paths import shipped_folder
+
+from .errors import nearest
+
+CONF = shipped_folder("conf")
+
+# What people type for a precision, from Graphcore's recipes and from Lightning.
+_PRECISION_SPELLINGS = {
+    "fp32": ("32.32", "32", "float32", "float", "32-true", "full"),
+    "mixed": ("16.32", "16-mixed", "mixed_float16", "amp"),
+    "fp16": ("16.16", "16", "float16", "half", "16-true"),
+}
+
+
+def options(group: str) -> list[str]:
+    return sorted(path.stem for path in (CONF / group).glob("*.yaml")) if group.isidentifier() else []
+
+
+def options_with_key(group: str, name: str) -> list[str]:
+    """Of the group's plain options, those that set the key."""
+    return [option for option in options(group) if name in OmegaConf.load(CONF / group / f"{option}.yaml")]
+
+
+def precision_meant_by(spelling: str) -> str | None:
+    return next((name for name, others in _PRECISION_SPELLINGS.items() if spelling.lower() in others), None)
+
+
+def unknown_option(group: str, name: str, known: list[str]) -> str:
+    meant = precision_meant_by(name) if group == "precision" else None
+    if meant and meant not in known:
+        hint = f" It means {meant}, which this version lacks."
+    elif meant:
+        hint = f" Use precision={meant}."
+    else:
+        hint = f" Did you mean {group}={nearest(name, known)}?" if nearest(name, known) else ""
+    return f"{group}={name} is not an option.{hint} The options are {', '.join(known)}."

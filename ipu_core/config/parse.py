@@ -1,0 +1,98 @@
+"""From the plain dict that Hydra composed to the typed schema.
+
+The dict is checked here and not by a structured config, since `+ipu.replcas=2` slips past those.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from typing import Any, Iterable, Iterator, Mapping
+
+from .errors import InputError, nearest
+from .groups import options_with_key
+from .rules import TEXT, Rule
+from .schema import TARGETS, Component, Config
+
+_PACKAGE = "ipu_core."
+
+
+def parse(values: Mapping[str, Any]) -> Config:
+    problems: list[str] = []
+    config = _parse_section(Config, values, "", problems)
+    if problems:
+        raise InputError(*problems)
+    return config
+
+
+def unknown_key(name: str) -> str:
+    """The message for a key that the composed config does not have."""
+    group, _, leaf = name.partition(".")
+    owners = options_with_key(group, leaf)
+    if owners:
+        return f"{name} is not a key of the chosen {group}. It belongs to {group}={' or '.join(owners)}."
+    known = list(_all_keys())
+    leaf = name.rpartition(".")[2]
+    misplaced = [each for each in known if each.rpartition(".")[2] == leaf]
+    suggestion = " or ".join(misplaced) or nearest(name, known)
+    if suggestion:
+        return f"Unknown key {name}. Did you mean {suggestion}?"
+    return f"Unknown key {name}. `--cfg job` prints the keys there are."
+
+
+def _all_keys() -> Iterator[str]:
+    yield "experiment"
+    for field in dataclasses.fields(Config):
+        yield field.name
+        if "section" in field.metadata:
+            yield from (f"{field.name}.{each.name}" for each in dataclasses.fields(field.metadata["section"]))
+        elif "component" in field.metadata:
+            names = {"_target_", *(name for rules in TARGETS[field.name].values() for name in rules)}
+            yield from (f"{field.name}.{name}" for name in sorted(names))
+
+
+def _parse_section(schema: Any, values: Mapping[str, Any], prefix: str, problems: list[str]) -> Any:
+    fields = {field.name: field.metadata for field in dataclasses.fields(schema)}
+    parsed: dict[str, Any] = dict.fromkeys(fields)
+    for name in _present(fields, values, prefix, problems):
+        value, metadata = values[name], fields[name]
+        if "rule" in metadata:
+            parsed[name] = value
+            _check(prefix + name, value, metadata["rule"], problems)
+        elif not isinstance(value, Mapping):
+            problems.append(f"{name} is a group of keys, and cannot be set to {_spell(value)}.")
+        elif "section" in metadata:
+            parsed[name] = _parse_section(metadata["section"], value, f"{name}.", problems)
+        else:
+            parsed[name] = _parse_component(name, value, problems)
+    return schema(**parsed)
+
+
+def _parse_component(group: str, values: Mapping[str, Any], problems: list[str]) -> Component:
+    arguments = dict(values)
+    target = arguments.pop("_target_", None)
+    if _check(f"{group}._target_", target, TEXT, problems):
+        rules = TARGETS[group].get(target)
+        if rules is not None:
+            for name in _present(rules, arguments, f"{group}.", problems):
+                _check(f"{group}.{name}", arguments[name], rules[name], problems)
+        elif target.startswith(_PACKAGE):
+            problems.append(f"{group}._target_={target} is not one of ours: {', '.join(TARGETS[group])}.")
+    return Component(group, target, arguments)
+
+
+def _present(expected: Iterable[str], values: Mapping[str, Any], prefix: str, problems: list[str]) -> list[str]:
+    problems += [unknown_key(f"{prefix}{name}") for name in values if name not in expected]
+    problems += [f"{prefix}{name} is missing from the config." for name in expected if name not in values]
+    return [name for name in expected if name in values]
+
+
+def _check(name: str, value: Any, rule: Rule, problems: list[str]) -> bool:
+    accepted = rule.accepts(value)
+    if not accepted:
+        problems.append(f"{name}={_spell(value)} is not allowed: it must be {rule.description}.")
+    return accepted
+
+
+def _spell(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), default=str)

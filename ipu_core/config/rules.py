@@ -1,0 +1,53 @@
+"""What values a key accepts."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any, Callable, NamedTuple
+
+
+class Rule(NamedTuple):
+    description: str
+    accepts: Callable[[Any], bool]
+
+    def __or__(self, other: Rule) -> Rule:
+        return Rule(f"{self.description} or {other.description}", lambda v: self.accepts(v) or other.accepts(v))
+
+
+def key(rule: Rule) -> Any:
+    """A field of the schema. Its default value is in conf/, not here."""
+    return dataclasses.field(metadata={"rule": rule})
+
+
+def whole(least: int, most: float = math.inf) -> Rule:
+    bounds = f"of {least} or more" if most == math.inf else f"from {least} to {most}"
+    return Rule(f"a whole number {bounds}", lambda value: type(value) is int and least <= value <= most)
+
+
+def number(bounds: str = "", within: Callable[[float], bool] = math.isfinite) -> Rule:
+    def accepts(value: Any) -> bool:
+        return type(value) in (int, float) and math.isfinite(value) and within(value)
+
+    return Rule(f"a number {bounds}".strip(), accepts)
+
+
+def one_of(*choices: str) -> Rule:
+    names = choices[0] if len(choices) == 1 else f"one of {', '.join(choices)}"
+    return Rule(names, lambda value: value in choices)
+
+
+def list_of(item: Rule, length: int | None = None) -> Rule:
+    def accepts(value: Any) -> bool:
+        return isinstance(value, list) and length in (None, len(value)) and all(map(item.accepts, value))
+
+    return Rule(f"a list{f' of {length}' if length else ''} in which each is {item.description}", accepts)
+
+
+NULL = Rule("null", lambda value: value is None)
+FLAG = Rule("true or false", lambda value: isinstance(value, bool))
+TEXT = Rule("text", lambda value: isinstance(value, str) and value != "")
+POSITIVE = number("above 0", lambda value: value > 0)
+NOT_NEGATIVE = number("of 0 or more", lambda value: value >= 0)
+BELOW_ONE = number("from 0 to below 1", lambda value: 0 <= value < 1)
+SHARE = number("from 0 to 1", lambda value: 0 <= value <= 1)

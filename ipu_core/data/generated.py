@@ -1,0 +1,29 @@
+"""Generated images that a model can learn, for trying a config out without data."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from .images import ImageData, Split
+
+
+def synthetic(
+    train_samples: int,
+    val_samples: int,
+    channels: int,
+    image_size: int,
+    classes: int,
+    mean: float,
+    std: float,
+) -> ImageData:
+    """Each class is a fixed pattern under noise. Like any data set, it is the same for every seed."""
+    shape = (channels, image_size, image_size)
+    patterns = np.random.RandomState(0).randint(128, size=(classes, *shape), dtype=np.uint8)
+
+    def split(samples: int, stream: int) -> Split:
+        labels = np.arange(samples) % classes
+        noise = np.random.RandomState(stream).randint(128, size=(samples, *shape), dtype=np.uint8)
+        return Split(patterns[labels] + noise, labels)
+
+    names = [str(label) for label in range(classes)]
+    return ImageData(split(train_samples, 1), split(val_samples, 2), names, mean, std, "synthetic")

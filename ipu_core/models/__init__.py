@@ -1,0 +1,11 @@
+"""Plain networks. They know nothing of placement, precision or Hydra.
+
+Each is built from the data's `channels`, `image_size` and `classes`, and has `layers`: the modules that
+`ipu.layers_per_ipu` counts, in the order they run. What runs after them is its `head`, if it has one.
+"""
+
+from .cnn import CNN
+from .resnet import ResNet
+from .vit import ViT
+
+__all__ = ["CNN", "ResNet", "ViT"]

@@ -1,0 +1,102 @@
+"""A Vision Transformer: pre-norm layers, a class token and learned positions."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+_NORM_EPS = 1e-6
+_DEFAULT_PATCHES_PER_SIDE = 4
+
+
+class PatchEmbedding(nn.Module):
+    def __init__(self, channels: int, image_size: int, patch_size: int, width: int, dropout: float) -> None:
+        super().__init__()
+        # Padding up to whole patches keeps the pixels that the convolution would leave out.
+        self.padding = -image_size % patch_size
+        patches = ((image_size + self.padding) // patch_size) ** 2
+        self.projection = nn.Conv2d(channels, width, patch_size, stride=patch_size)
+        self.class_token = nn.Parameter(torch.zeros(1, 1, width))
+        self.positions = nn.Parameter(0.02 * torch.randn(1, patches + 1, width))
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, images: Tensor) -> Tensor:
+        if self.padding:
+            images = F.pad(images, (0, self.padding, 0, self.padding))
+        patches = self.projection(images).flatten(2).transpose(1, 2)
+        # Layers follow their input's dtype, but a bare float32 parameter would promote all that follows.
+        class_token = self.class_token.to(patches.dtype).expand(len(patches), -1, -1)
+        return self.dropout(torch.cat([class_token, patches], dim=1) + self.positions.to(patches.dtype))
+
+
+class SelfAttention(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.query = nn.Linear(width, width)
+        self.key = nn.Linear(width, width)
+        self.value = nn.Linear(width, width)
+        self.output = nn.Linear(width, width)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        batch, length, width = tokens.shape
+        query, key, value = (
+            projection(tokens).view(batch, length, self.heads, -1).transpose(1, 2)  # batch, head, token, feature
+            for projection in (self.query, self.key, self.value)
+        )
+        # Scaling before the product keeps the scores inside float16's range.
+        scores = (query * query.shape[-1] ** -0.5) @ key.transpose(2, 3)
+        attended = scores.softmax(dim=-1) @ value
+        return self.output(attended.transpose(1, 2).reshape(batch, length, width))
+
+
+class EncoderLayer(nn.Module):
+    def __init__(self, width: int, heads: int, mlp_width: int, dropout: float) -> None:
+        super().__init__()
+        self.attention_norm = nn.LayerNorm(width, eps=_NORM_EPS)
+        self.attention = SelfAttention(width, heads)
+        self.mlp_norm = nn.LayerNorm(width, eps=_NORM_EPS)
+        self.mlp = nn.Sequential(nn.Linear(width, mlp_width), nn.GELU(), nn.Linear(mlp_width, width))
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        tokens = tokens + self.dropout(self.attention(self.attention_norm(tokens)))
+        return tokens + self.dropout(self.mlp(self.mlp_norm(tokens)))
+
+
+class ClassTokenHead(nn.Module):
+    def __init__(self, width: int, classes: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width, eps=_NORM_EPS)
+        self.classifier = nn.Linear(width, classes)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.classifier(self.norm(tokens[:, 0]))
+
+
+class ViT(nn.Module):
+    """Without a `patch_size`, the image is cut into 4 x 4 patches."""
+
+    def __init__(
+        self,
+        channels: int,
+        image_size: int,
+        classes: int,
+        layers: int = 4,
+        width: int = 64,
+        heads: int = 4,
+        mlp_width: int = 128,
+        patch_size: int | None = None,
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        if width % heads:
+            raise ValueError(f"A ViT's width ({width}) must be a multiple of its heads ({heads})")
+        patch_size = patch_size or -(-image_size // _DEFAULT_PATCHES_PER_SIDE)
+        self.embedding = PatchEmbedding(channels, image_size, patch_size, width, dropout)
+        self.layers = nn.Sequential(*(EncoderLayer(width, heads, mlp_width, dropout) for _ in range(layers)))
+        self.head = ClassTokenHead(width, classes)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.layers(self.embedding(images)))

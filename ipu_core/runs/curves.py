@@ -1,0 +1,33 @@
+"""The picture of a run's learning curves."""
+
+from __future__ import annotations
+
+import io
+from typing import Any, Mapping, Sequence
+
+import numpy as np
+
+_MOST_POINTS = 200
+
+
+def draw_curves(metrics: Sequence[Mapping[str, Any]]) -> bytes:
+    """Loss and accuracy against the step, as a PNG."""
+    from matplotlib.figure import Figure  # Slow to import, so left until a run has ended.
+
+    figure = Figure(figsize=(9, 3.5))
+    figure.subplots_adjust(left=0.08, right=0.98, bottom=0.14, top=0.96)
+    for axes, quantity in zip(figure.subplots(1, 2), ("loss", "accuracy")):
+        for split, label, style in (("train", "training", "-"), ("val", "validation", "o-")):
+            name = f"{split}_{quantity}"
+            points = np.array([(line["step"], line[name]) for line in metrics if line.get(name) is not None])
+            if len(points):
+                # Single steps are noisy, so a long run's neighbours are averaged.
+                parts = np.array_split(points, min(len(points), _MOST_POINTS))
+                steps, values = np.array([part.mean(axis=0) for part in parts]).T
+                axes.plot(steps, values, style, label=label, markersize=4)
+                axes.legend(frameon=False)
+        axes.set(xlabel="step", ylabel=quantity)
+        axes.grid(alpha=0.3)
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png", dpi=110)
+    return picture.getvalue()

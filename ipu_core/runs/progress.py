@@ -1,0 +1,72 @@
+"""Showing how far a run is: a bar on a terminal, and plain lines elsewhere."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import sys
+import time
+from pathlib import Path
+from typing import Any, Iterator, Mapping
+
+from tqdm import tqdm
+
+_SECONDS_BETWEEN_LINES = 10.0
+
+_log = logging.getLogger(__name__)
+
+
+class ConsoleHandler(logging.Handler):
+    """Prints above the progress bar, if there is one. Warnings and errors go to standard error."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
+        with contextlib.suppress(BrokenPipeError):  # As under `| head`: the run folder is the record.
+            tqdm.write(self.format(record), file=stream)
+            stream.flush()
+
+
+@contextlib.contextmanager
+def logging_to(handler: logging.Handler) -> Iterator[None]:
+    logger = logging.getLogger("ipu_core")
+    level, propagate = logger.level, logger.propagate
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate
+        handler.close()
+
+
+def log_file(path: Path) -> logging.Handler:
+    handler = logging.FileHandler(path, encoding="utf-8")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    return handler
+
+
+class Progress:
+    def __init__(self, total_steps: int, style: str) -> None:
+        self._total = total_steps
+        self._next_line = 0.0
+        wants_bar = style == "bar" or (style == "auto" and sys.stdout.isatty())
+        self._bar = (
+            tqdm(total=total_steps, unit="step", file=sys.stdout, leave=False, dynamic_ncols=True)
+            if wants_bar
+            else None
+        )
+
+    def show(self, line: Mapping[str, Any]) -> None:
+        if self._bar is not None:
+            self._bar.set_postfix_str(f"loss {line['train_loss']:.3f}", refresh=False)
+            self._bar.update(line["step"] - self._bar.n)
+        elif time.monotonic() >= self._next_line:
+            self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
+            _log.info(f"step {line['step']}/{self._total}  train_loss {line['train_loss']:.4f}  lr {line['lr']:.3g}")
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()

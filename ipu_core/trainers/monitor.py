@@ -1,0 +1,132 @@
+"""What every trainer reports to: metrics, timing, progress and divergence."""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from typing import Any, Sequence
+
+import numpy as np
+
+from ipu_core.config import Config
+from ipu_core.config.steps import Steps
+from ipu_core.runs.folder import RunFolder
+from ipu_core.runs.progress import Progress
+
+_log = logging.getLogger(__name__)
+
+
+class Diverged(Exception):
+    pass
+
+
+class Monitor:
+    """A trainer calls `begin_epoch`, `record_call` for each call, then `end_epoch`."""
+
+    def __init__(self, config: Config, steps: Steps, val_labels: np.ndarray, folder: RunFolder) -> None:
+        self.step = 0
+        self._steps = steps
+        self._global_batch = config.ipu.global_batch
+        self._val_labels = val_labels
+        self._folder = folder
+        self._progress = Progress(steps.total, config.logger.progress)
+        self._epoch = 0
+        self._epoch_losses: list[float] = []
+        self._unwritten: list[dict[str, Any]] = []
+        self._scores: dict[str, Any] = dict.fromkeys(("val_loss", "val_accuracy", "val_samples"))
+        self._runtime: dict[str, Any] = {}
+        self._train_seconds = self._compile_seconds = 0.0
+        self._call_started = self._compile_started = 0.0
+
+    def begin_compile(self) -> None:
+        self._compile_started = time.perf_counter()
+
+    def end_compile(self) -> None:
+        seconds = time.perf_counter() - self._compile_started
+        self._compile_seconds += seconds
+        self._call_started += seconds
+
+    def begin_epoch(self, epoch: int) -> None:
+        self._epoch, self._epoch_losses = epoch, []
+        self._call_started = time.perf_counter()
+
+    def record_call(self, rate: float, losses: np.ndarray, accuracies: np.ndarray) -> None:
+        """Take the loss and accuracy of each micro batch of a call, in order."""
+        now = time.perf_counter()
+        seconds, self._call_started = now - self._call_started, now
+        self._train_seconds += seconds
+        per_call = self._steps.per_call
+        step_losses, step_accuracies = (
+            values.reshape(per_call, -1).mean(axis=1, dtype=np.float64).tolist() for values in (losses, accuracies)
+        )
+        lines = []
+        for loss, accuracy in zip(step_losses, step_accuracies):
+            self.step += 1
+            self._epoch_losses.append(loss)
+            lines.append(
+                {
+                    "step": self.step,
+                    "epoch": self._epoch,
+                    "train_loss": loss,
+                    "train_accuracy": accuracy,
+                    "lr": rate,
+                    "samples_per_second": per_call * self._global_batch / seconds,
+                }
+            )
+            if not math.isfinite(loss):
+                self._folder.append_metrics(lines)
+                raise Diverged(f"The training loss is {loss} at step {self.step}.")
+        self._progress.show(lines[-1])
+        if self.step % self._steps.per_epoch == 0 or self.step == self._steps.total:
+            self._unwritten = [lines.pop()]  # The validation scores join this step's line.
+        self._folder.append_metrics(lines)
+
+    def record_runtime(self, state: dict[str, Any]) -> None:
+        self._runtime = state
+
+    def end_epoch(self, logits: Sequence[np.ndarray]) -> None:
+        """Take the model's outputs for the validation set, in order and with any padding at the end."""
+        self._scores = score(np.concatenate(logits)[: len(self._val_labels)], self._val_labels)
+        loss, accuracy = self._scores["val_loss"], self._scores["val_accuracy"]
+        self._unwritten[0].update(val_loss=loss, val_accuracy=accuracy)
+        self._flush()
+        if not math.isfinite(loss):
+            raise Diverged(f"The validation loss is {loss} after step {self.step}.")
+        _log.info(
+            f"epoch {self._epoch + 1}/{self._steps.epochs}  step {self.step}  train_loss {self._train_loss():.4f}  "
+            f"val_loss {loss:.4f}  val_accuracy {accuracy:.4f}"
+        )
+
+    def results(self) -> dict[str, Any]:
+        calls = -(-self.step // self._steps.per_call)
+        samples = calls * self._steps.per_call * self._global_batch
+        return {
+            "steps": self.step,
+            "train_loss": self._train_loss(),
+            **self._scores,
+            "samples_per_second": samples / self._train_seconds if samples else None,
+            "train_seconds": self._train_seconds,
+            "compile_seconds": self._compile_seconds,
+            **self._runtime,
+        }
+
+    def close(self) -> None:
+        self._progress.close()
+        self._flush()
+
+    def _flush(self) -> None:
+        lines, self._unwritten = self._unwritten, []
+        self._folder.append_metrics(lines)
+
+    def _train_loss(self) -> float | None:
+        return sum(self._epoch_losses) / len(self._epoch_losses) if self._epoch_losses else None
+
+
+def score(logits: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
+    """Cross entropy and accuracy, in float64 whatever the model's precision."""
+    with np.errstate(invalid="ignore"):
+        shifted = logits.astype(np.float64) - logits.max(axis=1, keepdims=True)
+        losses = np.log(np.exp(shifted).sum(axis=1)) - shifted[np.arange(len(labels)), labels]
+    accuracy = np.mean(logits.argmax(axis=1) == labels)
+    return {"val_loss": float(losses.mean()), "val_accuracy": float(accuracy), "val_samples": len(labels)}

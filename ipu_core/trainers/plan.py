@@ -1,0 +1,65 @@
+"""The plan that a run prints before it starts."""
+
+from __future__ import annotations
+
+from ipu_core.config import Config
+from ipu_core.config.schema import Component, Ipu
+from ipu_core.config.steps import Steps
+from ipu_core.data import ImageData
+
+
+def describe_plan(
+    config: Config, device: str, data: ImageData, steps: Steps, parameters: int, layers_per_ipu: list[int]
+) -> str:
+    ipu = config.ipu
+    rows = {
+        "Device": device,
+        "Trainer": f"{_name(config.trainer)}, {_name(config.optimizer)}, {config.precision.compute}",
+        "Model": f"{_name(config.model)}, {parameters:,} parameters",
+        "Layers": _layers(layers_per_ipu),
+        "IPUs": _ipus(ipu),
+        "Global batch": (
+            f"{ipu.global_batch:,} = micro batch {ipu.micro_batch} x accumulation {ipu.gradient_accumulation} "
+            f"x replicas {ipu.replicas}"
+        ),
+        "Data": f"{data.source}: {len(data.train):,} training and {len(data.val):,} validation samples",
+        "Steps": _steps(config, steps),
+        "Left out": _left_out(steps, len(data.train), ipu),
+    }
+    if steps.per_call > 1:
+        rows["Calls"] = f"{steps.per_call} steps each; the learning rate changes only between calls"
+    return "\n".join(f"{name:<14}{text}" for name, text in rows.items())
+
+
+def _name(component: Component) -> str:
+    return component.target.rpartition(".")[2]
+
+
+def _layers(layers_per_ipu: list[int]) -> str:
+    if len(layers_per_ipu) == 1:
+        return "all on IPU 0"
+    return f"{layers_per_ipu} on IPUs 0 to {len(layers_per_ipu) - 1}, with the stem first and the head last"
+
+
+def _ipus(ipu: Ipu) -> str:
+    reserved = 1 << (ipu.ipus - 1).bit_length()
+    idle = f"; {reserved} are reserved, since IPUs come in powers of two" if reserved > ipu.ipus else ""
+    return f"{ipu.ipus} = stages {ipu.stages} x replicas {ipu.replicas}{idle}"
+
+
+def _steps(config: Config, steps: Steps) -> str:
+    whole = f"{steps.per_epoch:,} per epoch x epochs {config.epochs}"
+    if steps.limited_by == "epochs":
+        unfinished = steps.in_schedule > steps.total
+        return f"{steps.total:,} = {whole}" + (f", of a schedule of {steps.in_schedule:,}" if unfinished else "")
+    rounded = ", rounded up to a whole call" if steps.total > steps.limit else ""
+    return f"{steps.total:,} ({steps.limited_by}={steps.limit}{rounded}) of {steps.in_all_epochs:,} = {whole}"
+
+
+def _left_out(steps: Steps, samples: int, ipu: Ipu) -> str:
+    if not steps.left_out:
+        return "no samples"
+    return (
+        f"{steps.left_out:,} of {samples:,} training samples each epoch, chosen anew, as a call takes "
+        f"{ipu.combined_batch:,}"
+    )

@@ -1,0 +1,112 @@
+"""One run, from top to bottom: load the data, build the model, place it, train, record."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import platform
+import signal
+import sys
+from pathlib import Path
+from typing import Any, Iterator, Mapping
+
+import ipu_core
+from ipu_core import backend
+from ipu_core.config import Config
+from ipu_core.config.steps import Steps
+from ipu_core.runs import folder as files
+from ipu_core.runs.curves import draw_curves
+from ipu_core.runs.progress import log_file, logging_to
+
+from .components import build
+from .monitor import Diverged, Monitor
+from .plan import describe_plan
+
+_LIBRARIES = ("torch", "pytorch_lightning", "poptorch", "numpy", "hydra")
+
+_log = logging.getLogger(__name__)
+
+
+class Interrupted(BaseException):
+    """Not a KeyboardInterrupt, which Lightning would swallow or turn into an exit code of its own."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(f"Stopped by {signal.Signals(signal_number).name}.")
+        self.signal_number = signal_number
+
+
+def run(config: Config, resolved: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    """Returns the summary. Bad input raises before anything is written, and an interruption after."""
+    device = backend.select(config.device)
+    data = build(config.data)
+    steps = Steps(config, len(data.train))
+    trainer = build(config.trainer, config, data, steps)
+
+    folder = files.RunFolder(path, resolved)
+    with contextlib.closing(folder), logging_to(log_file(path / files.LOG)):
+        _log.info(describe_plan(config, str(device), data, steps, trainer.parameter_count, trainer.layers_per_ipu))
+        monitor = Monitor(config, steps, data.val.labels, folder)
+        setting = {
+            "device": device.kind,
+            "emulated": device.emulated,
+            "classes": list(data.classes),
+            "layers_per_ipu": trainer.layers_per_ipu,
+            "versions": _versions(),
+        }
+
+        def record(status: str, error: BaseException | None = None) -> dict[str, Any]:
+            summary = {"status": status, "error": error and str(error), **monitor.results(), **setting}
+            folder.write_summary(summary)
+            if status != "running":
+                _report(summary, path)
+            return summary
+
+        try:
+            with _raising_on_signals(), contextlib.closing(monitor):
+                record("running")
+                trainer.fit(monitor)
+                folder.write(files.WEIGHTS, trainer.serialized_weights())
+                folder.write(files.CURVES, draw_curves(folder.read_metrics()))
+        except Diverged as error:
+            folder.write(files.CURVES, draw_curves(folder.read_metrics()))
+            return record("diverged", error)
+        except Interrupted as error:
+            record("interrupted", error)
+            raise
+        except Exception as error:
+            _log.exception("Training raised an error:")
+            return record("failed", error)
+        return record("finished")
+
+
+def _report(summary: Mapping[str, Any], path: Path) -> None:
+    if summary["status"] == "finished":
+        where = f"{summary['device']}{', as IPU emulation' if summary['emulated'] else ''}"
+        _log.info(
+            f"Finished {summary['steps']:,} steps on {where}: val_accuracy {summary['val_accuracy']:.4f} and "
+            f"val_loss {summary['val_loss']:.4f} over {summary['val_samples']:,} samples\n"
+            f"Trained for {summary['train_seconds']:.1f} s at {summary['samples_per_second']:,.0f} samples/s, "
+            f"and compiled for {summary['compile_seconds']:.1f} s"
+        )
+    else:
+        advice = " Try a lower optimizer.lr, or a warm-up." if summary["status"] == "diverged" else ""
+        _log.error(f"The run ended as {summary['status']}. {summary['error']}{advice}")
+    _log.info(f"Run folder: {path}")
+
+
+def _versions() -> dict[str, str]:
+    libraries = {name: str(getattr(sys.modules[name], "__version__", "")) for name in _LIBRARIES if name in sys.modules}
+    return {"python": platform.python_version(), "ipu_core": ipu_core.__version__, **libraries}
+
+
+@contextlib.contextmanager
+def _raising_on_signals() -> Iterator[None]:
+    def interrupt(signal_number: int, frame: object) -> None:
+        raise Interrupted(signal_number)
+
+    previous = {number: signal.signal(number, interrupt) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -157,13 +157,15 @@ class IPUStrategy(SingleDeviceStrategy):
         """A torch loader is rebuilt, so that its `batch_size` becomes the micro batch."""
         if isinstance(dataloader, poptorch.DataLoader) or not isinstance(dataloader, data.DataLoader):
             return dataloader
-        if dataloader.batch_size is None:
-            raise MisconfigurationException("A loader without a batch_size must be a poptorch.DataLoader.")
+        # For prediction, Lightning has already wrapped the batch sampler in one of its own.
+        batches = getattr(dataloader.batch_sampler, "_batch_sampler", dataloader.batch_sampler)
+        if type(batches) is not data.BatchSampler:
+            raise MisconfigurationException("A loader that does its own batching must be a poptorch.DataLoader.")
         training = self.lightning_module is not None and self.lightning_module.trainer.training
-        kept = ("batch_size", "num_workers", "collate_fn", "worker_init_fn", "generator", "timeout")
-        arguments = {name: getattr(dataloader, name) for name in kept}
+        kept = ("num_workers", "collate_fn", "worker_init_fn", "generator", "timeout")
+        arguments = {"batch_size": batches.batch_size, **{name: getattr(dataloader, name) for name in kept}}
         if not isinstance(dataloader.dataset, data.IterableDataset):
-            arguments["sampler"] = dataloader.sampler
+            arguments["sampler"] = batches.sampler
         return poptorch.DataLoader(
             self.training_opts if training else self.inference_opts, dataloader.dataset, **arguments
         )

@@ -103,7 +103,11 @@ class PoplarExecutor:
             compiled.host.mark_stale()
         elif self._seen_training_calls != _training_calls.get(self._model, 0):
             self.copyWeightsToDevice()
-        return fill(compiled.output_structure, compiled.program.run(inputs))
+        outputs = compiled.program.run(inputs)
+        for output in outputs:
+            # The empty state keeps our function out of files that outputs are saved to.
+            vars(output).update(backward=_refuse_backward, __getstate__=dict)
+        return fill(compiled.output_structure, outputs)
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """Compile for a full-size batch, without running it."""
@@ -246,6 +250,10 @@ class PoplarExecutor:
     def _unwrap(self) -> None:
         if self._wraps():
             del vars(self._model)["destroy"]
+
+
+def _refuse_backward(*args: Any, **kwargs: Any) -> None:
+    raise Error("backward() cannot be called on an executor's output: a training model runs it on the device.")
 
 
 def _training_executor(model: nn.Module) -> PoplarExecutor | None:

@@ -1,0 +1,20 @@
+import os
+
+# Before torch loads, and for every process that a test starts: more threads than cores cost tenfold.
+os.environ["OMP_NUM_THREADS"] = "1"
+
+import pytest
+import torch
+
+from ipu_core import backend
+
+
+@pytest.fixture(autouse=True)
+def seeded_on_the_cpu():
+    torch.manual_seed(0)
+    backend.select("cpu")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")

@@ -1,0 +1,111 @@
+"""What several test files share."""
+
+import json
+import subprocess
+import sys
+
+import torch
+from safetensors.torch import load_file
+from torch import nn
+from torch.nn import functional as F
+
+from ipu_core.cli import main
+from ipu_core.portable import poptorch
+
+TINY_DATA = ["data=synthetic", "data.train_samples=300", "data.val_samples=37", "data.image_size=20", "device=cpu"]
+TINY_VIT = ["model=vit", "model.layers=2", "model.width=16", "model.mlp_width=16"]
+
+
+def options(iterations=1, accumulation=1, replicas=1, mode=poptorch.OutputMode.All):
+    made = poptorch.Options().deviceIterations(iterations).replicationFactor(replicas).outputMode(mode)
+    made.Training.gradientAccumulation(accumulation)
+    return made
+
+
+class Forward(nn.Module):
+    """A module from a function of (self, *inputs), and the children it uses."""
+
+    def __init__(self, function, **children):
+        super().__init__()
+        self.function = function
+        for name, child in children.items():
+            setattr(self, name, child)
+
+    def forward(self, *inputs):
+        return self.function(self, *inputs)
+
+
+class WithLoss(nn.Module):
+    def __init__(self, net):
+        super().__init__()
+        self.net = net
+
+    def forward(self, x, y):
+        logits = self.net(x)
+        return F.cross_entropy(logits, y), logits
+
+
+def mlp():
+    return WithLoss(nn.Sequential(nn.Linear(5, 8), nn.Tanh(), nn.Linear(8, 8), nn.Linear(8, 3)))
+
+
+def batch(rows, shape=(5,), classes=3):
+    return torch.randn(rows, *shape), torch.randint(classes, (rows,))
+
+
+def plain_call(model, optimizer, x, y, iterations=1, micro_batches=1, mean=True):
+    """One call of an executor, as a plain PyTorch loop. Returns each micro batch's loss."""
+    losses = []
+    for step_x, step_y in zip(x.chunk(iterations), y.chunk(iterations)):
+        optimizer.zero_grad()
+        for micro_x, micro_y in zip(step_x.chunk(micro_batches), step_y.chunk(micro_batches)):
+            loss, _ = model(micro_x, micro_y)
+            (loss / (micro_batches if mean else 1)).backward()
+            losses.append(loss.detach())
+        optimizer.step()
+    return torch.stack(losses)
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
+
+
+def assert_same_weights(model, reference, tolerance=1e-5):
+    assert_close(dict(model.state_dict()), dict(reference.state_dict()), tolerance)
+
+
+class Run:
+    """`ipu-core train` in this process, and the folder it wrote."""
+
+    def __init__(self, folder, *overrides):
+        self.folder = folder
+        try:
+            self.code = main(["train", *overrides, f'hydra.run.dir="{folder}"'])
+        except SystemExit as stop:
+            self.code = stop.code
+
+    @property
+    def summary(self):
+        return strict_json((self.folder / "summary.json").read_text())
+
+    @property
+    def metrics(self):
+        return [strict_json(line) for line in (self.folder / "metrics.jsonl").read_text().splitlines()]
+
+    def column(self, name):
+        return [line[name] for line in self.metrics if name in line]
+
+    @property
+    def weights(self):
+        return load_file(self.folder / "model.safetensors")
+
+
+def strict_json(text):
+    def refuse(constant):
+        raise ValueError(f"{constant} is not JSON")
+
+    return json.loads(text, parse_constant=refuse)
+
+
+def python(*arguments, cwd, **kwargs):
+    return subprocess.run([sys.executable, *arguments], cwd=cwd, capture_output=True, text=True, timeout=600, **kwargs)

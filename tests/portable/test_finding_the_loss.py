@@ -1,0 +1,90 @@
+import pytest
+import torch
+from helpers import Forward
+from torch import nn
+from torch.nn import functional as F
+
+from ipu_core.portable import poptorch
+
+ONE = torch.ones(1)
+
+
+def train(loss_of):
+    """The output, and the gradient that was trained on, for a weight of 3."""
+    model = Forward(lambda self, x: loss_of(self.weight * x), weight=nn.Parameter(torch.tensor([3.0])))
+    output = poptorch.trainingModel(model, optimizer=torch.optim.SGD(model.parameters(), lr=1))(ONE)
+    return output, 3 - model.weight.item()
+
+
+def test_arithmetic_after_the_marker_is_reported_but_not_trained_on():
+    assert train(lambda w: 5 * F.mse_loss(w, ONE)) == (20, 4)
+    assert train(lambda w: nn.MSELoss()(w, ONE).mul_(5)) == (20, 4)
+
+
+def test_an_upstream_marker_only_reduces():
+    assert train(lambda w: poptorch.identity_loss(5 * F.mse_loss(w, ONE) + F.l1_loss(w, ONE), "none")) == (22, 21)
+
+
+def test_markers_are_followed_through_views_and_detach():
+    def through_memory(w):
+        parts = torch.zeros(2)
+        parts[0] = F.mse_loss(w, ONE)
+        parts[1] = F.l1_loss(w.detach(), ONE)
+        return poptorch.identity_loss(parts, "mean")
+
+    assert train(through_memory) == (3, 2)
+
+
+def test_the_loss_may_sit_anywhere_in_the_output():
+    output, gradient = train(lambda w: {"w": w, "deep": [poptorch.identity_loss(2 * w, "none")]})
+    assert (output["w"], output["deep"][0], gradient) == (3, 6, 2)
+
+
+@pytest.mark.parametrize(
+    ("loss_of", "message"),
+    [
+        (lambda w: (w**2).sum(), "Couldn't find a loss"),
+        (lambda w: F.mse_loss(w, ONE) + F.l1_loss(w, ONE), "Multiple independent losses"),
+        (lambda w: poptorch.identity_loss(w.expand(2), "none"), "one element"),
+        (lambda w: F.mse_loss(w.detach(), ONE), "no trainable parameter"),
+        (lambda w: F.nll_loss(w.view(1, 1), torch.zeros(1, dtype=torch.long), weight=ONE), "class weights"),
+    ],
+)
+def test_refusals(loss_of, message):
+    with pytest.raises(poptorch.Error, match=message):
+        train(loss_of)
+
+
+ROWS = torch.tensor([[0.1, 0.2], [0.3, 0.05]])
+SIGNS = torch.tensor([1.0, -1.0])
+LOSSES = {
+    "cross_entropy": lambda w: nn.CrossEntropyLoss()(w * ROWS, torch.tensor([0, 0])),
+    "nll": lambda w: nn.NLLLoss()(w * ROWS, torch.tensor([0, 1])),
+    "l1": lambda w: nn.L1Loss()(w * ROWS, ROWS),
+    "smooth_l1": lambda w: nn.SmoothL1Loss()(w * ROWS, ROWS),
+    "bce": lambda w: nn.BCELoss()(w * ROWS, ROWS),
+    "bce_with_logits": lambda w: nn.BCEWithLogitsLoss()(w * ROWS, ROWS),
+    "kl_div": lambda w: nn.KLDivLoss(reduction="batchmean")(w * ROWS, ROWS),
+    "poisson": lambda w: nn.PoissonNLLLoss()(w * ROWS, ROWS),
+    "hinge": lambda w: nn.HingeEmbeddingLoss()(w * ROWS[0], SIGNS),
+    "soft_margin": lambda w: nn.SoftMarginLoss()(w * ROWS[0], SIGNS),
+    "cosine": lambda w: nn.CosineEmbeddingLoss()(w + ROWS, ROWS, SIGNS),
+    "ranking": lambda w: nn.MarginRankingLoss()(w * ROWS[0], ROWS[1], SIGNS),
+    "triplet": lambda w: nn.TripletMarginLoss()(w * ROWS, ROWS, -ROWS),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_torch_losses_are_markers(name):
+    weight = torch.tensor([3.0], requires_grad=True)
+    expected = LOSSES[name](weight)
+    expected.backward()
+    loss, gradient = train(LOSSES[name])
+    assert (loss.item(), gradient) == pytest.approx((expected.item(), weight.grad.item()), abs=1e-6)
+
+
+def test_identity_loss_on_the_host():
+    x = torch.tensor([1.0, 3.0])
+    assert [poptorch.identity_loss(x, each).tolist() for each in ("sum", "mean", "none")] == [4, 2, [1, 3]]
+    with pytest.raises(ValueError, match="max"):
+        poptorch.identity_loss(x, "max")

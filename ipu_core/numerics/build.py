@@ -1,0 +1,113 @@
+"""Builds the C++ libraries in `ops/` on first use, into a cache."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import platform
+import shlex
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Iterator
+
+_COMMON_FLAGS = ("-std=c++17", "-fPIC", "-shared", "-fvisibility=hidden")
+# The source file, then the flags. Instruction sets are chosen at run time, so a cache can be shared.
+_LIBRARIES = {
+    "numerics": ("numerics.cpp", *_COMMON_FLAGS, "-O2", "-ffp-contract=fast"),
+    "custom_ops": ("leaky_relu.cpp", *_COMMON_FLAGS, "-O3", "-fno-trapping-math"),
+}
+
+
+class BuildError(RuntimeError):
+    """A C++ library could not be built."""
+
+
+def cache_dir() -> Path:
+    """Return `$IPU_CORE_CACHE`, else `$XDG_CACHE_HOME/ipu-core`, else `~/.cache/ipu-core`."""
+    if os.environ.get("IPU_CORE_CACHE"):
+        return Path(os.environ["IPU_CORE_CACHE"]).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "ipu-core"
+
+
+def source_dir() -> Path:
+    """Return `ops/`, which lies inside an installed package and beside a checked-out one."""
+    package = Path(__file__).resolve().parents[1]
+    for folder in (package / "ops", package.parent / "ops"):
+        if (folder / "numerics.cpp").is_file():
+            return folder
+    raise BuildError(f"The C++ sources are missing from {package / 'ops'}. Reinstall ipu-core.")
+
+
+def library_path(name: str) -> Path:
+    """Return the path of the library "numerics" or "custom_ops", building it if the cache lacks it."""
+    if name not in _LIBRARIES:
+        raise ValueError(f"Unknown library {name!r}. Choose from: {', '.join(_LIBRARIES)}.")
+    source, *flags = _LIBRARIES[name]
+    source_path = source_dir() / source
+    compiler = _compiler()
+    library = cache_dir().absolute() / f"{name}-{_fingerprint(source_path, compiler, flags)}.so"
+    try:
+        if not library.exists():
+            library.parent.mkdir(parents=True, exist_ok=True)
+            with _one_builder(library.with_suffix(".lock")):
+                if not library.exists():
+                    _compile([*compiler, *flags, str(source_path)], library)
+    except OSError as error:
+        raise BuildError(
+            f"Cannot write to the cache {library.parent}: {error}. Set IPU_CORE_CACHE to a writable folder."
+        ) from error
+    return library
+
+
+def _compiler() -> list[str]:
+    try:
+        return shlex.split(os.environ.get("CXX", "")) or ["c++"]
+    except ValueError as error:
+        raise BuildError(f"CXX={os.environ['CXX']!r} is not a valid command: {error}.") from error
+
+
+def _fingerprint(source: Path, compiler: list[str], flags: list[str]) -> str:
+    machine = (sys.platform, platform.machine(), platform.libc_ver())
+    digest = hashlib.sha256(repr((compiler, _run([*compiler, "--version"]), flags, machine)).encode())
+    for path in (source, *sorted(source.parent.glob("*.h"))):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def _compile(command: list[str], library: Path) -> None:
+    # The rename is atomic, so no process ever loads a half-written file.
+    with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
+        built = Path(scratch) / library.name
+        _run([*command, "-o", str(built)])
+        if not built.exists():
+            raise BuildError(f"`{shlex.join(command)}` wrote no library. Set CXX to a C++17 compiler.")
+        os.replace(built, library)
+
+
+def _run(command: list[str]) -> str:
+    try:
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    except OSError as error:
+        raise BuildError(
+            f"Cannot run the C++ compiler {command[0]!r}: {error.strerror}. Install g++ or clang, or set CXX."
+        ) from error
+    if result.returncode:
+        details = result.stderr.strip()[:2000]
+        raise BuildError(
+            f"`{shlex.join(command)}` failed with status {result.returncode}.\n{details}".strip()
+        )
+    return result.stdout
+
+
+@contextlib.contextmanager
+def _one_builder(lock_path: Path) -> Iterator[None]:
+    """Make other processes wait for this build. Where files cannot be locked, they only repeat the work."""
+    with lock_path.open("a") as lock:
+        with contextlib.suppress(ImportError, OSError):
+            import fcntl
+
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield

@@ -1,0 +1,104 @@
+"""Rounds float32 tensors to the float16 grid, as an IPU would."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+
+import torch
+
+from ipu_core.numerics import torch_rounding
+from ipu_core.numerics.keys import Keys
+from ipu_core.numerics.native import kernels
+from ipu_core.numerics.tally import Tally
+
+_THREADED_ELEMENTS = 1 << 16  # below this, waking the threads costs more than they save
+
+
+def round_half_(
+    x: torch.Tensor, keys: Keys | None = None, site: int = 0, tally: Tally | None = None
+) -> torch.Tensor:
+    """Round a float32 tensor to float16 values in place, unseen by autograd, and return it.
+
+    Without `keys`, round to nearest even. With them, round away from zero with a probability equal to the
+    distance from the neighbour nearer zero, as a share of the gap. That is exact for magnitudes from 2**-25
+    up; below, the probability is cut to 24 bits. Overflow and infinities saturate at 65504. NaN, subnormals
+    and the sign of zero are kept.
+
+    The random bits depend only on the key, `site` and the element's logical index. With several keys, `x[i]`
+    is rounded as it would be alone with the key `keys.values[i]`.
+    """
+    # This runs after nearly every operation of a step, so whatever depends only on the layout is cached.
+    if x.dtype is not torch.float32:
+        raise TypeError(f"round_half_ takes half values held in float32, not a {x.dtype} tensor.")
+    key_count = 1 if keys is None else keys.count
+    library = kernels() if x.is_cpu else None
+    if library is None:
+        return _round_with_torch(x, keys, site, tally, key_count)
+    plan, size = _plan(library, x.shape, x.stride(), key_count)
+    if size:
+        library.ipu_round_half(
+            x.data_ptr() or raise_no_data(x),
+            plan,
+            keys and keys.address,
+            site,
+            tally and tally.address,
+            1 if size < _THREADED_ELEMENTS else torch.get_num_threads(),
+        )
+    return x
+
+
+def raise_no_data(x: torch.Tensor) -> None:
+    raise TypeError(f"The float16 kernels need real data, and this {type(x).__name__} has none.")
+
+
+def _round_with_torch(
+    x: torch.Tensor, keys: Keys | None, site: int, tally: Tally | None, key_count: int
+) -> torch.Tensor:
+    _check_layout(x.shape, x.stride(), key_count)
+    data = x.data  # like the kernel, leave autograd's version counter alone
+    random = None if keys is None else torch_rounding.random_bits_like(data, keys.values, site)
+    rounded = torch_rounding.round_half(data, random)
+    data.copy_(rounded.values)
+    if tally is not None:
+        tally.add_masks(*rounded[1:])
+    return x
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan(
+    library: ctypes.CDLL, shape: tuple[int, ...], strides: tuple[int, ...], key_count: int
+) -> tuple[ctypes.c_void_p, int]:
+    _check_layout(shape, strides, key_count)
+    size = math.prod(shape)
+    plan = (ctypes.c_int64 * (library.ipu_plan_bytes() // 8))()
+    if size:
+        dimensions = ctypes.c_int64 * len(shape)
+        library.ipu_plan_rounding(plan, len(shape), dimensions(*shape), dimensions(*strides), key_count > 1)
+    return ctypes.cast(plan, ctypes.c_void_p), size  # the cast keeps the buffer alive
+
+
+@functools.lru_cache(maxsize=4096)
+def _check_layout(shape: tuple[int, ...], strides: tuple[int, ...], key_count: int) -> None:
+    if key_count > 1 and tuple(shape[:1]) != (key_count,):
+        raise ValueError(f"{key_count} keys need a first dimension of {key_count}, not shape {list(shape)}.")
+    if 0 not in shape and _overlaps(shape, strides):
+        raise ValueError(
+            f"Cannot round in place: elements share memory (shape {list(shape)}, strides {list(strides)}). "
+            "Clone the tensor first."
+        )
+
+
+def _overlaps(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    dimensions = sorted((stride, size) for stride, size in zip(strides, shape) if size > 1)
+    reach = 0
+    nested = True
+    for stride, size in dimensions:
+        nested = nested and stride > reach
+        reach += stride * (size - 1)
+    if nested or reach + 1 < math.prod(shape):
+        return not nested
+    # Interleaved dimensions may or may not collide.
+    offsets = torch.arange(reach + 1, device="cpu").as_strided(shape, strides)
+    return offsets.unique().numel() < offsets.numel()

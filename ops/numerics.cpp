@@ -41,7 +41,7 @@ constexpr int kChainPasses = 32;
 
 constexpr int kPanelColumns = 16;
 constexpr int kBlockRows = 256;
-constexpr int64_t kMaxTilesPerTask = 1 << 16;  // keeps the 32-bit lane counters from overflowing
+constexpr int64_t kMaxTilesPerTask = 1 << 16;  // keeps the 32-bit counts in each lane from overflowing
 
 inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 inline int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }

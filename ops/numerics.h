@@ -47,7 +47,8 @@ IPU_EXPORT void ipu_select_path(int index);
 IPU_EXPORT void ipu_use_openmp(void* gomp_parallel);
 
 // Fills `plan`, a buffer of ipu_plan_bytes(), with the way to walk tensors of one non-empty,
-// non-overlapping layout. With `key_per_slice`, each index of dimension 0 has its own key.
+// non-overlapping layout. With `key_per_slice`, each index of dimension 0 has its own key. The kernel is
+// fastest with the buffer aligned to 64 bytes.
 IPU_EXPORT int64_t ipu_plan_bytes();
 IPU_EXPORT void ipu_plan_rounding(void* plan, int rank, const int64_t* shape, const int64_t* strides,
                                   int key_per_slice);

@@ -29,14 +29,14 @@ struct Block {
   const IpuAxisEntry *batch, *rows, *columns;
   int row_count, column_count;
   alignas(64) float totals[kBlockRows * kPanelColumns];
-  alignas(64) uint32_t phases[kBlockRows * kPanelColumns];
+  alignas(64) CounterTable<kBlockRows * kPanelColumns> counters;
   alignas(64) uint32_t flags[kBlockRows * kPanelColumns];
 };
 
 struct Chain {
   const IpuPass* passes;
   int pass_count;
-  Stream streams[kChainPasses];
+  Counters starts[kChainPasses];
   alignas(64) float panel[kChainPasses * kPassTerms * kPanelColumns];
 };
 
@@ -49,13 +49,14 @@ IPU_INLINE bool columns_are_adjacent(const Block& block, int64_t IpuAxisEntry::*
 }
 
 void clear_block(Block& block) {
-  uint32_t column_phases[kPanelColumns] = {};
-  for (int c = 0; c < block.column_count; ++c) column_phases[c] = phase_of(block.columns[c].logical);
+  CounterTable<kPanelColumns> columns = {};
+  for (int c = 0; c < block.column_count; ++c) columns.set(c, advance_by(block.columns[c].logical));
   const int padded_rows = int(divide_up(block.row_count, kTileRows)) * kTileRows;
   for (int r = 0; r < padded_rows; ++r) {
-    const uint32_t phase = phase_of(block.batch->logical + block.rows[least(r, block.row_count - 1)].logical);
+    const Counters row = advance_by(block.batch->logical + block.rows[least(r, block.row_count - 1)].logical);
     for (int c = 0; c < kPanelColumns; c += kLanes) {
-      store(block.phases + r * kPanelColumns + c, load(column_phases + c) + phase);
+      store(block.counters.odd + r * kPanelColumns + c, load(columns.odd + c) + row.odd);
+      store(block.counters.other + r * kPanelColumns + c, load(columns.other + c) + row.other);
       store(block.totals + r * kPanelColumns + c, Bits{});
       store(block.flags + r * kPanelColumns + c, Bits{});
     }
@@ -104,7 +105,7 @@ void run_chain(const PartialsJob& job, const Chain& chain, Block& block, int fir
     IPU_UNROLL for (int i = 0; i < kTileVectors; ++i) {
       values[i] = Bits(Floats(load(partials + i * kLanes)) + sums[i]);
     }
-    round_vectors<Stochastic, kTileVectors>(values, partials, block.phases + first, chain.streams[p], history);
+    round_vectors<Stochastic, kTileVectors>(values, partials, {block.counters, first, chain.starts[p]}, history);
   }
   IPU_UNROLL for (int i = 0; i < kTileValues; i += kLanes) {
     float* total = block.totals + first + i;
@@ -114,12 +115,12 @@ void run_chain(const PartialsJob& job, const Chain& chain, Block& block, int fir
 
 template <bool Stochastic>
 void round_totals(const PartialsJob& job, Block& block) {
-  const Stream stream = Stochastic ? stream_of(job.keys[0], job.site) : Stream{};
+  const Counters start = Stochastic ? first_counters(job.keys[0], job.site) : Counters{};
   for (int i = 0; i < block.row_count * kPanelColumns; i += kPanelColumns) {
     Bits values[kRowVectors];
     IPU_UNROLL for (int v = 0; v < kRowVectors; ++v) values[v] = load(block.totals + i + v * kLanes);
     History history = {job.counted, block.flags + i};
-    round_vectors<Stochastic, kRowVectors>(values, block.totals + i, block.phases + i, stream, history);
+    round_vectors<Stochastic, kRowVectors>(values, block.totals + i, {block.counters, i, start}, history);
   }
 }
 
@@ -165,7 +166,7 @@ void multiply_block(const PartialsJob& job, Block& block) {
     chain.passes = next;
     chain.pass_count = 0;
     for (; next != end && next->number / kChainPasses == chain.passes->number / kChainPasses; ++next) {
-      chain.streams[chain.pass_count++] = stream_of(pass_key, next->number);
+      chain.starts[chain.pass_count++] = first_counters(pass_key, next->number);
     }
     pack_panel(job, block, chain);
     for (int row = 0; row < block.row_count; row += kTileRows) run_chain<Stochastic>(job, chain, block, row);

@@ -25,9 +25,10 @@ IPU_INLINE int64_t sum_lanes(Ints values) {
   return total;
 }
 
-IPU_INLINE Bits random_bits(Bits phases, Stream stream) {
-  const Bits odd = phases + stream.offset;
-  return (odd ^ (odd >> 16) ^ stream.mask) * odd;
+IPU_INLINE Bits random_bits(Stream stream, int vector) {
+  const Bits odd = load(stream.odd + vector * kLanes) + stream.start.odd;
+  const Bits other = load(stream.other + vector * kLanes) + stream.start.other;
+  return (other ^ (odd >> 16)) * odd;
 }
 
 // Right for zero and for normal halves: a carry out of the dropped bits steps to the next half.
@@ -56,7 +57,7 @@ IPU_INLINE Bits round_any(Bits value, Bits random, Events& events, int vector) {
   const Ints subnormal = Ints(magnitude) < kLeastNormalHalf;
   Ints rounded = subnormal ? Ints(round_subnormal<Stochastic>(magnitude, random))
                            : Ints(round_normal<Stochastic>(magnitude, random));
-  if (events.wanted) events.note_flushed(vector, (rounded == 0) & ~(Ints(magnitude) == 0));
+  if (events.wanted) events.note_flushed(vector, (rounded == 0) & (Ints(magnitude) > 0));
   if (MayBeLarge) {
     const Ints nan = Ints(magnitude) > kInfinity;
     const Ints beyond = rounded > kLargestHalf;
@@ -69,8 +70,7 @@ IPU_INLINE Bits round_any(Bits value, Bits random, Events& events, int vector) {
 // Rounds Count vectors into `to`. One look at their range usually shows that the short form will do, and
 // that there is nothing to tell `events`.
 template <bool Stochastic, int Count, class Events>
-IPU_INLINE void round_vectors(const Bits* values, float* to, const uint32_t* phases, Stream stream,
-                              Events& events) {
+IPU_INLINE void round_vectors(const Bits* values, float* to, Stream stream, Events& events) {
   Ints highest = Ints(values[0] & kMagnitude);
   Bits lowest = Bits(highest) - 1;  // zero wraps round, and so does not count as small
   IPU_UNROLL for (int i = 1; i < Count; ++i) {
@@ -84,18 +84,18 @@ IPU_INLINE void round_vectors(const Bits* values, float* to, const uint32_t* pha
 
   if (!any(large | small)) {
     IPU_UNROLL for (int i = 0; i < Count; ++i) {
-      const Bits random = random_bits(load(phases + i * kLanes), stream);
+      const Bits random = random_bits(stream, i);
       store(to + i * kLanes, round_normal<Stochastic>(values[i], random));
     }
   } else if (!any(large)) {
     IPU_UNROLL for (int i = 0; i < Count; ++i) {
-      const Bits random = random_bits(load(phases + i * kLanes), stream);
+      const Bits random = random_bits(stream, i);
       store(to + i * kLanes, round_any<Stochastic, false>(values[i], random, events, i));
     }
   } else {
     IPU_UNROLL for (int i = 0; i < Count; ++i) store(to + i * kLanes, values[i]);
     for (int i = 0; i < Count; ++i) {
-      const Bits random = random_bits(load(phases + i * kLanes), stream);
+      const Bits random = random_bits(stream, i);
       store(to + i * kLanes, round_any<Stochastic, true>(load(to + i * kLanes), random, events, i));
     }
   }

@@ -1,7 +1,7 @@
 // Rounds a tensor in place. Included once for each instruction set, after round_vectors.h.
 
 // Comparisons give -1 in a true lane, so subtracting them counts.
-struct LaneCounters {
+struct LaneTally {
   bool wanted;
   Ints saturated, flushed, large, nan;
 
@@ -14,18 +14,17 @@ struct LaneCounters {
 };
 
 template <bool Stochastic>
-IPU_INLINE void round_run(float* data, int size, const uint32_t* phases, Stream stream,
-                          LaneCounters& counters) {
+IPU_INLINE void round_run(float* data, int size, const RoundingPlan& plan, Counters start, LaneTally& lanes) {
   constexpr int kVectors = 4;
   int i = 0;
   for (; i + kVectors * kLanes <= size; i += kVectors * kLanes) {
     Bits values[kVectors];
     IPU_UNROLL for (int v = 0; v < kVectors; ++v) values[v] = load(data + i + v * kLanes);
-    round_vectors<Stochastic, kVectors>(values, data + i, phases + i, stream, counters);
+    round_vectors<Stochastic, kVectors>(values, data + i, {plan.counters, i, start}, lanes);
   }
   for (; i + kLanes <= size; i += kLanes) {
     const Bits value = load(data + i);
-    round_vectors<Stochastic, 1>(&value, data + i, phases + i, stream, counters);
+    round_vectors<Stochastic, 1>(&value, data + i, {plan.counters, i, start}, lanes);
   }
   if (i < size) {
     float padded[kLanes] = {};
@@ -33,7 +32,7 @@ IPU_INLINE void round_run(float* data, int size, const uint32_t* phases, Stream 
       if (i + lane < size) padded[lane] = data[i + lane];
     }
     const Bits value = load(padded);
-    round_vectors<Stochastic, 1>(&value, padded, phases + i, stream, counters);
+    round_vectors<Stochastic, 1>(&value, padded, {plan.counters, i, start}, lanes);
     for (int lane = 0; lane < kLanes; ++lane) {
       if (i + lane < size) data[i + lane] = padded[lane];
     }
@@ -45,30 +44,27 @@ void round_tiles(const RoundingJob& job, int64_t task, IpuTally& tally) {
   const RoundingPlan& plan = *job.plan;
   const int64_t first = task * job.tiles_per_task;
   const int64_t end = least(first + job.tiles_per_task, plan.tile_count);
-  LaneCounters counters = {job.counted, {}, {}, {}, {}};
+  LaneTally lanes = {job.counted, {}, {}, {}, {}};
   TileCursor tile(plan, first);
   float buffer[kTileSize];
   for (int64_t t = first; t < end; ++t, tile.advance()) {
-    Stream stream = {};
-    if (Stochastic) {
-      stream = stream_of(job.keys[tile.key], job.site);
-      stream.offset += phase_of(tile.logical);
-    }
+    Counters start = {};
+    if (Stochastic) start = first_counters(job.keys[tile.key], job.site) + advance_by(tile.logical);
     float* data = job.data + tile.memory;
     const int size = tile.size();
     if (plan.gathered) {
       for (int i = 0; i < size; ++i) buffer[i] = data[plan.offsets[i]];
     }
-    round_run<Stochastic>(plan.gathered ? buffer : data, size, plan.phases, stream, counters);
+    round_run<Stochastic>(plan.gathered ? buffer : data, size, plan, start, lanes);
     if (plan.gathered) {
       for (int i = 0; i < size; ++i) data[plan.offsets[i]] = buffer[i];
     }
   }
   if (!job.counted) return;
-  tally.saturated += sum_lanes(counters.saturated);
-  tally.flushed += sum_lanes(counters.flushed);
-  tally.large += sum_lanes(counters.large);
-  tally.nan += sum_lanes(counters.nan);
+  tally.saturated += sum_lanes(lanes.saturated);
+  tally.flushed += sum_lanes(lanes.flushed);
+  tally.large += sum_lanes(lanes.large);
+  tally.nan += sum_lanes(lanes.nan);
 }
 
 void rounding_task(const void* context, int64_t task, IpuTally& tally) {

@@ -1,6 +1,6 @@
 // How to walk a strided tensor in memory order while knowing each element's logical index.
 //
-// The innermost dimensions form a tile, whose phases are tabulated once. The kernel then sees only flat runs
+// The innermost dimensions form a tile, whose counters are tabulated once. The kernel then sees only flat runs
 // of memory, so channels-last and transposed tensors cost the same as contiguous ones.
 #pragma once
 
@@ -15,12 +15,12 @@ struct Loop {
 };
 
 struct RoundingPlan {
+  CounterTable<kTileSize> counters;  // first, so that it shares the alignment of the buffer
   int64_t element_count, tile_count;
   // loops[0] steps through the dimension that was cut into tiles; its last tile may be short.
   int tile_size, last_tile_size, loop_count;
   bool gathered;
   Loop loops[kMaxLoops];
-  uint32_t phases[kTileSize];
   int64_t offsets[kTileSize];
 };
 
@@ -51,7 +51,7 @@ inline int list_dimensions(Loop* dims, int rank, const int64_t* shape, const int
 inline void extend_tile(RoundingPlan& plan, const Loop& dim, int64_t count) {
   const int size = plan.tile_size;
   for (int i = size; i < size * count; ++i) {
-    plan.phases[i] = plan.phases[i - size] + phase_of(dim.logical_step);
+    plan.counters.set(i, plan.counters.get(i - size) + advance_by(dim.logical_step));
     plan.offsets[i] = plan.offsets[i - size] + dim.memory_step;
   }
   plan.tile_size = plan.last_tile_size = int(size * count);

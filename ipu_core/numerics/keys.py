@@ -4,11 +4,12 @@ The 32 random bits of the element with logical row-major index `i` are, modulo 2
 
     seed = fold(key, site)
     odd = i * 0x9E3779BA + (low32(seed) | 1)
-    bits = (odd ^ (odd >> 16) ^ high32(seed)) * odd
+    other = i * 0x6A09E667 + high32(seed)
+    bits = (other ^ (odd >> 16)) * odd
 
 That costs one multiplication per element. Multiplying by an odd number is a bijection, so each element's bits
-are exactly uniform over seeds. The seed enters in two places, so streams are not shifted copies of one
-another. A stream repeats after 2**31 elements.
+are exactly uniform over seeds. The two counters start independently, so streams are not shifted copies of one
+another. A stream repeats after 2**32 elements.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ import ctypes
 import operator
 from typing import Sequence
 
-PHASE_STEP = 0x9E3779BA
+ODD_STEP, OTHER_STEP = 0x9E3779BA, 0x6A09E667
 _MASK64 = 2**64 - 1
 
 

@@ -13,6 +13,7 @@ from ipu_core.numerics.keys import Keys
 from ipu_core.numerics.native import kernels
 from ipu_core.numerics.tally import Tally
 
+_CACHE_LINE = 64
 _THREADED_ELEMENTS = 1 << 16  # below this, waking the threads costs more than they save
 
 
@@ -36,7 +37,7 @@ def round_half_(
     library = kernels() if x.is_cpu else None
     if library is None:
         return _round_with_torch(x, keys, site, tally, key_count)
-    plan, size = _plan(library, x.shape, x.stride(), key_count)
+    _, plan, size = _plan(library, x.shape, x.stride(), key_count)
     if size:
         library.ipu_round_half(
             x.data_ptr() or raise_no_data(x),
@@ -69,14 +70,16 @@ def _round_with_torch(
 @functools.lru_cache(maxsize=4096)
 def _plan(
     library: ctypes.CDLL, shape: tuple[int, ...], strides: tuple[int, ...], key_count: int
-) -> tuple[ctypes.c_void_p, int]:
+) -> tuple[object, ctypes.c_void_p, int]:
+    """Return a buffer to keep alive, the address of the plan within it, and the number of elements."""
     _check_layout(shape, strides, key_count)
     size = math.prod(shape)
-    plan = (ctypes.c_int64 * (library.ipu_plan_bytes() // 8))()
+    buffer = ctypes.create_string_buffer(library.ipu_plan_bytes() + _CACHE_LINE)
+    plan = ctypes.c_void_p((ctypes.addressof(buffer) + _CACHE_LINE) & -_CACHE_LINE)
     if size:
         dimensions = ctypes.c_int64 * len(shape)
         library.ipu_plan_rounding(plan, len(shape), dimensions(*shape), dimensions(*strides), key_count > 1)
-    return ctypes.cast(plan, ctypes.c_void_p), size  # the cast keeps the buffer alive
+    return buffer, plan, size
 
 
 @functools.lru_cache(maxsize=4096)

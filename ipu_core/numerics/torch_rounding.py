@@ -6,7 +6,7 @@ from typing import NamedTuple, Sequence
 
 import torch
 
-from ipu_core.numerics.keys import PHASE_STEP, fold
+from ipu_core.numerics.keys import ODD_STEP, OTHER_STEP, fold
 
 # Bit patterns of float32 magnitudes. Comparing them as integers does not depend on the flush-denormal mode.
 _LEAST_NORMAL_HALF = 0x38800000  # 2**-14
@@ -29,9 +29,11 @@ def random_bits(indices: torch.Tensor, seeds: Sequence[int]) -> torch.Tensor:
     """Return the top 24 bits of the hash in `keys.py`, shaped [len(seeds), *indices.shape]."""
     words = [[_as_int32(seed | 1), _as_int32(seed >> 32)] for seed in seeds]
     streams = torch.tensor(words, dtype=torch.int32, device=indices.device)
-    offsets, masks = streams.view(len(seeds), 2, *[1] * indices.dim()).unbind(1)
-    odd = indices.to(torch.int32) * _as_int32(PHASE_STEP) + offsets
-    bits = (odd ^ ((odd >> 16) & 0xFFFF) ^ masks) * odd
+    first_odd, first_other = streams.view(len(seeds), 2, *[1] * indices.dim()).unbind(1)
+    indices = indices.to(torch.int32)
+    odd = indices * _as_int32(ODD_STEP) + first_odd
+    other = indices * _as_int32(OTHER_STEP) + first_other
+    bits = (other ^ ((odd >> 16) & 0xFFFF)) * odd
     return (bits >> 8) & 0xFFFFFF
 
 

@@ -153,7 +153,8 @@ def find(domain: str, name: str, version: int) -> HostOp:
         return _library_ops[identity][0]
     known = {str(op) for op in (*_python_ops.values(), *(op for op, _ in _library_ops.values()))}
     raise LookupError(
-        f"No custom op {HostOp(*identity)} is known on the host. Known: {', '.join(sorted(known)) or 'none'}. "
+        f"No custom op {HostOp(*identity)} is known on the host. "
+        f"Known: {', '.join(sorted(known)) or 'none'}. "
         "To supply it, either build a C++ version against ops/custom_op.h and load it with "
         "torch.ops.load_library(path), or pass a Python function to "
         "ipu_core.portable.host_ops.register(name, domain, version, function). "

@@ -17,7 +17,8 @@ def uniform(shape, key, site):
     high, low = map(np.uint64, divmod(fold(key, site), 2**32))
     index = np.arange(np.prod(shape, dtype=int), dtype=np.uint64)
     odd = (index * np.uint64(0x9E3779BA) + (low | np.uint64(1))) % np.uint64(2**32)
-    bits = (odd ^ (odd >> np.uint64(16)) ^ high) * odd % np.uint64(2**32)
+    other = (index * np.uint64(0x6A09E667) + high) % np.uint64(2**32)
+    bits = (other ^ (odd >> np.uint64(16))) * odd % np.uint64(2**32)
     return (bits >> np.uint64(8)).reshape(shape) / 2**24
 
 

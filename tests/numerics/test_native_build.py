@@ -22,7 +22,8 @@ def cache(tmp_path, monkeypatch):
 @pytest.fixture
 def small_sources(tmp_path, monkeypatch):
     (tmp_path / "numerics.cpp").write_text(
-        '#include "answer.h"\nextern "C" __attribute__((visibility("default"))) int answer() { return kAnswer; }'
+        '#include "answer.h"\n'
+        'extern "C" __attribute__((visibility("default"))) int answer() { return kAnswer; }'
     )
     (tmp_path / "answer.h").write_text("const int kAnswer = 1;")
     monkeypatch.setattr(build, "source_dir", lambda: tmp_path)

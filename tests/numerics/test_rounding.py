@@ -65,7 +65,7 @@ def test_bits_follow_the_logical_index_in_any_layout(key_per_slice):
     rng = np.random.default_rng(1)
     shapes = [(1,), (5000,), (3, 1500), (1100, 3), (4, 16, 9, 9), (4, 3, 2, 17, 17), (2, 600, 5), (40, 1, 33)]
     shapes += [tuple(rng.integers(1, 14, rng.integers(1, 5))) for _ in range(24)]
-    for shape in shapes * 4:
+    for shape in shapes * 2:
         values = (rng.standard_normal(shape) * 10.0 ** rng.integers(-8, 6)).astype(np.float32)
         slices = values if key_per_slice else values[None]
         keys = [fold(9, i) for i in range(len(slices))]

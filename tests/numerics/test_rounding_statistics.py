@@ -64,7 +64,7 @@ def test_small_additions_add_up_under_stochastic_rounding(varied):
 def test_streams_are_uncorrelated_at_every_shift(key):
     # Of 2**18 normal deviates, the largest passes 6 once in 2,000 trials.
     flips = coin_flips(2**18, key, 0)
-    assert np.abs(correlations(flips, flips)[1:-1][: 2**17 - 1]).max() < 6
+    assert np.abs(correlations(flips, flips)[1 : 2**17]).max() < 6
     for other in (coin_flips(2**18, key, 1), coin_flips(2**18, key + 1, 0)):
         assert np.abs(correlations(flips, other)).max() < 6
 

@@ -27,7 +27,8 @@ static void forward(const IpuCall& call) {
   ipu::expect_arity(call, 2, 2);
   const auto w = weights(call);
   const double *a = ipu::data<double>(call.inputs[0]), *b = ipu::data<double>(call.inputs[1]);
-  for (int64_t i = 0; i < call.inputs[0].size; ++i) ipu::data<double>(call.outputs[0])[i] = w[0] * a[i] + w[1] * b[i];
+  double* blended = ipu::data<double>(call.outputs[0]);
+  for (int64_t i = 0; i < call.inputs[0].size; ++i) blended[i] = w[0] * a[i] + w[1] * b[i];
   int64_t* tags = ipu::data<int64_t>(call.outputs[1]);
   *tags++ = ipu::int_attribute(call, "first", 0);
   for (int64_t tag : ipu::ints_attribute(call, "tags")) *tags++ = tag;
@@ -50,7 +51,10 @@ IPU_HOST_OP("test.ops", "Blend", 2, forward, nullptr)
 
 PLAIN_C = """
 #include "custom_op.h"
-static int forward(const IpuCall* call) { *(int64_t*)call->outputs[0].data = call->inputs[0].shape[1]; return 0; }
+static int forward(const IpuCall* call) {
+  *(int64_t*)call->outputs[0].data = call->inputs[0].shape[1];
+  return 0;
+}
 static const IpuHostOp op = {ABI, 0, "test.ops", NAME, 1, forward, 0};
 const IpuHostOp* ipu_host_ops(void) { return &op; }
 """

@@ -42,7 +42,8 @@ typedef struct IpuTensor {
 
 enum IpuAttributeKind { IPU_FLOATS, IPU_INTS, IPU_STRINGS };
 
-// `values` is an array of float, int64_t or const char*. A scalar has a count of 1. An empty list is IPU_INTS.
+// `values` is an array of float, int64_t or const char*. A scalar has a count of 1.
+// An empty list is of kind IPU_INTS.
 typedef struct IpuAttribute {
   const char* name;
   const void* values;
@@ -113,8 +114,8 @@ inline const IpuAttribute* find(const IpuCall& call, const std::string& name, in
   for (int64_t i = 0; i < call.attribute_count; ++i) {
     const IpuAttribute& found = call.attributes[i];
     if (name != found.name) continue;
-    const bool fits = found.kind == kind || found.count == 0 || (kind == IPU_FLOATS && found.kind == IPU_INTS);
-    if (fits && bool(found.is_list) == is_list) return &found;
+    const bool converts = found.count == 0 || (kind == IPU_FLOATS && found.kind == IPU_INTS);
+    if ((found.kind == kind || converts) && bool(found.is_list) == is_list) return &found;
     const char* scalars[] = {"a float", "an int", "a string"};
     const char* lists[] = {"a list of floats", "a list of ints", "a list of strings"};
     throw std::invalid_argument("attribute '" + name + "' must be " + (is_list ? lists : scalars)[kind]);
@@ -173,8 +174,8 @@ T* data(const IpuTensor& tensor) {
 inline void expect_arity(const IpuCall& call, int64_t inputs, int64_t outputs) {
   if (call.input_count == inputs && call.output_count == outputs) return;
   throw std::invalid_argument("expected " + std::to_string(inputs) + " input(s) and " +
-                              std::to_string(outputs) + " output(s), not " + std::to_string(call.input_count) +
-                              " and " + std::to_string(call.output_count));
+                              std::to_string(outputs) + " output(s), not " +
+                              std::to_string(call.input_count) + " and " + std::to_string(call.output_count));
 }
 
 inline void expect_same_shape(const IpuTensor& a, const IpuTensor& b) {
@@ -193,7 +194,7 @@ inline void expect_attributes(const IpuCall& call, std::initializer_list<std::st
   }
 }
 
-// Each returns `fallback` if the attribute is absent, and throws if it has another type. Ints serve as floats.
+// Each returns `fallback` if the attribute is absent, and throws on another type. Ints serve as floats.
 inline float float_attribute(const IpuCall& call, const char* name, float fallback) {
   const IpuAttribute* found = detail::find(call, name, IPU_FLOATS, false);
   return found ? detail::floats(*found)[0] : fallback;

@@ -83,8 +83,8 @@ class LeakyReluOpx : public popart::popx::Opx {
 
   void grow(poplar::program::Sequence& program) const final {
     const float alpha = getOp<LeakyReluOp>().alpha();
-    const auto leak =
-        expr::Select(expr::Mul(expr::Const(alpha), expr::_1), expr::_1, expr::Lt(expr::_1, expr::Const(0.0f)));
+    const auto negative = expr::Lt(expr::_1, expr::Const(0.0f));
+    const auto leak = expr::Select(expr::Mul(expr::Const(alpha), expr::_1), expr::_1, negative);
     setOutTensor(0, popops::map(graph(), leak, {getInTensor(0)}, program, debugContext("LeakyRelu")));
   }
 };
@@ -97,8 +97,8 @@ class LeakyReluGradOpx : public popart::popx::Opx {
 
   void grow(poplar::program::Sequence& program) const final {
     const float alpha = getOp<LeakyReluGradOp>().alpha();
-    const auto leak =
-        expr::Select(expr::Mul(expr::Const(alpha), expr::_1), expr::_1, expr::Lt(expr::_2, expr::Const(0.0f)));
+    const auto negative = expr::Lt(expr::_2, expr::Const(0.0f));
+    const auto leak = expr::Select(expr::Mul(expr::Const(alpha), expr::_1), expr::_1, negative);
     const std::vector<poplar::Tensor> inputs = {getInTensor(0), getInTensor(1)};
     setOutTensor(0, popops::map(graph(), leak, inputs, program, debugContext("LeakyReluGrad")));
   }

@@ -167,12 +167,13 @@ void ipu_use_openmp(void* gomp_parallel) { run_on_team = reinterpret_cast<GompPa
 
 int64_t ipu_plan_bytes() { return sizeof(RoundingPlan); }
 
-void ipu_plan_rounding(void* plan, int rank, const int64_t* shape, const int64_t* strides, int key_per_slice) {
+void ipu_plan_rounding(void* plan, int rank, const int64_t* shape, const int64_t* strides,
+                       int key_per_slice) {
   plan_rounding(*static_cast<RoundingPlan*>(plan), rank, shape, strides, key_per_slice);
 }
 
-void ipu_round_half(float* data, const void* opaque_plan, const uint64_t* keys, uint64_t site, IpuTally* tally,
-                    int threads) {
+void ipu_round_half(float* data, const void* opaque_plan, const uint64_t* keys, uint64_t site,
+                    IpuTally* tally, int threads) {
   const auto* plan = static_cast<const RoundingPlan*>(opaque_plan);
   const int64_t tiles_per_task = least(divide_up(plan->tile_count, threads), kMaxTilesPerTask);
   const RoundingJob job = {data, plan, keys, site, tally != nullptr, tiles_per_task};
@@ -189,7 +190,7 @@ void ipu_half_partials(const float* left, const float* right, float* output, con
   const int64_t blocks_wanted = divide_up(threads, product->batch_count * panel_count);
   const int64_t block_rows = least(divide_up(product->row_count, blocks_wanted * 8) * 8, kBlockRows);
   const int64_t block_count = divide_up(product->row_count, block_rows);
-  const PartialsJob job = {left, right,           output,     product,     keys,
-                           site, tally != nullptr, block_rows, block_count, panel_count};
+  const PartialsJob job = {
+      left, right, output, product, keys, site, tally != nullptr, block_rows, block_count, panel_count};
   run_tasks(path.partials, &job, product->batch_count * block_count * panel_count, outputs, tally, threads);
 }

@@ -1,8 +1,8 @@
 // Products with half partials; ipu_core/numerics/partials.py states the model. Included once for each
 // instruction set, after round_vectors.h.
 //
-// A task is a block of rows by one panel of 16 columns. For each chain it packs the panel's share of the right
-// operand, then runs register tiles down the rows. Lanes are columns, so every path sums in the same order.
+// A task is a block of rows by one panel of 16 columns. For each chain it packs the panel's share of the
+// right operand, then runs register tiles down the rows. Lanes are columns, so all paths sum in one order.
 // A product of two halves is exact in float32, so fused multiply-adds change no bits either.
 
 constexpr int kTileVectors = 8;
@@ -105,7 +105,8 @@ void run_chain(const PartialsJob& job, const Chain& chain, Block& block, int fir
     IPU_UNROLL for (int i = 0; i < kTileVectors; ++i) {
       values[i] = Bits(Floats(load(partials + i * kLanes)) + sums[i]);
     }
-    round_vectors<Stochastic, kTileVectors>(values, partials, {block.counters, first, chain.starts[p]}, history);
+    const Stream stream(block.counters, first, chain.starts[p]);
+    round_vectors<Stochastic, kTileVectors>(values, partials, stream, history);
   }
   IPU_UNROLL for (int i = 0; i < kTileValues; i += kLanes) {
     float* total = block.totals + first + i;

@@ -1,7 +1,7 @@
 // How to walk a strided tensor in memory order while knowing each element's logical index.
 //
-// The innermost dimensions form a tile, whose counters are tabulated once. The kernel then sees only flat runs
-// of memory, so channels-last and transposed tensors cost the same as contiguous ones.
+// The innermost dimensions form a tile, whose counters are tabulated once. The kernel then sees only flat
+// runs of memory, so channels-last and transposed tensors cost the same as contiguous ones.
 #pragma once
 
 #include "random_stream.h"

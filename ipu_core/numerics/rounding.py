@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
+from typing import NoReturn
 
 import torch
 
@@ -50,7 +51,7 @@ def round_half_(
     return x
 
 
-def raise_no_data(x: torch.Tensor) -> None:
+def raise_no_data(x: torch.Tensor) -> NoReturn:
     raise TypeError(f"The float16 kernels need real data, and this {type(x).__name__} has none.")
 
 

@@ -143,6 +143,7 @@ def test_threads_change_nothing(count):
         assert counts_of(tally) == counts
 
 
+@pytest.mark.skipif(torch.__version__ < "2.1", reason="its meta device has no bit shifts")
 def test_other_devices_use_torch_operations_without_reading_values():
     x, weight = torch.empty(1, 2, 5, device="meta"), torch.empty(4, 2, 1, device="meta")
     result = conv_half_partials(x, weight, 1, 1, 1, 1, Keys([1]), SITE, Tally())

@@ -108,6 +108,7 @@ def test_threads_change_nothing(count):
         assert counts == reference.counts(expected, saturated, values != 0)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.1", reason="its meta device has no bit shifts")
 def test_other_devices_use_torch_operations_without_reading_values():
     assert round_half_(torch.empty(2, 3, device="meta"), Keys([1, 2]), 0, Tally()).is_meta
 

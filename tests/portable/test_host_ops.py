@@ -1,4 +1,5 @@
 import ctypes
+import gc
 import os
 import shlex
 import shutil
@@ -185,6 +186,7 @@ def test_an_op_with_several_tensors_and_every_kind_of_attribute(blend):
     blended, tags = blend.forward([a, b], outputs_like, attributes)
     assert torch.equal(blended, 0.5 * a - 2 * b)
     assert tags.tolist() == [-1, 2**40, 2, 0]
+    gc.collect()  # the packed attributes are cached, and must keep their values alive
     assert passes_gradient_check(blend, [a.clone(), b.clone()], outputs_like, attributes)
     with pytest.raises(RuntimeError, match="two weights, please"):
         blend.forward([a, b], outputs_like, {"weights": []})

@@ -79,8 +79,10 @@ void pack_panel(const PartialsJob& job, const Block& block, Chain& chain) {
   }
 }
 
+// Inlined, it would share registers with its caller, and spill the row pointers.
 template <bool Stochastic>
-void run_chain(const PartialsJob& job, const Chain& chain, Block& block, int first_row) {
+__attribute__((noinline)) void run_chain(const PartialsJob& job, const Chain& chain, Block& block,
+                                         int first_row) {
   const float* rows[kTileRows];
   IPU_UNROLL for (int r = 0; r < kTileRows; ++r) {
     rows[r] = job.left + block.batch->left + block.rows[least(first_row + r, block.row_count - 1)].left;

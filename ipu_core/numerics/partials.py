@@ -41,7 +41,7 @@ def matmul_half_partials(
     """Return `a @ b` with half partials, for two matrices or two equally long batches of them."""
     check_operands(a, b, keys)
     product, shape = _plan_matmul(a.shape, a.stride(), b.shape, b.stride())
-    return multiply([product], a, b, a.new_empty(shape), keys, site, tally)
+    return multiply([product], a, b, a.new_empty(size=shape), keys, site, tally)
 
 
 def check_operands(left: torch.Tensor, right: torch.Tensor, keys: Keys | None) -> None:
@@ -51,6 +51,8 @@ def check_operands(left: torch.Tensor, right: torch.Tensor, keys: Keys | None) -
         )
     if left.device != right.device:
         raise ValueError(f"The operands are on different devices: {left.device} and {right.device}.")
+    if left.is_neg() or right.is_neg():
+        raise ValueError("The kernels read memory directly. Call resolve_neg() on a lazily negated operand.")
     if keys is not None and keys.count != 1:
         raise ValueError(f"Half partials take one key, not {keys.count}.")
 

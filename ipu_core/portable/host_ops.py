@@ -51,7 +51,7 @@ class HostOp:
         attributes: Mapping[str, Any],
     ) -> list[torch.Tensor]:
         """Return new tensors of the given shapes and dtypes, on the inputs' device."""
-        outputs = [torch.empty(shape, dtype=dtype, device=_HOST) for shape, dtype in outputs_like]
+        outputs = [torch.empty(size=shape, dtype=dtype, device=_HOST) for shape, dtype in outputs_like]
         self._call(self._forward, attributes, len(inputs), len(outputs), [*map(_on_host, inputs), *outputs])
         return [y.to(inputs[0].device) for y in outputs] if inputs and not inputs[0].is_cpu else outputs
 
@@ -187,7 +187,7 @@ def _null_if_empty(x: torch.Tensor) -> int:
 
 
 def _zero_grad(x: torch.Tensor) -> torch.Tensor:
-    return torch.zeros(x.shape if x.is_floating_point() else 0, dtype=x.dtype, device=_HOST)
+    return torch.zeros(size=x.shape if x.is_floating_point() else (0,), dtype=x.dtype, device=_HOST)
 
 
 def _output_grad(output: torch.Tensor, grad: torch.Tensor | None) -> torch.Tensor:

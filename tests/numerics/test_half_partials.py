@@ -160,6 +160,7 @@ def test_bad_input_is_refused():
         ("Cannot multiply", matmul_half_partials, (matrix[None], matrix.t())),
         ("one key", matmul_half_partials, (matrix, matrix.t(), Keys([1, 2]))),
         ("different devices", matmul_half_partials, (matrix, matrix.t().to("meta"))),
+        ("resolve_neg", matmul_half_partials, (matrix.cfloat().conj().imag, matrix.t())),
         ("batched", conv_half_partials, (x[0], weight, 1, 0, 1, 1)),
         ("groups=2", conv_half_partials, (x, weight, 1, 0, 1, 2)),
         ("stride", conv_half_partials, (x, weight, [1, 0], 0, 1, 1)),

@@ -5,7 +5,10 @@ SDK_VENV := .venv-sdk
 
 .PHONY: setup train test lint test-sdk-stack clean
 
+# Without a C++ compiler everything else still works, so that is not an error.
 setup: $(VENV)/.installed
+	@if command -v $(firstword $(CXX)) > /dev/null; then $(MAKE) --silent -C ops; \
+	else echo "No C++ compiler ($(CXX)): the custom ops are not built."; fi
 
 # torch goes first, so that no other package's range pulls in a different build.
 $(VENV)/.installed: requirements.txt setup.cfg
@@ -43,4 +46,4 @@ test-sdk-stack: setup $(SDK_VENV)/.installed
 	cd dist && ../$(SDK_VENV)/bin/pytest --numprocesses 2 -p no:cacheprovider ../tests --ignore ../tests/checkout $(ARGS)
 
 clean:
-	rm -rf $(VENV) $(SDK_VENV) build dist *.egg-info
+	rm -rf $(VENV) $(SDK_VENV) build dist ops/build *.egg-info

@@ -35,6 +35,17 @@ class Forward(nn.Module):
         return self.function(self, *inputs)
 
 
+def precision(stochastic=False, partials=torch.float, exceptions=False, seed=0, **sizes):
+    made = options(**sizes).randomSeed(seed)
+    made.Precision.enableStochasticRounding(stochastic).setPartialsType(partials)
+    made.Precision.enableFloatingPointExceptions(exceptions)
+    return made
+
+
+def infer(function, *inputs, **settings):
+    return poptorch.inferenceModel(Forward(lambda _, *x: function(*x)), precision(**settings))(*inputs)
+
+
 class WithLoss(nn.Module):
     def __init__(self, net):
         super().__init__()

@@ -1,6 +1,6 @@
 """The IPU's float16 arithmetic, on half values held in float32 tensors."""
 
-from ipu_core.numerics.build import BuildError, cache_dir, library_path
+from ipu_core.numerics.build import BuildError, library_path
 from ipu_core.numerics.convolution import (
     conv_half_partials,
     conv_input_grad_half_partials,
@@ -17,7 +17,6 @@ __all__ = [
     "Keys",
     "Tally",
     "available_paths",
-    "cache_dir",
     "conv_half_partials",
     "conv_input_grad_half_partials",
     "conv_weight_grad_half_partials",

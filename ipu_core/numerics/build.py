@@ -13,6 +13,8 @@ import tempfile
 from pathlib import Path
 from typing import Iterator
 
+from ipu_core.paths import cache_dir, shipped_folder
+
 _COMMON_FLAGS = ("-std=c++17", "-fPIC", "-shared", "-fvisibility=hidden")
 # The source file, then the flags. Instruction sets are chosen at run time, so a cache can be shared.
 _LIBRARIES = {
@@ -25,20 +27,11 @@ class BuildError(RuntimeError):
     """A C++ library could not be built."""
 
 
-def cache_dir() -> Path:
-    """Return `$IPU_CORE_CACHE`, else `$XDG_CACHE_HOME/ipu-core`, else `~/.cache/ipu-core`."""
-    if os.environ.get("IPU_CORE_CACHE"):
-        return Path(os.environ["IPU_CORE_CACHE"]).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "ipu-core"
-
-
 def source_dir() -> Path:
-    """Return `ops/`, which lies inside an installed package and beside a checked-out one."""
-    package = Path(__file__).resolve().parents[1]
-    for folder in (package / "ops", package.parent / "ops"):
-        if (folder / "numerics.cpp").is_file():
-            return folder
-    raise BuildError(f"The C++ sources are missing from {package / 'ops'}. Reinstall ipu-core.")
+    folder = shipped_folder("ops")
+    if not (folder / "numerics.cpp").is_file():
+        raise BuildError(f"The C++ sources are missing from {folder}. Reinstall ipu-core.")
+    return folder
 
 
 def library_path(name: str) -> Path:
@@ -96,9 +89,7 @@ def _run(command: list[str]) -> str:
         ) from error
     if result.returncode:
         details = result.stderr.strip()[:2000]
-        raise BuildError(
-            f"`{shlex.join(command)}` failed with status {result.returncode}.\n{details}".strip()
-        )
+        raise BuildError(f"`{shlex.join(command)}` failed with status {result.returncode}.\n{details}".strip())
     return result.stdout
 
 

@@ -110,9 +110,7 @@ def _plan_forward(conv: Geometry, weight: tuple[int, ...]) -> Product:
             logical=[index[0], *index[2:]],
         ),
         columns=axis([outputs], right=[weight[0]], output=[1], logical=[index[1]]),
-        terms=axis(
-            [*conv.kernel, inputs], left=[*_times(x[2:], conv.dilation), 1], right=[*weight[2:], weight[1]]
-        ),
+        terms=axis([*conv.kernel, inputs], left=[*_times(x[2:], conv.dilation), 1], right=[*weight[2:], weight[1]]),
         passes=split_into_passes(inputs, range(math.prod(conv.kernel))),
     )
 
@@ -148,9 +146,7 @@ def _plan_input_grad(conv: Geometry, weight: tuple[int, ...]) -> list[Product]:
         rows[:, OUTPUT] += np.dot(remainder, out[2:])
         rows[:, LOGICAL] += np.dot(remainder, index[2:])
 
-        sources, misses = np.divmod(
-            np.add(remainder, conv.padding) - kernel_positions * conv.dilation, conv.stride
-        )
+        sources, misses = np.divmod(np.add(remainder, conv.padding) - kernel_positions * conv.dilation, conv.stride)
         hits = np.flatnonzero(~misses.any(axis=1))
         terms = axis([*conv.kernel, outputs], right=[*weight[2:], weight[0]]).reshape(-1, outputs, 4)
         terms[..., LEFT] = np.dot(sources + before, grad[2:])[:, None] + np.arange(outputs)
@@ -169,9 +165,7 @@ def _plan_weight_grad(conv: Geometry) -> Product:
         batches=axis([conv.groups], left=[inputs], right=[outputs], output=group, logical=group),
         rows=axis([*conv.kernel, inputs], left=[*_times(x[2:], conv.dilation), 1], output=row, logical=row),
         columns=axis([outputs], right=[1], output=[index[0]], logical=[index[0]]),
-        terms=axis(
-            [conv.batch, *conv.outputs], left=[x[0], *_times(x[2:], conv.stride)], right=[grad[0], *grad[2:]]
-        ),
+        terms=axis([conv.batch, *conv.outputs], left=[x[0], *_times(x[2:], conv.stride)], right=[grad[0], *grad[2:]]),
         passes=split_into_passes(conv.batch * math.prod(conv.outputs)),
     )
 

@@ -46,9 +46,7 @@ def matmul_half_partials(
 
 def check_operands(left: torch.Tensor, right: torch.Tensor, keys: Keys | None) -> None:
     if left.dtype is not torch.float32 or right.dtype is not torch.float32:
-        raise TypeError(
-            f"Half partials take half values held in float32, not {left.dtype} and {right.dtype}."
-        )
+        raise TypeError(f"Half partials take half values held in float32, not {left.dtype} and {right.dtype}.")
     if left.device != right.device:
         raise ValueError(f"The operands are on different devices: {left.device} and {right.device}.")
     if left.is_neg() or right.is_neg():

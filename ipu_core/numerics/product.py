@@ -44,8 +44,7 @@ class Product:
             order = [RIGHT, LEFT, OUTPUT, LOGICAL]
             batches, rows, columns, terms = (table[:, order] for table in (batches, columns, rows, terms))
         tables = [
-            np.ascontiguousarray(table, dtype=np.int64)
-            for table in (batches, rows, columns, terms[:, :OUTPUT], passes)
+            np.ascontiguousarray(table, dtype=np.int64) for table in (batches, rows, columns, terms[:, :OUTPUT], passes)
         ]
         self.batches, self.rows, self.columns, self.terms, self.passes = tables
         self.multiplications = len(batches) * len(rows) * len(columns) * len(terms)

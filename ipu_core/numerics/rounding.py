@@ -18,9 +18,7 @@ _CACHE_LINE = 64
 _THREADED_ELEMENTS = 1 << 16  # below this, waking the threads costs more than they save
 
 
-def round_half_(
-    x: torch.Tensor, keys: Keys | None = None, site: int = 0, tally: Tally | None = None
-) -> torch.Tensor:
+def round_half_(x: torch.Tensor, keys: Keys | None = None, site: int = 0, tally: Tally | None = None) -> torch.Tensor:
     """Round a float32 tensor to float16 values in place, unseen by autograd, and return it.
 
     Without `keys`, round to nearest even. With them, round away from zero with a probability equal to the

@@ -45,9 +45,7 @@ class Tally:
         self._on_device.clear()
         ctypes.memset(self._counts, 0, ctypes.sizeof(self._counts))
 
-    def add_masks(
-        self, saturated: torch.Tensor, flushed: torch.Tensor, large: torch.Tensor, nan: torch.Tensor
-    ) -> None:
+    def add_masks(self, saturated: torch.Tensor, flushed: torch.Tensor, large: torch.Tensor, nan: torch.Tensor) -> None:
         """Count boolean masks. The sums stay on their device until read, so that the host need not wait."""
         self._counts[0] += nan.numel()
         sums = torch.stack([saturated.sum(), flushed.sum(), large.sum(), nan.sum()])

@@ -67,9 +67,7 @@ def compile_library(folder, sources, *flags):
         path.write_text(source)
     compiler = shlex.split(os.environ.get("CXX", "c++"))
     library = folder / "my ops.so"
-    subprocess.run(
-        [*compiler, "-fPIC", "-shared", "-I", source_dir(), *flags, *paths, "-o", library], check=True
-    )
+    subprocess.run([*compiler, "-fPIC", "-shared", "-I", source_dir(), *flags, *paths, "-o", library], check=True)
     return str(library)
 
 

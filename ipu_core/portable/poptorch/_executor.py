@@ -19,7 +19,7 @@ from ._logging import logger
 from ._module_state import ModuleState
 from ._nested import fill
 from ._optimizer_settings import OptimizerSettings, check_optimizer
-from ._runtime.program import Program
+from ._runtime.program import Program, Training
 from ._runtime.updater import Updater
 from .enums import ConnectionType
 from .options import Options
@@ -187,6 +187,10 @@ class PoplarExecutor:
         """What decides a run's bits beyond its options. PopTorch has no such call."""
         return {"fused_micro_batches": self._compiled.program.fused} if self._compiled else {}
 
+    def _numerics_stats(self) -> list[dict[str, float]]:
+        """What float16 rounding did in each update of the last call. PopTorch has no such call."""
+        return self._compiled.program.statistics if self._compiled else []
+
     def _compile(self, args: Any, kwargs: Any) -> _Compiled:
         options, device = self._options, get_device()
         factors = (
@@ -206,8 +210,12 @@ class PoplarExecutor:
             arguments = Arguments(signature, args, kwargs, count, arithmetic.format(*factors, count))
             state = ModuleState(self._model)
             traced = trace(self._snapshot, state, arguments, options, self._training)
-            updater = self._build_updater(state, traced.trained, device) if self._training else None
-            program = Program(traced, options, updater, device)
+            training = self._training_setup(state, traced.trained) if self._training else None
+            program = Program(traced, options, training, device)
+            if program.updater:
+                _expose_state(self._optimizer, program.updater)
+                if self._saved_optimizer_state:
+                    program.updater.write_state(self._saved_optimizer_state)
         host = HostCopy(state, program.read_state)
         self._compiled = _Compiled(arguments, state, program, host, traced.output_structure)
         if options.connection_type is ConnectionType.Always:
@@ -215,17 +223,10 @@ class PoplarExecutor:
         _hooks.run(_hooks.after_compile)
         return self._compiled
 
-    def _build_updater(self, state: ModuleState, trained: list[int], device: torch.device) -> Updater:
+    def _training_setup(self, state: ModuleState, trained: list[int]) -> Training:
         tensors = state.tensors()
-        parameters = {state.names[index]: tensors[index] for index in trained}
         settings = OptimizerSettings(self._optimizer)
-        rule = settings.compile(self._optimizer)
-        groups = settings.group_numbers(list(parameters.values()))
-        updater = Updater(parameters, groups, settings, rule, self._options, device)
-        if self._saved_optimizer_state:
-            updater.write_state(self._saved_optimizer_state)
-        _expose_state(self._optimizer, updater)
-        return updater
+        return Training({state.names[i]: tensors[i] for i in trained}, settings, settings.compile(self._optimizer))
 
     def _send_loaded_optimizer_state(self, program: Program) -> None:
         optimizer = self._optimizer

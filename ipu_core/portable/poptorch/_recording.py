@@ -22,8 +22,10 @@ class LossMark(NamedTuple):
 
 
 class Recording:
-    def __init__(self, graph: fx.Graph) -> None:
+    def __init__(self, graph: fx.Graph, training: bool) -> None:
         self.graph = graph
+        self.training = training
+        self.calls: list[object] = []  # What the graph's opaque operators stand for.
         self.blocks: list[BlockMark] = []
         self.losses: list[LossMark] = []
         self.restart_block_ids()
@@ -54,8 +56,8 @@ def current() -> Recording | None:
 
 
 @contextlib.contextmanager
-def record(graph: fx.Graph) -> Iterator[Recording]:
-    recording = Recording(graph)
+def record(graph: fx.Graph, training: bool) -> Iterator[Recording]:
+    recording = Recording(graph, training)
     token = _current.set(recording)
     try:
         yield recording

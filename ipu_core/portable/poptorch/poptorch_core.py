@@ -9,3 +9,10 @@ class Error(Exception):
         self.message = message
         self.type = type
         self.location = location
+
+
+class FloatingPointTrap(Error, RuntimeError):
+    """Raised where the chip would halt, once `Precision.enableFloatingPointExceptions` is on."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"Floating-point exception: {cause}.", type="poplar_application_runtime_error")

@@ -9,10 +9,25 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from .._nested import tensors_in
+from .._nested import map_tensors, tensors_in
 from .._recording import Recording
 from ..poptorch_core import Error
 from .losses import LOSS_FUNCTIONS
+
+# Layers compute in their input's dtype, whatever their weights'. Stock torch mostly refuses a mix.
+_FOLLOW_INPUT = {
+    *(getattr(F, f"{name}{n}d") for name in ("conv", "conv_transpose") for n in (1, 2, 3)),
+    *(F.linear, F.prelu, F.layer_norm, F.group_norm, F.batch_norm, F.instance_norm),
+    *LOSS_FUNCTIONS,
+}
+_KEEP_RUNNING_STATISTICS = (F.batch_norm, F.instance_norm)
+# These promote a mix of half and float32, as element-wise operations do.
+_PROMOTE = {
+    getattr(owner, name)
+    for owner in (torch, Tensor)
+    for name in ("addmm", "baddbmm", "bmm", "dot", "einsum", "matmul", "mm", "mv", "__matmul__")
+    if hasattr(owner, name)
+}
 
 
 class IpuFunctions(TorchFunctionMode):
@@ -21,7 +36,7 @@ class IpuFunctions(TorchFunctionMode):
         self._recording = recording
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        args, kwargs = _with_matching_dtypes(func, args, kwargs or {})
         if func in LOSS_FUNCTIONS:
             return self._recording.mark_loss(_call_loss(func, args, kwargs))
         result = func(*args, **kwargs)
@@ -31,6 +46,18 @@ class IpuFunctions(TorchFunctionMode):
             if tensor.dtype == torch.bfloat16 or tensor.is_complex():
                 raise Error(f"{func.__name__} gives {tensor.dtype}, which the IPU has no arithmetic for.")
         return result
+
+
+def _with_matching_dtypes(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    if func not in _FOLLOW_INPUT and func not in _PROMOTE:
+        return args, kwargs
+    dtypes = [each.dtype for each in tensors_in((args, kwargs)) if each.is_floating_point()]
+    if len(set(dtypes)) < 2:
+        return args, kwargs
+    dtype = torch.float32 if func in _PROMOTE else kwargs["input"].dtype if "input" in kwargs else dtypes[0]
+    statistics = [*args[1:3], *map(kwargs.get, ("running_mean", "running_var"))]
+    kept = {id(each) for each in statistics if func in _KEEP_RUNNING_STATISTICS}
+    return map_tensors(lambda t: t.to(dtype) if t.is_floating_point() and id(t) not in kept else t, (args, kwargs))
 
 
 def _call_loss(func: Callable[..., Tensor], args: Any, kwargs: dict[str, Any]) -> Tensor:

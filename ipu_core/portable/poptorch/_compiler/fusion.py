@@ -25,6 +25,8 @@ def fusable_count(trace: Trace, independent: int) -> int:
     """How many of `independent` micro batches, which see the same weights, to run at once."""
     if trace.changed_state or trace.changed_inputs or not trace.inputs or depends_on_strides(trace.graph):
         return 1
+    if trace.calls:  # Loops and C++ ops take one micro batch.
+        return 1
     computed = [node for node in operations(trace.graph) if not is_view(node)]
     elements = sum(value.numel() for node in computed for value in results(node))
     limit = max(1, _MEAN_RESULT_ELEMENTS * len(computed) // max(1, elements))

@@ -25,6 +25,20 @@ def results(node: fx.Node) -> Iterator[Tensor]:
     return (each for each in (value if isinstance(value, (list, tuple)) else [value]) if torch.is_tensor(each))
 
 
+def is_half(node: Any) -> bool:
+    return any(each.dtype == torch.float16 for each in results(node))
+
+
+def held_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Every floating value is held in float32: float16 on its grid, and float64 since the IPU has none."""
+    return torch.float32 if dtype.is_floating_point else dtype
+
+
+def kind_of(node: fx.Node) -> Any:
+    """The operator, whichever its overload."""
+    return getattr(node.target, "overloadpacket", None)
+
+
 def schema(node: fx.Node) -> Any:
     return getattr(node.target, "_schema", None)
 

@@ -51,6 +51,16 @@ class Trace:
     trained: list[int]  # Places in the state of the parameters that have a gradient.
     changed_state: list[int]
     changed_inputs: list[int]
+    calls: list[object]
+    loss_dtype: torch.dtype | None
+
+    def gradient_nodes(self) -> set[fx.Node]:
+        """The backward pass, which is all that depends on the loss scale."""
+        found = {graphs.placeholders(self.graph)[len(self.state) + len(self.inputs)]}
+        for node in graphs.operations(self.graph):
+            if not found.isdisjoint(node.all_input_nodes):
+                found.add(node)
+        return found
 
 
 def trace(model: nn.Module, state: ModuleState, arguments: Arguments, options: Options, training: bool) -> Trace:
@@ -64,11 +74,13 @@ def trace(model: nn.Module, state: ModuleState, arguments: Arguments, options: O
         fake_state[index].requires_grad_()
     trained: list[int] = []
     returned: list[Any] = []
+    calls: list[object] = []
+    losses: list[Tensor] = []
 
     def micro_batch(*_: Tensor) -> list[Tensor]:
         graph = _graph_being_traced()
         bound = arguments.with_tensors(fake_inputs)
-        with state.replaced_by(fake_state), _recording.record(graph) as recording, IpuFunctions(recording):
+        with state.replaced_by(fake_state), _recording.record(graph, training) as recording, IpuFunctions(recording):
             returned.append(model(*bound.args, **bound.kwargs))
         nodes = list(graph.nodes)
         weights = dict(zip(state.names[: state.parameter_count], nodes))
@@ -76,10 +88,12 @@ def trace(model: nn.Module, state: ModuleState, arguments: Arguments, options: O
         results = tensors_in(returned[0])
         if training:
             loss = find_loss(recording)
+            losses.append(loss)
             seed = fake_scale.to(loss.dtype).reshape(loss.shape)
             gradients = torch.autograd.grad(loss, [fake_state[i] for i in trainable], seed, allow_unused=True)
             trained.extend(i for i, gradient in zip(trainable, gradients) if gradient is not None)
             results += [gradient for gradient in gradients if gradient is not None]
+        calls.extend(recording.calls)
         return results
 
     fakes = [*fake_state, *fake_inputs, fake_scale]
@@ -104,6 +118,8 @@ def trace(model: nn.Module, state: ModuleState, arguments: Arguments, options: O
         trained=trained,
         changed_state=changed_state,
         changed_inputs=[i - len(fake_state) for i in changed if i >= len(fake_state)],
+        calls=calls,
+        loss_dtype=losses[0].dtype if losses else None,
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any, Callable
 import torch
 from torch import Tensor, fx
 
-from .graphs import aten, has_tag, is_view, operations, remove_dead_code, replace, results
+from .graphs import aten, has_tag, held_dtype, is_view, kind_of, operations, remove_dead_code, replace
 
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
 
@@ -61,14 +61,16 @@ def depends_on_strides(graph: fx.Graph) -> bool:
 def tune(graph: fx.Graph, device: torch.device) -> Callable[..., list[Tensor]]:
     """Rewrite `graph` in place, and return it as a function for `device`."""
     _simplify_views(graph)
-    if not depends_on_strides(graph):
-        _use_channels_last(graph)
+    _use_channels_last(graph, keep_traced_layout=depends_on_strides(graph))
     for node in operations(graph):
         if "device" in node.kwargs:
             node.update_kwarg("device", device)
-        if node.kwargs.get("dtype") == torch.float64:
-            node.update_kwarg("dtype", torch.float32)
+        node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), _held)
     return _as_function(graph)
+
+
+def _held(argument: Any) -> Any:
+    return held_dtype(argument) if isinstance(argument, torch.dtype) else argument
 
 
 def _simplify_views(graph: fx.Graph) -> None:
@@ -100,14 +102,17 @@ def channels_last(images: Tensor) -> Tensor:
     return pixels.reshape(-1).view(pixels.shape).permute(0, 3, 1, 2)
 
 
-def _use_channels_last(graph: fx.Graph) -> None:
+def _use_channels_last(graph: fx.Graph, keep_traced_layout: bool) -> None:
     """Feed 2-D convolutions channels-last, and restore the traced layout for any operator that may need it."""
     converted: dict[fx.Node, fx.Node] = {}
     relaid: set[fx.Node] = set()
     for node in operations(graph):
-        kind: Any = getattr(node.target, "overloadpacket", None)
+        kind = kind_of(node)
         image_argument = {aten.convolution: 0, aten.convolution_backward: 1}.get(kind)
-        if image_argument is not None and len(_shape(node.args[image_argument])) == 4:
+        if node.meta.get("own_layout"):
+            relaid.add(node)
+            continue
+        if image_argument is not None and not keep_traced_layout and len(_shape(node.args[image_argument])) == 4:
             images: Any = node.args[image_argument]
             if images not in converted:
                 with graph.inserting_before(node):
@@ -118,11 +123,11 @@ def _use_channels_last(graph: fx.Graph) -> None:
         sources = [source for source in node.all_input_nodes if source in relaid]
         if not sources or kind in _END_LAYOUT:
             continue
-        if kind in _KEEP_LAYOUT or _takes_any_layout(node):
+        if node.target is operator.getitem or (_takes_any_layout(node) and not keep_traced_layout):
             relaid.add(node)
             continue
         for source in sources:
-            if all(value.is_contiguous() for value in results(source)):
+            if torch.is_tensor(source.meta["val"]) and source.meta["val"].is_contiguous():
                 with graph.inserting_before(node):
                     node.replace_input_with(source, graph.call_method("contiguous", (source,)))
             else:
@@ -130,7 +135,8 @@ def _use_channels_last(graph: fx.Graph) -> None:
 
 
 def _takes_any_layout(node: fx.Node) -> bool:
-    return node.target is operator.getitem or is_view(node) or has_tag(node, torch.Tag.pointwise)
+    known = kind_of(node) in _KEEP_LAYOUT or node.meta.get("keeps_layout", False)
+    return known or is_view(node) or has_tag(node, torch.Tag.pointwise)
 
 
 def _as_function(graph: fx.Graph) -> Callable[..., list[Tensor]]:

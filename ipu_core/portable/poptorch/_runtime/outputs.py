@@ -7,6 +7,9 @@ from typing import Sequence
 import torch
 from torch import Tensor
 
+from ipu_core.numerics import round_half_
+
+from .._compiler.graphs import held_dtype
 from ..enums import OutputMode
 from ..options import Options
 from ..poptorch_core import Error
@@ -50,9 +53,9 @@ class OutputPlan:
 class Outputs:
     def __init__(self, plan: OutputPlan, like: Sequence[Tensor], device: torch.device) -> None:
         self._plan = plan
+        self._dtypes = [_HOST_DTYPES.get(each.dtype, each.dtype) for each in like]
         self._buffers = [
-            torch.zeros(plan.slots, *each.shape, dtype=_HOST_DTYPES.get(each.dtype, each.dtype), device=device)
-            for each in like
+            torch.zeros(plan.slots, *each.shape, dtype=held_dtype(each.dtype), device=device) for each in like
         ]
 
     def add(self, values: Sequence[Tensor], first: int, count: int) -> None:
@@ -67,7 +70,10 @@ class Outputs:
                     buffer[slot] += each
 
     def on_host(self) -> list[Tensor]:
-        return [_concatenated(buffer).cpu() for buffer in self._buffers]
+        for buffer, dtype in zip(self._buffers, self._dtypes):
+            if dtype == torch.float16 and self._plan.mode is OutputMode.Sum:
+                round_half_(buffer)  # A cast would overflow to infinity.
+        return [_concatenated(buffer).to("cpu", dtype) for buffer, dtype in zip(self._buffers, self._dtypes)]
 
 
 def _concatenated(buffer: Tensor) -> Tensor:

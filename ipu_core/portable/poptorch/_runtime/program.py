@@ -3,45 +3,69 @@
 from __future__ import annotations
 
 import contextlib
-from typing import ContextManager, Sequence
+from typing import ContextManager, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
 
+from ipu_core.numerics import round_half_
+
 from .._compiler import fusion, graphs
+from .._compiler.graphs import held_dtype
+from .._compiler.lower import lower
 from .._compiler.trace import Trace
-from .._compiler.tune import tune
+from .._optimizer_settings import OptimizerSettings
 from ..options import Options
+from ..poptorch_core import Error
+from .arithmetic import Arithmetic
+from .loss_scale import AutomaticLossScale
 from .outputs import OutputPlan, Outputs
 from .random_state import RandomState
+from .rules import Rule
 from .updater import Updater
 
-_DEVICE_DTYPES = {torch.float64: torch.float32}
+
+class Training(NamedTuple):
+    parameters: dict[str, Tensor]  # Those with a gradient.
+    settings: OptimizerSettings
+    rule: Rule
 
 
 class Program:
     """Stages and local replicas take turns on one device. Replicas share the weights, not the buffers."""
 
-    def __init__(self, trace: Trace, options: Options, updater: Updater | None, device: torch.device) -> None:
-        self.updater = updater
+    def __init__(self, trace: Trace, options: Options, training: Training | None, device: torch.device) -> None:
         self._trace = trace
         self._device = device
-        self._output_plan = OutputPlan(options, training=updater is not None)
+        self._output_plan = OutputPlan(options, training is not None)
         per_iteration = options.Training.gradient_accumulation * options.replication_factor
         self._micro_batches = options.device_iterations * per_iteration
         # A round is the run of micro batches that see the same weights.
-        self._round = per_iteration if updater else self._micro_batches
-        self._replica_states = self._allocate_state(options.replication_factor)
-        self._constants = [each.to(device, _DEVICE_DTYPES.get(each.dtype, each.dtype)) for each in trace.constants]
-        self._loss_scale = torch.ones((), device=device)
+        self._round = per_iteration if training else self._micro_batches
+        self._inference_calls = 0
 
         seed = torch.initial_seed() if options.random_seed is None else options.random_seed
         operations = graphs.operations(trace.graph)
         is_random = any(graphs.has_tag(node, torch.Tag.nondeterministic_seeded) for node in operations)
         self._random = RandomState(seed, device) if is_random else None
+        self._arithmetic = Arithmetic(options, seed)
+        self._uses_half = any(map(graphs.is_half, operations))
+        if self._uses_half:
+            round_half_(torch.zeros(1, device=device))  # The kernels' first build belongs to compile time.
+        # For each update of the last call, if the model has half values: what rounding did to them.
+        self.statistics: list[dict[str, float]] = []
 
-        self.fused = fusion.fusable_count(trace, self._round)
-        self._function = tune(trace.graph, device)
+        self.updater = training and Updater(
+            *training, options, self._arithmetic, _automatic_scale(trace, options), device
+        )
+        self._replica_states = self._allocate_state(options.replication_factor)
+        self._constants = [each.to(device, held_dtype(each.dtype)) for each in trace.constants]
+        self._loss_scale = torch.ones((), device=device)
+
+        # The kernels for half partials, and the checks for exceptions, take one micro batch.
+        half_partials = self._uses_half and options.Precision.partials_type == torch.half
+        self.fused = 1 if half_partials or self._arithmetic.traps else fusion.fusable_count(trace, self._round)
+        self._function = lower(trace, options, self._arithmetic, device)
         if self.fused > 1 and not fusion.can_run(self._rehearse):
             self.fused = 1
 
@@ -59,6 +83,7 @@ class Program:
 
     def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         with torch.inference_mode(False), torch.no_grad(), self._random_stream():
+            self.statistics = []
             batches = [self._upload(index, each) for index, each in enumerate(inputs)]
             outputs = Outputs(self._output_plan, self._trace.outputs, self._device)
             for start in range(0, self._micro_batches, self._round):
@@ -70,16 +95,31 @@ class Program:
 
     def _run_round(self, batches: list[Tensor], start: int, outputs: Outputs) -> None:
         updater, output_count = self.updater, len(self._trace.outputs)
+        activations, gradients = self._arithmetic.activations, self._arithmetic.gradients
+        activations.reset()
+        gradients.reset()
         if updater:
-            updater.begin()
             self._loss_scale.fill_(updater.loss_scale)
         for first in range(start, start + self._round, self.fused):
+            count = updater.steps if updater else self._inference_calls
+            self._arithmetic.begin_micro_batches(count, first - start, self.fused)
             results = self._step(batches, first)
             outputs.add(results[:output_count], first, self.fused)
             if updater:
-                updater.accumulate(results[output_count:], self.fused > 1)
-        if updater:
-            updater.update()
+                updater.accumulate(results[output_count:], first - start, self.fused)
+        if not updater:
+            self._inference_calls += 1
+            return
+        if self._uses_half:
+            self.statistics.append(
+                {
+                    "loss_scale": updater.loss_scale,
+                    "activations_saturated": activations.saturated / max(1, activations.seen),
+                    "gradients_saturated": gradients.saturated / max(1, gradients.seen),
+                    "gradients_flushed": gradients.flushed / max(1, gradients.seen),
+                }
+            )
+        updater.update()
 
     def _step(self, batches: list[Tensor], first: int) -> list[Tensor]:
         state = self._replica_states[first % len(self._replica_states)]
@@ -87,31 +127,43 @@ class Program:
         def micro_batch(*inputs: Tensor) -> list[Tensor]:
             return self._function(*state, *inputs, self._loss_scale, *self._constants)
 
+        def fused_micro_batch(*inputs: Tensor) -> list[Tensor]:
+            with self._arithmetic.fusing(inputs[0]):
+                return micro_batch(*inputs)
+
         if self.fused == 1:
             return micro_batch(*(batch[first] for batch in batches))
-        return fusion.run_fused(micro_batch, [batch[first : first + self.fused] for batch in batches])
+        return fusion.run_fused(fused_micro_batch, [batch[first : first + self.fused] for batch in batches])
 
     def _rehearse(self) -> None:
-        like = self._trace.inputs
-        zeros = [torch.zeros(self.fused, *each.shape, dtype=each.dtype, device=self._device) for each in like]
+        zeros = [self._zeros(like, self.fused) for like in self._trace.inputs]
+        self._arithmetic.begin_micro_batches(0, 0, self.fused)
         with torch.no_grad(), RandomState(0, self._device).in_use() if self._random else contextlib.nullcontext():
             self._step(zeros, 0)
+
+    def _zeros(self, like: Tensor, *leading: int) -> Tensor:
+        return torch.zeros((*leading, *like.shape), dtype=held_dtype(like.dtype), device=self._device)
 
     def _upload(self, index: int, tensor: Tensor) -> Tensor:
         like = self._trace.inputs[index]
         if tensor.dtype == torch.int64:
             tensor = tensor.int()  # The IPU is sent only the low 32 bits.
-        tensor = tensor.detach().to(self._device, like.dtype, copy=index in self._trace.changed_inputs)
+        tensor = tensor.detach().to(self._device, held_dtype(like.dtype), copy=index in self._trace.changed_inputs)
         return tensor.contiguous().view(self._micro_batches, *like.shape)
 
     def _allocate_state(self, replicas: int) -> list[list[Tensor]]:
         trained = dict(zip(self._trace.trained, self.updater.weights)) if self.updater else {}
-        shared = [
-            trained[index] if index in trained else torch.zeros(like.shape, dtype=like.dtype, device=self._device)
-            for index, like in enumerate(self._trace.state)
-        ]
+        shared = [trained[i] if i in trained else self._zeros(like) for i, like in enumerate(self._trace.state)]
         private = self._trace.changed_state
         return [[each.clone() if i in private else each for i, each in enumerate(shared)] for _ in range(replicas)]
 
     def _random_stream(self) -> ContextManager[None]:
         return self._random.in_use() if self._random else contextlib.nullcontext()
+
+
+def _automatic_scale(trace: Trace, options: Options) -> AutomaticLossScale | None:
+    if not options.Training.automatic_loss_scaling or trace.loss_dtype is None:
+        return None
+    if not any(map(graphs.is_half, trace.gradient_nodes())):
+        raise Error("Automatic loss scaling watches float16 gradients, but this model has none.")
+    return AutomaticLossScale(trace.loss_dtype)

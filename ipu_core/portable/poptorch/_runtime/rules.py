@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from typing import Any, Mapping
+from typing import Any, Callable, Mapping
 
 import torch
 from torch import Tensor
@@ -14,15 +14,28 @@ Hyperparameters = Mapping[str, Any]
 class Bucket:
     """Parameters of one group laid end to end, with their gradient and optimiser state alike."""
 
-    def __init__(self, weights: Tensor, sizes: list[int], gradient: Tensor, state: dict[str, Tensor]) -> None:
+    def __init__(
+        self,
+        weights: Tensor,
+        sizes: list[int],
+        gradient: Tensor,
+        states: dict[str, Tensor],
+        round: Callable[[str, Tensor], None] = lambda name, buffer: None,
+    ) -> None:
         self.weights = weights
         self.sizes = sizes
         self.gradient = gradient
-        self.states = state
+        self.states = states
+        self.round = round  # Rounds the buffer of that name, if it is a half one.
 
     def state(self, name: str, initial: float = 0.0) -> Tensor:
         if name not in self.states:
             self.states[name] = torch.full_like(self.weights, initial)
+        return self.states[name]
+
+    def stored(self, name: str) -> Tensor:
+        """A state that has just changed, as the device would read it back."""
+        self.round(name, self.states[name])
         return self.states[name]
 
 
@@ -50,8 +63,8 @@ class SGD(Rule):
         if not settings["has_velocity"]:
             return bucket.gradient
         gradient = _add_decay(bucket.gradient, bucket, settings["weight_decay"] * settings["loss_scaling"])
-        velocity = bucket.state("Accl").mul_(settings["momentum"])
-        velocity.add_(gradient, alpha=1 - settings["dampening"])
+        bucket.state("Accl").mul_(settings["momentum"]).add_(gradient, alpha=1 - settings["dampening"])
+        velocity = bucket.stored("Accl")
         if settings["nesterov"]:
             return gradient.add_(velocity, alpha=settings["momentum"])
         return gradient.copy_(velocity)
@@ -71,7 +84,8 @@ class CombinedSGD(Rule):
         if "Accl" not in bucket.states:
             self._decay(bucket, settings)
         gradient = bucket.gradient.mul_(settings["velocity_scaling"] / settings["loss_scaling"])
-        velocity = bucket.state("Accl").add_(gradient, alpha=1 - settings["dampening"])
+        bucket.state("Accl").add_(gradient, alpha=1 - settings["dampening"])
+        velocity = bucket.stored("Accl")
         if settings["nesterov"]:
             _add_decay(gradient, bucket, settings["weight_decay"] * settings["velocity_scaling"])
             return gradient.add_(velocity, alpha=settings["momentum"])
@@ -85,12 +99,14 @@ class CombinedSGD(Rule):
     def _decay(bucket: Bucket, settings: Hyperparameters) -> None:
         decay = (1 - settings["dampening"]) * settings["weight_decay"] * settings["velocity_scaling"]
         _add_decay(bucket.state("Accl").mul_(settings["momentum"]), bucket, decay)
+        bucket.round("decayed Accl", bucket.state("Accl"))
 
 
 def _adam_direction(bucket: Bucket, gradient: Tensor, settings: Hyperparameters, step: int, correct: bool) -> Tensor:
     beta1, beta2 = settings["betas"]
-    mean = bucket.state("Accl1").lerp_(gradient, 1 - beta1)
-    square = bucket.state("Accl2").mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
+    bucket.state("Accl1").lerp_(gradient, 1 - beta1)
+    bucket.state("Accl2").mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
+    mean, square = bucket.stored("Accl1"), bucket.stored("Accl2")
     mean_bias, square_bias = (1 - beta1**step, 1 - beta2**step) if correct else (1.0, 1.0)
     denominator = torch.sqrt(square, out=gradient).mul_(mean_bias / square_bias**0.5)
     return torch.div(mean, denominator.add_(mean_bias * settings["eps"]), out=gradient)
@@ -133,13 +149,15 @@ class RMSprop(Rule):
         _add_decay(gradient, bucket, settings["weight_decay"])
         square = bucket.state("Accl1", initial=1.0 if tensorflow else 0.0)
         square.mul_(alpha).addcmul_(gradient, gradient, value=1 - alpha)
+        square = bucket.stored("Accl1")
         if settings["centered"]:
-            mean = bucket.state("Accl2").lerp_(gradient, 1 - alpha)
+            bucket.state("Accl2").lerp_(gradient, 1 - alpha)
+            mean = bucket.stored("Accl2")
             square = square.addcmul(mean, mean, value=-1)
         direction = gradient.div_((square + eps).sqrt_() if tensorflow else square.sqrt().add_(eps))
         inner_rate, outer_rate = (settings["lr"], 1.0) if tensorflow else (1.0, settings["lr"])
         if settings["has_velocity"]:
-            velocity = bucket.state("Accl3").mul_(settings["momentum"]).add_(direction, alpha=inner_rate)
-            bucket.weights.sub_(velocity, alpha=outer_rate)
+            bucket.state("Accl3").mul_(settings["momentum"]).add_(direction, alpha=inner_rate)
+            bucket.weights.sub_(bucket.stored("Accl3"), alpha=outer_rate)
         else:
             bucket.weights.sub_(direction, alpha=settings["lr"])

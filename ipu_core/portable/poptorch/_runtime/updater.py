@@ -1,121 +1,185 @@
-"""Accumulating gradients and updating the weights, in a few flat buffers instead of a tensor at a time."""
+"""Updating the weights, in a few flat buffers instead of a tensor at a time."""
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
-from typing import Iterator
+from typing import Any, Iterator, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._optimizer_settings import OptimizerSettings
-from ..enums import ReductionType
 from ..options import Options
+from ..poptorch_core import FloatingPointTrap
+from .accumulators import FloatAccumulator, HalfAccumulator
+from .arithmetic import Arithmetic
+from .loss_scale import AutomaticLossScale
 from .rules import Bucket, Rule
 
 # Large enough to hide the cost of a call, and small enough to keep an update's passes in cache.
 _BUCKET_ELEMENTS = 1 << 18
+_FIRST_SITE = 1 << 32  # Beyond any node's.
+_SCALARS = ("Step", "LossScaleFactor")
+
+
+class _Part(NamedTuple):
+    bucket: Bucket
+    accumulator: FloatAccumulator | HalfAccumulator
+    settings: dict[str, Any]
+    names: list[str]
+    places: list[int]  # Of its parameters, among all the trained ones.
+    half_buffers: set[str]
 
 
 class Updater:
-    """Owns the trained parameters. `weights` are views of its buckets, in the order they were given."""
+    """Owns the trained parameters. `weights` are views of its buckets, in the order they were given.
+
+    An update is computed in float32, and each half buffer is rounded as it is stored.
+    """
 
     def __init__(
         self,
         parameters: dict[str, Tensor],
-        groups: list[int],
         settings: OptimizerSettings,
         rule: Rule,
         options: Options,
+        arithmetic: Arithmetic,
+        automatic_scale: AutomaticLossScale | None,
         device: torch.device,
     ) -> None:
         self.settings = settings
         self.steps = 0
         self._rule = rule
+        self._arithmetic = arithmetic
+        self._automatic_scale = automatic_scale
         self._shapes = {name: parameter.shape for name, parameter in parameters.items()}
-        mean = options.Training.accumulation_and_replication_reduction_type is ReductionType.Mean
-        self._divisor = options.Training.gradient_accumulation * options.replication_factor if mean else 1
-        self._buckets: list[tuple[Bucket, int, list[str]]] = []
-        weights: dict[str, Tensor] = {}
-        gradients: dict[str, Tensor] = {}
-        for group, names in _pack(parameters, groups):
-            sizes = [parameters[name].numel() for name in names]
-            flat = torch.zeros(sum(sizes), device=device)
-            bucket = Bucket(flat, sizes, torch.zeros_like(flat), {})
-            self._buckets.append((bucket, group, names))
-            weights.update(self._views(bucket.weights, names))
-            gradients.update(self._views(bucket.gradient, names))
+        self._sites = itertools.count(_FIRST_SITE)
+        groups = settings.group_numbers(list(parameters.values()))
+        self._parts = [
+            self._new_part(names, settings.groups[group], dtype, options, device)
+            for group, dtype, names in _pack(parameters, groups)
+        ]
+        weights = {name: view for part in self._parts for name, view in self._views(part.bucket.weights, part.names)}
         self.weights = [weights[name] for name in parameters]
-        self._gradients = [gradients[name] for name in parameters]
 
     @property
     def loss_scale(self) -> float:
-        return self.settings.groups[0]["loss_scaling"]
+        return self.settings.groups[0]["loss_scaling"] * self._scale_factor
 
-    def begin(self) -> None:
-        for bucket, _, _ in self._buckets:
-            bucket.gradient.zero_()
-
-    def accumulate(self, gradients: list[Tensor], fused: bool) -> None:
-        """Add one micro batch's gradients, or those of several along a new first dimension."""
-        torch._foreach_add_(self._gradients, [each.sum(0) for each in gradients] if fused else gradients)
+    def accumulate(self, gradients: list[Tensor], first: int, number: int) -> None:
+        for part in self._parts:
+            part.accumulator.add([gradients[place] for place in part.places], self.steps, first, number)
 
     def update(self) -> None:
+        self._arithmetic.begin_update(self.steps)
         self.steps += 1
         prepared = []
-        for bucket, group, _ in self._buckets:
-            if self._divisor != 1:
-                bucket.gradient.div_(self._divisor)
-            prepared.append(self._rule.prepare(bucket, self.settings.groups[group]))
-        limit = self.settings.groups[0]["max_grad_norm"]
-        if limit != math.inf:
-            norm = torch.stack(torch._foreach_norm(prepared)).norm()
-            factor = limit / norm.clamp(min=limit)
-            for each in prepared:
-                each.mul_(factor)
-        for (bucket, group, _), gradient in zip(self._buckets, prepared):
-            self._rule.apply(bucket, gradient, self.settings.groups[group], self.steps)
+        for part in self._parts:
+            part.accumulator.finish()
+            if self._scale_factor != 1:
+                part.bucket.gradient.div_(self._scale_factor)
+            prepared.append(self._rule.prepare(part.bucket, part.settings))
+        _clip(prepared, self.settings.groups[0]["max_grad_norm"])
+        for part, gradient in zip(self._parts, prepared):
+            self._rule.apply(part.bucket, gradient, part.settings, self.steps)
+            part.bucket.round("weights", part.bucket.weights)
+            if self._arithmetic.traps and not part.bucket.weights.isfinite().all():
+                raise FloatingPointTrap("a weight that is not finite after the update")
+        if self._automatic_scale:
+            self._automatic_scale.adjust(self._arithmetic.gradients, self.loss_scale)
 
     def read_state(self) -> dict[str, Tensor]:
-        state = {"Step": torch.tensor(self.steps)}
-        for bucket, _, names in self._buckets:
-            for kind, flat in bucket.states.items():
-                views = self._views(flat, names)
-                state.update({f"{kind}___{name}": view.to("cpu", copy=True) for name, view in views.items()})
+        state = dict(zip(_SCALARS, map(torch.tensor, (self.steps, self._scale_factor))))
+        for part in self._parts:
+            for kind, flat in part.bucket.states.items():
+                dtype = torch.float16 if kind in part.half_buffers else torch.float32
+                for name, view in self._views(flat, part.names):
+                    state[f"{kind}___{name}"] = view.to("cpu", dtype, copy=True)
         return state
 
     def write_state(self, state: dict[str, Tensor]) -> None:
         saved: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for key, value in state.items():
-            if key != "Step":
+            if key not in _SCALARS:
                 kind, _, name = key.partition("___")
                 if self._shapes.get(name) != value.shape:
                     raise RuntimeError(f"The optimiser state {key} fits no trained parameter of this model.")
                 saved[name][kind] = value
         self.steps = int(state["Step"])
-        for bucket, _, names in self._buckets:
-            bucket.states.clear()
-            for name in names:
-                for kind, value in saved[name].items():
-                    self._views(bucket.state(kind), names)[name].copy_(value)
+        if self._automatic_scale:
+            self._automatic_scale.factor = float(state["LossScaleFactor"])
+        for part in self._parts:
+            part.bucket.states.clear()
+            for kind in {kind for name in part.names for kind in saved[name]}:
+                for name, view in self._views(part.bucket.state(kind), part.names):
+                    if kind in saved[name]:
+                        view.copy_(saved[name][kind])
 
-    def _views(self, flat: Tensor, names: list[str]) -> dict[str, Tensor]:
+    @property
+    def _scale_factor(self) -> float:
+        return self._automatic_scale.factor if self._automatic_scale else 1.0
+
+    def _new_part(
+        self, names: list[str], settings: dict[str, Any], dtype: torch.dtype, options: Options, device: torch.device
+    ) -> _Part:
+        dtypes = _buffer_dtypes(settings, dtype)
+        sites = {name: next(self._sites) for name in dtypes}
+        half = {name for name in dtypes if dtypes[name] == torch.float16}
+
+        def round_if_half(name: str, buffer: Tensor) -> None:
+            if name in half:
+                self._arithmetic.store(buffer, sites[name])
+
+        sizes = [self._shapes[name].numel() for name in names]
+        weights = torch.zeros(sum(sizes), device=device)
+        bucket = Bucket(weights, sizes, torch.zeros_like(weights), {}, round_if_half)
+        accumulator: FloatAccumulator | HalfAccumulator
+        if "accumulator" in half and options.Training.gradient_accumulation * options.replication_factor > 1:
+            accumulator = HalfAccumulator(bucket.gradient, options, self._arithmetic, sites["accumulator"])
+        else:
+            views = [view for _, view in self._views(bucket.gradient, names)]
+            accumulator = FloatAccumulator(bucket.gradient, views, options)
+        places = {name: place for place, name in enumerate(self._shapes)}
+        return _Part(bucket, accumulator, settings, names, [places[name] for name in names], half)
+
+    def _views(self, flat: Tensor, names: list[str]) -> list[tuple[str, Tensor]]:
         pieces = flat.split([self._shapes[name].numel() for name in names])
-        return {name: piece.view(self._shapes[name]) for name, piece in zip(names, pieces)}
+        return [(name, piece.view(self._shapes[name])) for name, piece in zip(names, pieces)]
 
 
-def _pack(parameters: dict[str, Tensor], groups: list[int]) -> Iterator[tuple[int, list[str]]]:
-    members: dict[int, list[str]] = defaultdict(list)
-    for name, group in zip(parameters, groups):
-        members[group].append(name)
-    for group, names in members.items():
+def _buffer_dtypes(settings: dict[str, Any], weights: torch.dtype) -> dict[str, torch.dtype | None]:
+    combined = settings.get("use_combined_accum")
+    return {
+        "weights": weights,
+        "accumulator": torch.float32 if combined else settings["accum_type"],
+        "Accl": weights if combined else settings.get("velocity_accum_type"),
+        "decayed Accl": weights if combined else None,
+        "Accl1": settings.get("first_order_momentum_accum_type"),
+        "Accl2": settings.get("second_order_momentum_accum_type"),
+        "Accl3": settings.get("second_order_momentum_accum_type"),
+    }
+
+
+def _clip(gradients: list[Tensor], limit: float) -> None:
+    if limit != math.inf:
+        factor = limit / torch.stack(torch._foreach_norm(gradients)).norm().clamp(min=limit)
+        for gradient in gradients:
+            gradient.mul_(factor)
+
+
+def _pack(parameters: dict[str, Tensor], groups: list[int]) -> Iterator[tuple[int, torch.dtype, list[str]]]:
+    members: dict[tuple[int, torch.dtype], list[str]] = defaultdict(list)
+    for (name, parameter), group in zip(parameters.items(), groups):
+        members[group, parameter.dtype].append(name)
+    for (group, dtype), names in members.items():
         packed: list[str] = []
         elements = 0
         for name in names:
             if packed and elements + parameters[name].numel() > _BUCKET_ELEMENTS:
-                yield group, packed
+                yield group, dtype, packed
                 packed, elements = [], 0
             packed.append(name)
             elements += parameters[name].numel()
-        yield group, packed
+        yield group, dtype, packed

@@ -1,0 +1,115 @@
+"""Holding float16 values in float32, with a rounding after each operation that can leave the float16 grid.
+
+CPUs are slow at real float16, and it has neither saturation nor stochastic rounding. Nodes keep their true
+dtypes in `meta["val"]`.
+"""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+
+from .._runtime.arithmetic import Arithmetic
+from ..poptorch_core import Error
+from . import loops, partials
+from .graphs import aten, is_half, is_view, kind_of, operations, replace, results
+from .opaque import call_of
+
+# Given half operands, these only move, choose or negate values.
+_EXACT = {
+    aten.abs, aten.amax, aten.amin, aten.bernoulli, aten.cat, aten.clone, aten.constant_pad_nd,
+    aten.diagonal_scatter, aten.embedding, aten.empty, aten.empty_like, aten.empty_strided, aten.fill, aten.flip,
+    aten.full, aten.full_like, aten.gather, aten.index, aten.index_select, aten.lift_fresh_copy, aten.masked_fill,
+    aten.max, aten.max_pool2d_with_indices, aten.max_pool3d_with_indices, aten.maximum, aten.min, aten.minimum,
+    aten.neg, aten.new_empty, aten.new_empty_strided, aten.new_full, aten.new_ones, aten.new_zeros, aten.ones,
+    aten.ones_like, aten.relu, aten.repeat, aten.roll, aten.scalar_tensor, aten.select_backward,
+    aten.select_scatter, aten.slice_backward, aten.slice_scatter, aten.sort, aten.stack, aten.threshold_backward,
+    aten.topk, aten.tril, aten.triu, aten.where, aten.zero, aten.zeros, aten.zeros_like,
+}  # fmt: skip
+# Where those take a number to write: it is cast on the host, to nearest.
+_FILL_ARGUMENT = {
+    aten.constant_pad_nd: 2,
+    aten.fill: 1,
+    aten.full: 1,
+    aten.full_like: 1,
+    aten.masked_fill: 2,
+    aten.new_full: 2,
+    aten.scalar_tensor: 0,
+}
+_COPY_SOURCE = {aten._to_copy: 0, aten.copy: 1, aten.copy_: 1}
+# The chip's transcendental instructions are believed not to round stochastically.
+_ALWAYS_NEAREST = {aten.exp, aten.exp2, aten.log, aten.log2, aten.sigmoid, aten.tanh}
+# Their second and third results are statistics for the backward pass, which stay in float32.
+_KEEP_STATISTICS = {
+    aten._native_batch_norm_legit,
+    aten._native_batch_norm_legit_functional,
+    aten.native_batch_norm,
+    aten.native_group_norm,
+    aten.native_layer_norm,
+    aten.nll_loss2d_forward,
+    aten.nll_loss_forward,
+}
+
+
+def add_rounding(graph: fx.Graph, arithmetic: Arithmetic, gradients: set[fx.Node], half_partials: bool) -> None:
+    """A node's site is its place in the graph as traced, so no later tuning changes its random bits."""
+    nodes = operations(graph)
+    inexact = {node for node in nodes if _needs_rounding(node)}
+    for site, node in enumerate(nodes):
+        kind = kind_of(node)
+        if node.target is aten.view.dtype and (is_half(node) or is_half(node.args[0])):
+            raise Error("The portable PopTorch cannot reinterpret the bits of a float16 tensor.")
+        if kind in _FILL_ARGUMENT and is_half(node):
+            _cast_fill_value(node, _FILL_ARGUMENT[kind])
+        if half_partials and is_half(node) and partials.use_half_partials(node, arithmetic, site, node in gradients):
+            inexact -= {node, *(user for user in node.users if user.target is operator.getitem)}
+        if node in inexact:
+            with graph.inserting_after(node):
+                rounded = graph.call_function(arithmetic.round)
+            node.replace_all_uses_with(rounded)
+            rounded.args = (node, site, node in gradients, kind in _ALWAYS_NEAREST)
+            rounded.meta.update(node.meta, keeps_layout=True)
+        elif kind is aten._to_copy and _only_widens(node):
+            replace(node, node.args[0])
+
+
+def _needs_rounding(node: fx.Node) -> bool:
+    if not (torch.is_tensor(node.meta.get("val")) and is_half(node)) or is_view(node):
+        return False
+    if node.target is not operator.getitem:
+        return not _is_exact(node)
+    parent: Any = node.args[0]
+    if kind_of(parent) in _KEEP_STATISTICS and node.args[1] in (1, 2):
+        return False
+    return not _is_exact(parent) and not loops.is_mark(call_of(parent))
+
+
+def _is_exact(node: fx.Node) -> bool:
+    kind = kind_of(node)
+    if kind in _COPY_SOURCE:
+        return is_half(node.args[_COPY_SOURCE[kind]])
+    if kind is aten.max_pool2d_with_indices_backward:
+        arguments: Any = node.args
+        window, stride, _, dilation = arguments[2:6]
+        return max(window) <= min(stride or window) and max(dilation) == 1  # No overlap, so nothing is summed.
+    floating = [each for source in node.all_input_nodes for each in results(source) if each.is_floating_point()]
+    return kind in _EXACT and all(each.dtype == torch.float16 for each in floating)
+
+
+def _cast_fill_value(node: fx.Node, position: int) -> None:
+    value = node.args[position] if position < len(node.args) else None
+    if isinstance(value, (int, float)):
+        number = torch.tensor(float(value))
+        node.update_arg(position, (number.clamp(-65504, 65504) if number.isfinite() else number).half().item())
+
+
+def _only_widens(node: fx.Node) -> bool:
+    """Whether a cast from half to float32 can be left out. An input may yet be overwritten, so is copied."""
+    source: Any = node.args[0]
+    widens = is_half(source) and node.meta["val"].dtype == torch.float32 and "memory_format" not in node.kwargs
+    while is_view(source):
+        source = source.args[0]
+    return widens and source.op != "placeholder"

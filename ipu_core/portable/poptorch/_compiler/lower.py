@@ -1,0 +1,28 @@
+"""From a trace to a function that runs one micro batch on a torch device."""
+
+from __future__ import annotations
+
+from typing import Callable
+
+import torch
+from torch import Tensor
+
+from .._runtime.arithmetic import Arithmetic
+from ..options import Options
+from .custom_ops import lower_custom_ops
+from .half import add_rounding
+from .loops import outline_loops
+from .trace import Trace
+from .traps import add_traps
+from .tune import tune
+
+
+def lower(trace: Trace, options: Options, arithmetic: Arithmetic, device: torch.device) -> Callable[..., list[Tensor]]:
+    """Uses up the trace's graph."""
+    graph = trace.graph
+    add_rounding(graph, arithmetic, trace.gradient_nodes(), options.Precision.partials_type == torch.half)
+    lower_custom_ops(graph)
+    if arithmetic.traps:
+        add_traps(graph)
+    outline_loops(graph, arithmetic, lambda body: tune(body, device))
+    return tune(graph, device)

@@ -107,9 +107,7 @@ def time_convolutions(rounds: int) -> None:
         )
         sizes = ([stride] * 2, [1, 1], [1, 1])
         grad = channels_last(halves(32, outputs, side // stride, side // stride))
-        backward = partial(
-            torch.ops.aten.convolution_backward, grad, x, weight, None, *sizes, False, [0, 0], 1
-        )
+        backward = partial(torch.ops.aten.convolution_backward, grad, x, weight, None, *sizes, False, [0, 0], 1)
         calls: list[Call] = [
             partial(torch.conv2d, x, weight, None, *sizes),
             partial(numerics.conv_half_partials, x, weight, *sizes, 1, KEY),
@@ -120,9 +118,7 @@ def time_convolutions(rounds: int) -> None:
         ]
         times = race(calls, rounds)
         name = f"{list(x.shape)} to {outputs}, stride {stride}"
-        print(
-            f"{name:40}" + "".join(f"{theirs / ours:9.2f}" for theirs, ours in zip(times[::2], times[1::2]))
-        )
+        print(f"{name:40}" + "".join(f"{theirs / ours:9.2f}" for theirs, ours in zip(times[::2], times[1::2])))
 
 
 def main() -> None:

@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import importlib
 import importlib.util
+import shutil
+import subprocess
+import tempfile
 from typing import Any
 
 import torch
 
+from ipu_core import numerics
 from ipu_core.config import InputError
+from ipu_core.paths import shipped_folder
 from ipu_core.portable import device as emulation
 from ipu_core.portable import poptorch as portable_poptorch
 
@@ -62,6 +68,37 @@ def ipu_strategy() -> Any:
 def runtime_state(executor: Any) -> dict[str, Any]:
     """What decides the bits of an emulated run beyond its config. The SDK exposes nothing of the kind."""
     return {"threads": torch.get_num_threads(), **executor._runtime_state()} if _selected.emulated else {}
+
+
+def numerics_stats(executor: Any) -> list[dict[str, float]]:
+    """For each update of the last call: the loss scale, and the shares of values that saturated or flushed.
+
+    Empty for a float32 model, and on the SDK, which does not count them.
+    """
+    return executor._numerics_stats() if _selected.emulated else []
+
+
+def load_custom_ops() -> None:
+    """Build the C++ ops of ops/ if need be, for the host or for PopART, and load them."""
+    try:
+        if _selected.emulated:
+            torch.ops.load_library(str(numerics.library_path("custom_ops")))
+        else:
+            _load_popart_ops()
+    except numerics.BuildError as error:
+        raise InputError(f"This model needs the C++ custom ops, which could not be built. {error}") from error
+
+
+@functools.lru_cache(maxsize=None)
+def _load_popart_ops() -> None:
+    # Made afresh, since the library is tied to whichever SDK is enabled now.
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = shutil.copytree(shipped_folder("ops"), f"{scratch}/ops", ignore=shutil.ignore_patterns("build"))
+        try:
+            subprocess.run(["make", "-C", folder, "build/popart_ops.so"], capture_output=True, text=True, check=True)
+        except (OSError, subprocess.CalledProcessError) as error:
+            raise numerics.BuildError(f"Is the Poplar SDK enabled? {getattr(error, 'stderr', error)}") from error
+        torch.ops.load_library(f"{folder}/build/popart_ops.so")
 
 
 def _choose(requested: str) -> Device:

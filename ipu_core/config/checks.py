@@ -9,14 +9,14 @@ from .parse import parse
 from .schema import Component, Config, Ipu
 
 _MAX_IPUS = 64
-_CNN_PARTS = 7
+_FIXED_PARTS = {"ipu_core.models.CNN": 7, "ipu_core.models.LeakyCNN": 6}
 
 
 def load_config(values: Mapping[str, Any]) -> Config:
     """The typed config, or an `InputError` that lists everything wrong with it."""
     config = parse(values)
     model_problems = list(_model_problems(config.model))
-    problems = [*model_problems, *_ipu_problems(config.ipu), *_schedule_problems(config)]
+    problems = [*model_problems, *_ipu_problems(config.ipu), *_precision_problems(config), *_schedule_problems(config)]
     layers = _layer_count(config.model)
     if layers is not None and not model_problems:
         problems += split_problems(config.ipu, layers)
@@ -53,7 +53,7 @@ def _layer_count(model: Component) -> int | None:
         return (model.arguments["layers"] - 2) // 2
     if model.target == "ipu_core.models.ViT":
         return model.arguments["layers"]
-    return {"ipu_core.models.CNN": _CNN_PARTS}.get(model.target)
+    return _FIXED_PARTS.get(model.target)
 
 
 def _model_problems(model: Component) -> Iterator[str]:
@@ -85,6 +85,26 @@ def _ipu_problems(ipu: Ipu) -> Iterator[str]:
             f"ipu.stages={ipu.stages} x ipu.replicas={ipu.replicas} = {ipu.ipus} IPUs, but one process can have "
             f"at most {_MAX_IPUS}. Use {remedy} or fewer."
         )
+
+
+def _precision_problems(config: Config) -> Iterator[str]:
+    precision = config.precision
+    half_only = {
+        "weights=float16": precision.weights == "float16",
+        "accumulators=float16": precision.accumulators == "float16",
+        "momentum=float16": precision.momentum == "float16",
+        "stochastic_rounding=true": precision.stochastic_rounding,
+        "partials=half": precision.partials == "half",
+        "loss_scale=auto": precision.loss_scale == "auto",
+    }
+    if precision.compute == "float32":
+        for setting in (setting for setting, used in half_only.items() if used):
+            yield f"precision.{setting} needs float16 arithmetic. Use precision=mixed, fp16 or fp16_sr."
+        return
+    if precision.accumulators == "float16" and config.ipu.gradient_accumulation * config.ipu.replicas == 1:
+        yield "precision.accumulators=float16 has nothing to sum: raise ipu.gradient_accumulation or ipu.replicas."
+    if precision.momentum == "float16" and config.optimizer.arguments.get("momentum") == 0:
+        yield "precision.momentum=float16 has nothing to store, since optimizer.momentum=0."
 
 
 def _schedule_problems(config: Config) -> Iterator[str]:

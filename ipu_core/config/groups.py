@@ -33,9 +33,7 @@ def precision_meant_by(spelling: str) -> str | None:
 
 def unknown_option(group: str, name: str, known: list[str]) -> str:
     meant = precision_meant_by(name) if group == "precision" else None
-    if meant and meant not in known:
-        hint = f" It means {meant}, which this version lacks."
-    elif meant:
+    if meant:
         hint = f" Use precision={meant}."
     else:
         hint = f" Did you mean {group}={nearest(name, known)}?" if nearest(name, known) else ""

@@ -40,6 +40,7 @@ def _section(schema: type) -> Any:
     return dataclasses.field(metadata={"section": schema})
 
 
+_DTYPE = one_of("float32", "float16")
 _PIXELS = {"mean": number(), "std": POSITIVE}
 _ADAM = {"lr": NOT_NEGATIVE, "weight_decay": NOT_NEGATIVE, "betas": list_of(BELOW_ONE, 2), "eps": POSITIVE}
 
@@ -47,6 +48,7 @@ _ADAM = {"lr": NOT_NEGATIVE, "weight_decay": NOT_NEGATIVE, "betas": list_of(BELO
 TARGETS: dict[str, dict[str, dict[str, Rule]]] = {
     "model": {
         "ipu_core.models.CNN": {},
+        "ipu_core.models.LeakyCNN": {},
         "ipu_core.models.ResNet": {"layers": whole(1)},
         "ipu_core.models.ViT": {
             "layers": whole(1),
@@ -111,8 +113,14 @@ class Ipu:
 
 @dataclass(frozen=True)
 class Precision:
-    compute: str = key(one_of("float32"))
-    weights: str = key(one_of("float32"))
+    compute: str = key(_DTYPE)
+    weights: str = key(_DTYPE)
+    accumulators: str = key(_DTYPE)
+    momentum: str = key(_DTYPE)
+    stochastic_rounding: bool = key(FLAG)
+    partials: str = key(one_of("float", "half"))
+    loss_scale: float | str = key(POSITIVE | one_of("auto"))
+    exceptions: bool = key(FLAG)
 
 
 @dataclass(frozen=True)

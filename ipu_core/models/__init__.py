@@ -5,7 +5,8 @@ Each is built from the data's `channels`, `image_size` and `classes`, and has `l
 """
 
 from .cnn import CNN
+from .leaky_cnn import LeakyCNN
 from .resnet import ResNet
 from .vit import ViT
 
-__all__ = ["CNN", "ResNet", "ViT"]
+__all__ = ["CNN", "LeakyCNN", "ResNet", "ViT"]

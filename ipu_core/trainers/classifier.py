@@ -13,17 +13,19 @@ from ipu_core.data import ImageData
 
 
 class Classifier(nn.Module):
-    """Takes images as bytes. Gives logits, or with labels the micro batch's loss and accuracy."""
+    """Takes images as bytes. Gives logits, or with labels the micro batch's loss and accuracy, in float32."""
 
-    def __init__(self, model: nn.Module, data: ImageData) -> None:
+    def __init__(self, model: nn.Module, data: ImageData, dtype: torch.dtype) -> None:
         super().__init__()
         self.model = model
         self.loss = nn.CrossEntropyLoss()  # On log-probabilities, this is their NLL.
+        self._dtype = dtype
         self._scale = 1 / (255 * data.std)
         self._shift = data.mean / data.std
 
     def forward(self, images: Tensor, labels: Tensor | None = None) -> Any:
-        logits = self.model(images.to(torch.float32) * self._scale - self._shift)
+        pixels = images.to(torch.float32) * self._scale - self._shift
+        logits = self.model(pixels.to(self._dtype)).float()
         if labels is None:
             return logits
         return self.loss(logits, labels), (logits.argmax(dim=1) == labels).float().mean()

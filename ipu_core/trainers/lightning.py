@@ -60,7 +60,6 @@ class _Module(pl.LightningModule):
         self.classifier = parts.classifier
         self._parts = parts
         self._monitor = monitor
-        self._rate = 0.0
         self._logits: list[np.ndarray] = []
 
     def configure_optimizers(self) -> Any:
@@ -83,14 +82,14 @@ class _Module(pl.LightningModule):
         self._monitor.begin_epoch(self.current_epoch)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        self._rate = self._parts.set_rate(self._monitor.step)
+        self._parts.set_rate(self._monitor.step)
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
-        self._monitor.record_call(self._rate, outputs["loss"].numpy(), outputs["accuracy"].numpy())
+        strategy: Any = self.trainer.strategy
+        executor = strategy.poptorch_models[RunningStage.TRAINING]
+        self._parts.record_call(self._monitor, executor, outputs["loss"], outputs["accuracy"])
 
     def on_validation_start(self) -> None:
-        strategy: Any = self.trainer.strategy
-        self._monitor.record_runtime(backend.runtime_state(strategy.poptorch_models[RunningStage.TRAINING]))
         self._logits = []
 
     def on_validation_batch_end(self, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:

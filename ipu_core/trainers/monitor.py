@@ -35,6 +35,7 @@ class Monitor:
         self._epoch_losses: list[float] = []
         self._unwritten: list[dict[str, Any]] = []
         self._scores: dict[str, Any] = dict.fromkeys(("val_loss", "val_accuracy", "val_samples"))
+        self._rounding: dict[str, float] = {}
         self._runtime: dict[str, Any] = {}
         self._train_seconds = self._compile_seconds = 0.0
         self._call_started = self._compile_started = 0.0
@@ -51,8 +52,10 @@ class Monitor:
         self._epoch, self._epoch_losses = epoch, []
         self._call_started = time.perf_counter()
 
-    def record_call(self, rate: float, losses: np.ndarray, accuracies: np.ndarray) -> None:
-        """Take the loss and accuracy of each micro batch of a call, in order."""
+    def record_call(
+        self, rate: float, losses: np.ndarray, accuracies: np.ndarray, numerics: Sequence[dict[str, float]]
+    ) -> None:
+        """Take the loss and accuracy of each micro batch of a call, and any float16 statistics of each step."""
         now = time.perf_counter()
         seconds, self._call_started = now - self._call_started, now
         self._train_seconds += seconds
@@ -61,7 +64,7 @@ class Monitor:
             values.reshape(per_call, -1).mean(axis=1, dtype=np.float64).tolist() for values in (losses, accuracies)
         )
         lines = []
-        for loss, accuracy in zip(step_losses, step_accuracies):
+        for loss, accuracy, rounding in zip(step_losses, step_accuracies, numerics or [{}] * per_call):
             self.step += 1
             self._epoch_losses.append(loss)
             lines.append(
@@ -72,8 +75,10 @@ class Monitor:
                     "train_accuracy": accuracy,
                     "lr": rate,
                     "samples_per_second": per_call * self._global_batch / seconds,
+                    **rounding,
                 }
             )
+            self._note_saturation(rounding)
             if not math.isfinite(loss):
                 self._folder.append_metrics(lines)
                 raise Diverged(f"The training loss is {loss} at step {self.step}.")
@@ -109,11 +114,26 @@ class Monitor:
             "train_seconds": self._train_seconds,
             "compile_seconds": self._compile_seconds,
             **self._runtime,
+            **self._rounding,
         }
 
     def close(self) -> None:
         self._progress.close()
         self._flush()
+
+    def _note_saturation(self, rounding: dict[str, float]) -> None:
+        """Overflow leaves the loss finite on an IPU, so nothing else would give it away."""
+        if not rounding:
+            return
+        before = self._rounding.get("saturated_steps", 0)
+        saturated = [name for name in ("activations", "gradients") if rounding[f"{name}_saturated"]]
+        self._rounding = {"loss_scale": rounding["loss_scale"], "saturated_steps": before + bool(saturated)}
+        if saturated and not before:
+            remedy = "precision.loss_scale" if saturated == ["gradients"] else "optimizer.lr"
+            _log.warning(
+                f"Warning: float16 {' and '.join(saturated)} saturated at step {self.step}. metrics.jsonl has each "
+                f"step's share. If it goes on, lower {remedy}."
+            )
 
     def _flush(self) -> None:
         lines, self._unwritten = self._unwritten, []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ipu_core.config import Config
-from ipu_core.config.schema import Component, Ipu
+from ipu_core.config.schema import Component, Ipu, Precision
 from ipu_core.config.steps import Steps
 from ipu_core.data import ImageData
 
@@ -14,7 +14,8 @@ def describe_plan(
     ipu = config.ipu
     rows = {
         "Device": device,
-        "Trainer": f"{_name(config.trainer)}, {_name(config.optimizer)}, {config.precision.compute}",
+        "Trainer": f"{_name(config.trainer)}, {_name(config.optimizer)}",
+        "Precision": _precision(config.precision),
         "Model": f"{_name(config.model)}, {parameters:,} parameters",
         "Layers": _layers(layers_per_ipu),
         "IPUs": _ipus(ipu),
@@ -33,6 +34,16 @@ def describe_plan(
 
 def _name(component: Component) -> str:
     return component.target.rpartition(".")[2]
+
+
+def _precision(precision: Precision) -> str:
+    parts = ["float32"]
+    if precision.compute == "float16":
+        rounding = "stochastic rounding" if precision.stochastic_rounding else "round to nearest"
+        parts = [f"float16 with {precision.weights} weights", rounding, f"{precision.partials} partials"]
+        parts += [f"float16 {name}" for name in ("accumulators", "momentum") if getattr(precision, name) == "float16"]
+    parts += [f"loss scale {precision.loss_scale}"] if precision.loss_scale != 1 else []
+    return ", ".join(parts + (["floating-point exceptions"] if precision.exceptions else []))
 
 
 def _layers(layers_per_ipu: list[int]) -> str:

@@ -17,11 +17,10 @@ class PopTorchTrainer(TorchTrainer):
             self.classifier.train()
             monitor.begin_epoch(epoch)
             for images, labels in self.training_loader(epoch):
-                rate = self.set_rate(monitor.step)
+                self.set_rate(monitor.step)
                 training.setOptimizer(self.optimizer)
                 losses, accuracies = training(images, labels)
-                monitor.record_call(rate, losses.numpy(), accuracies.numpy())
-            monitor.record_runtime(backend.runtime_state(training))
+                self.record_call(monitor, training, losses, accuracies)
             training.detachFromDevice()  # The two models take turns on the same IPUs.
 
             self.classifier.eval()

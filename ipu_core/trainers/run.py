@@ -88,6 +88,8 @@ def _report(summary: Mapping[str, Any], path: Path) -> None:
             f"Trained for {summary['train_seconds']:.1f} s at {summary['samples_per_second']:,.0f} samples/s, "
             f"and compiled for {summary['compile_seconds']:.1f} s"
         )
+        if summary.get("saturated_steps"):
+            _log.warning(f"Warning: float16 values saturated in {summary['saturated_steps']:,} of the steps.")
     else:
         advice = " Try a lower optimizer.lr, or a warm-up." if summary["status"] == "diverged" else ""
         _log.error(f"The run ended as {summary['status']}. {summary['error']}{advice}")

@@ -7,7 +7,7 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ipu_core import backend
 from ipu_core.config import Config, InputError
@@ -17,9 +17,10 @@ from ipu_core.data.loading import loader
 from ipu_core.data.order import evaluation_rows, training_rows
 from ipu_core.planner import split_layers
 
+from . import precision
 from .classifier import Classifier, place
 from .components import build
-from .monitor import Monitor
+from .monitor import Diverged, Monitor
 
 
 class TorchTrainer(abc.ABC):
@@ -28,15 +29,16 @@ class TorchTrainer(abc.ABC):
         self.data = data
         self.steps = steps
         ipu = config.ipu
-        self.training_options = _options(config, ipu.device_iterations, ipu.gradient_accumulation)
-        self.inference_options = _options(config, ipu.evaluation_iterations, accumulation=1)
+        self.training_options = _options(config, ipu.device_iterations, ipu.gradient_accumulation, training=True)
+        self.inference_options = _options(config, ipu.evaluation_iterations, accumulation=1, training=False)
 
         torch.manual_seed(config.seed)
         self.model = build(config.model, channels=data.channels, image_size=data.image_size, classes=len(data.classes))
         self.layers_per_ipu = split_layers(ipu, _count_layers(self.model, config))
-        self.classifier = Classifier(self.model, data)
+        precision.cast_weights(self.model, config.precision)
+        self.classifier = Classifier(self.model, data, getattr(torch, config.precision.compute))
         place(self.classifier, self.layers_per_ipu)
-        self.optimizer = build(config.optimizer, self.model.parameters())
+        self.optimizer = build(config.optimizer, self.model.parameters(), **precision.optimizer_settings(config))
         self._peak_rate = self.optimizer.defaults["lr"]
 
     @property
@@ -51,6 +53,10 @@ class TorchTrainer(abc.ABC):
         ]
         try:
             self.loop(monitor)
+        except poptorch.Error as error:
+            if self.config.precision.exceptions and "floating-point exception" in str(error).lower():
+                raise Diverged(f"{error} It came in the call after step {monitor.step}.") from error
+            raise
         finally:
             for hook in hooks:
                 hook.remove()
@@ -63,11 +69,15 @@ class TorchTrainer(abc.ABC):
         weights = {name: value.contiguous().clone() for name, value in self.model.state_dict().items()}
         return safetensors.torch.save(weights)
 
-    def set_rate(self, steps_done: int) -> float:
+    def set_rate(self, steps_done: int) -> None:
         rate = self._peak_rate * self.steps.rate_factor(steps_done)
         for group in self.optimizer.param_groups:
             group["lr"] = rate
-        return rate
+
+    def record_call(self, monitor: Monitor, executor: Any, losses: Tensor, accuracies: Tensor) -> None:
+        rate = self.optimizer.param_groups[0]["lr"]
+        monitor.record_call(rate, losses.numpy(), accuracies.numpy(), backend.numerics_stats(executor))
+        monitor.record_runtime(backend.runtime_state(executor))
 
     def training_loader(self, epoch: int) -> Any:
         ipu = self.config.ipu
@@ -81,12 +91,13 @@ class TorchTrainer(abc.ABC):
         return loader(self.data.val, rows, self.inference_options, ipu.micro_batch, asynchronous=False)
 
 
-def _options(config: Config, device_iterations: int, accumulation: int) -> Any:
+def _options(config: Config, device_iterations: int, accumulation: int, training: bool) -> Any:
     poptorch = backend.poptorch()
     options = poptorch.Options()
     options.deviceIterations(device_iterations).replicationFactor(config.ipu.replicas)
     options.outputMode(poptorch.OutputMode.All).autoRoundNumIPUs(True).randomSeed(config.seed)
     options.Training.gradientAccumulation(accumulation)
+    precision.set_options(options, config.precision, training)
     return options
 
 

@@ -118,9 +118,7 @@ def test_convolution_matches_the_reference(key, case):
 def test_convolution_of_small_integers_equals_torch(case):
     torch.manual_seed(5)
     input_shape, weight_shape, *sizes = case
-    x, weight = (
-        torch.randint(-2, 3, shape).float().requires_grad_() for shape in (input_shape, weight_shape)
-    )
+    x, weight = (torch.randint(-2, 3, shape).float().requires_grad_() for shape in (input_shape, weight_shape))
     with threads(1):
         output = getattr(torch, f"conv{x.dim() - 2}d")(x, weight, None, *sizes)
         grad = torch.randint_like(output, -2, 3)

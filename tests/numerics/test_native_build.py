@@ -22,8 +22,7 @@ def cache(tmp_path, monkeypatch):
 @pytest.fixture
 def small_sources(tmp_path, monkeypatch):
     (tmp_path / "numerics.cpp").write_text(
-        '#include "answer.h"\n'
-        'extern "C" __attribute__((visibility("default"))) int answer() { return kAnswer; }'
+        '#include "answer.h"\nextern "C" __attribute__((visibility("default"))) int answer() { return kAnswer; }'
     )
     (tmp_path / "answer.h").write_text("const int kAnswer = 1;")
     monkeypatch.setattr(build, "source_dir", lambda: tmp_path)
@@ -91,9 +90,7 @@ def test_processes_of_an_installed_package_share_one_build(cache, tmp_path, monk
     shutil.copytree(PACKAGE / "numerics", installed / "numerics")
     shutil.copytree(build.source_dir(), installed / "ops")
     compiler = tmp_path / "logging-compiler"
-    compiler.write_text(
-        f'#!/bin/sh\necho "$@" >> "{tmp_path}/log"\nexec {os.environ.get("CXX", "c++")} "$@"\n'
-    )
+    compiler.write_text(f'#!/bin/sh\necho "$@" >> "{tmp_path}/log"\nexec {os.environ.get("CXX", "c++")} "$@"\n')
     compiler.chmod(0o755)
     monkeypatch.setenv("CXX", str(compiler))
     # Importing the module on its own spares each process the import of torch.

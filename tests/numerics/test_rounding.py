@@ -14,9 +14,7 @@ from ipu_core.numerics import Keys, Tally, available_paths, fold, native, round_
 def edge_values():
     """Every half, every midpoint, the float32 neighbours of both, and the values beyond the range."""
     points = np.concatenate([GRID, (GRID[1:] + GRID[:-1]) / 2]).astype(np.float32)
-    points = np.stack(
-        [np.nextafter(points, np.float32(-1)), points, np.nextafter(points, np.float32(1e9))], 1
-    )
+    points = np.stack([np.nextafter(points, np.float32(-1)), points, np.nextafter(points, np.float32(1e9))], 1)
     odd_nans = np.array([0x7F800001, 0x7FFFFFFF], np.uint32).view(np.float32)
     beyond = np.array([1e-40, 1e-30, 1e5, np.finfo(np.float32).max, np.inf, np.nan], np.float32)
     values = np.concatenate([points.ravel(), beyond, odd_nans])
@@ -86,9 +84,7 @@ def test_scalars_empty_tensors_and_interleaved_strides():
         with use_path(path):
             scalar = round_half_(torch.tensor(0.1), Keys([1]), -2)
             _, counts = rounded_with_counts(torch.zeros(2, 0), Keys([1, 2]), 0)
-            woven = round_half_(
-                torch.zeros(8).as_strided((3, 2), (2, 3)).copy_(torch.tensor(values)), Keys([1])
-            )
+            woven = round_half_(torch.zeros(8).as_strided((3, 2), (2, 3)).copy_(torch.tensor(values)), Keys([1]))
         assert_same_bits(scalar, np.asarray(reference.round_half(np.array(0.1, np.float32), 1, -2)[0]))
         assert counts == (0, 0, 0, 0, 0)
         assert_same_bits(woven, reference.round_half(values, 1)[0])

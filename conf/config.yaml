@@ -14,7 +14,7 @@ defaults:
   - override hydra/hydra_logging: none
 
 seed: 0
-epochs: 8
+epochs: 6
 max_steps: null # Stop early, without changing the schedule.
 device: auto # auto, ipu, cuda or cpu. The last two emulate the IPU.
 

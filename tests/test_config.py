@@ -86,7 +86,7 @@ def test_refusals(overrides, message, tmp_path, capsys):
     ("overrides", "message"),
     [
         ("ipu.device_iterations=10", "= 320 samples, but the training set has 300. Use ipu.device_iterations=9"),
-        ("schedule.warmup_steps=100", "9 steps x 8 epochs = 72"),
+        ("schedule.warmup_steps=100", "9 steps x 6 epochs = 54"),
         ("data.image_size=8", "at least 17 pixels"),
         ("device=ipu", "the SDK is not installed"),
         ("model._target_=nowhere.Net", "Cannot load model._target_=nowhere.Net"),

@@ -2,7 +2,7 @@
 # Graphcore's smallest Lightning example.
 defaults:
   - override /model: cnn
-  - override /data: fashion_mnist
+  - override /data: fashion_mnist_unit
   - override /ipu: single_b16
   - override /trainer: lightning
   - override /optimizer: lightning_adam

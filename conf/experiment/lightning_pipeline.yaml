@@ -2,7 +2,7 @@
 # Graphcore's pipelined Lightning example.
 defaults:
   - override /model: cnn
-  - override /data: fashion_mnist
+  - override /data: fashion_mnist_unit
   - override /ipu: lightning_pipeline
   - override /trainer: lightning
   - override /optimizer: lightning_adam

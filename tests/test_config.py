@@ -30,7 +30,7 @@ def config_of(*overrides):
         ("lr=0.1", "Did you mean optimizer.lr?"),
         ("+zzz.q=1", "Unknown key zzz"),
         ("model.layers=8", "It belongs to model=resnet or vit"),
-        ("+optimizer.momentum=0.9", "It belongs to optimizer=sgd"),
+        ("+optimizer.momentum=0.9", "It belongs to optimizer=plain_sgd or sgd"),
         ("model=vti", "Did you mean model=vit?"),
         ("experiment=lightning_minimla", "Did you mean experiment=lightning_minimal?"),
         ("+model=vit", "without the +"),
@@ -41,9 +41,14 @@ def config_of(*overrides):
         ("precision.stochastic_rounding=true", "needs float16 arithmetic"),
         ("precision.partials=half", "needs float16 arithmetic"),
         ("precision.loss_scale=auto", "needs float16 arithmetic"),
-        ("precision=fp16 precision.loss_scale=0", "a number above 0 or auto"),
+        ("precision=fp16 precision.loss_scale=0", "number above 0 or auto"),
         ("precision=fp16 precision.accumulators=float16", "nothing to sum"),
         ("precision=fp16 precision.momentum=float16 optimizer=plain_sgd", "nothing to store"),
+        ("precision=bf16", "no bfloat16"),
+        ("model=[cnn,vit]", "model=[cnn,vit] is not an option"),
+        ("ipu=null", "ipu=null is not an option"),
+        ("+model.depth=3", "Did you mean model.layers?"),
+        ("optimizer.lr=1e39", "a float32 number"),
         ("ipu=4", "The options are"),
         ("ipu.replicas=0", "ipu.replicas=0 is not allowed: it must be a whole number of 1 or more"),
         ("ipu.micro_batch=2.5", "ipu.micro_batch=2.5 is not allowed"),
@@ -88,13 +93,16 @@ def test_refusals(overrides, message, tmp_path, capsys):
         ("ipu.device_iterations=10", "= 320 samples, but the training set has 300. Use ipu.device_iterations=9"),
         ("schedule.warmup_steps=100", "9 steps x 6 epochs = 54"),
         ("data.image_size=8", "at least 17 pixels"),
+        ("model=resnet data.image_size=4 ipu.micro_batch=1", "at least 5 pixels"),
+        ("data=fashion_mnist data.root='~nobody-here/x'", "is not a folder"),
         ("device=ipu", "the SDK is not installed"),
         ("model._target_=nowhere.Net", "Cannot load model._target_=nowhere.Net"),
         ("model._target_=torch.nn.Linear", "cannot take its arguments"),
     ],
 )
 def test_refusals_that_need_the_data_or_the_machine(overrides, message, tmp_path, capsys):
-    assert Run(tmp_path / "run", *TINY_DATA, overrides).code == 2
+    data = [] if overrides.startswith("data=") else TINY_DATA
+    assert Run(tmp_path / "run", *data, *overrides.split()).code == 2
     assert message in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
 
@@ -105,7 +113,9 @@ def test_all_problems_are_listed_together():
     assert len(caught.value.problems) == 3
 
 
-@pytest.mark.parametrize(("arguments", "code"), [(["--help"], 0), (["--cfg", "job"], 0), (["+ipu.replcas=2"], 2)])
+@pytest.mark.parametrize(
+    ("arguments", "code"), [(["--help"], 0), (["--cfg", "job", "-p", "model"], 0), (["+ipu.replcas=2"], 2)]
+)
 def test_help_and_errors_do_not_import_torch(arguments, code, tmp_path):
     result = python("-X", "importtime", "-m", "ipu_core", "train", *arguments, cwd=tmp_path)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}

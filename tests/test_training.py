@@ -1,5 +1,6 @@
 """Whole runs, through the command."""
 
+import contextlib
 import math
 import os
 import signal
@@ -170,6 +171,30 @@ def test_a_models_own_error_fails_the_run(tmp_path):
     assert "Traceback" in (tmp_path / "train.log").read_text()
 
 
+class Own(torch.nn.Module):
+    def __init__(self, channels, image_size, classes, outputs=10):
+        super().__init__()
+        shared = torch.nn.ReLU()
+        linear = torch.nn.Linear(channels * image_size**2, outputs)
+        self.layers = torch.nn.Sequential(torch.nn.Flatten(), shared, linear, shared)
+
+    def forward(self, images):
+        return self.layers(images)
+
+
+@pytest.mark.parametrize(
+    ("override", "code", "message"),
+    [
+        ("optimizer.betas=[0,0.99]", 0, ""),
+        ("+model.outputs=30", 2, "logits of shape (16, 10), but gave a tensor of shape (16, 30)"),
+        ("ipu.layers_per_ipu=[3,1]", 2, "uses more than once"),
+    ],
+)
+def test_a_model_of_the_users_own(override, code, message, tmp_path, capsys):
+    assert tiny(tmp_path, f"model._target_={__name__}.Own", "ipu=pipeline2", "max_steps=1", override).code == code
+    assert message in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("bound", "code"),
     [("require.min_val_accuracy=1", 3), ("require.max_val_loss=0.01", 3), ("require.max_val_loss=9", 0)],
@@ -219,3 +244,13 @@ def test_a_signal_is_recorded_and_leaves_no_process(trainer, number, tmp_path):
     assert strict_json((tmp_path / "run/summary.json").read_text())["status"] == "interrupted"
     with pytest.raises(ProcessLookupError):
         os.killpg(process.pid, 0)
+
+
+def test_a_signal_whose_exception_was_swallowed_still_stops_the_run(tmp_path, monkeypatch):
+    def swallow(*args):
+        with contextlib.suppress(BaseException):
+            signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr("ipu_core.runs.progress.Progress.show", swallow)
+    run = tiny(tmp_path)
+    assert (run.code, run.summary["status"], run.column("step")) == (143, "interrupted", [1])

@@ -13,12 +13,13 @@ from ipu_core.config.parse import unknown_key
 
 
 def check_option_names(arguments: Sequence[str]) -> None:
-    """Hydra reads `precision=16.16` as a number, and crashes on an option that is not a string."""
-    for argument in arguments:
-        group, _, values = argument.lstrip("+").partition("=")
-        known = groups.options(group)
-        for value in values.split(",") if known else ():
-            if re.fullmatch(r"[-+]?[\d.]+(e[-+]?\d+)?|true|false|", value, re.IGNORECASE):
+    """Hydra reads `precision=16.16` as a number and crashes, and merges the options in `model=[cnn,vit]`."""
+    for group, equals, values in (argument.lstrip("+").partition("=") for argument in arguments):
+        known = groups.options(group) if equals else []
+        for value in [values] if values.startswith("[") else values.split(","):
+            if (group, value) == ("experiment", "null"):
+                continue
+            if known and re.fullmatch(r"[-+]?[\d.]+(e[-+]?\d+)?|true|false|null|\[.*|", value, re.IGNORECASE):
                 raise InputError(groups.unknown_option(group, value, known))
 
 

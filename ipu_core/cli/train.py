@@ -70,7 +70,8 @@ def _run_job(composed: DictConfig) -> int:
         config = load_config(resolved)
 
         from ipu_core.runs.progress import ConsoleHandler, logging_to
-        from ipu_core.trainers.run import Interrupted, run
+        from ipu_core.trainers.interruption import Interrupted
+        from ipu_core.trainers.run import run
 
         try:
             with logging_to(ConsoleHandler()):

@@ -33,7 +33,9 @@ def precision_meant_by(spelling: str) -> str | None:
 
 def unknown_option(group: str, name: str, known: list[str]) -> str:
     meant = precision_meant_by(name) if group == "precision" else None
-    if meant:
+    if group == "precision" and name.lower().startswith("bf"):
+        hint = " The IPU has no bfloat16."
+    elif meant:
         hint = f" Use precision={meant}."
     else:
         hint = f" Did you mean {group}={nearest(name, known)}?" if nearest(name, known) else ""

@@ -15,6 +15,7 @@ from .rules import TEXT, Rule
 from .schema import TARGETS, Component, Config
 
 _PACKAGE = "ipu_core."
+_SYNONYMS = {"depth": "layers", "learning_rate": "lr", "batch_size": "micro_batch", "steps": "max_steps"}
 
 
 def parse(values: Mapping[str, Any]) -> Config:
@@ -33,6 +34,7 @@ def unknown_key(name: str) -> str:
         return f"{name} is not a key of the chosen {group}. It belongs to {group}={' or '.join(owners)}."
     known = list(_all_keys())
     leaf = name.rpartition(".")[2]
+    leaf = _SYNONYMS.get(leaf, leaf)
     misplaced = [each for each in known if each.rpartition(".")[2] == leaf]
     suggestion = " or ".join(misplaced) or nearest(name, known)
     if suggestion:

@@ -6,6 +6,8 @@ import dataclasses
 import math
 from typing import Any, Callable, NamedTuple
 
+_LARGEST_FLOAT32 = 3.4e38
+
 
 class Rule(NamedTuple):
     description: str
@@ -27,9 +29,9 @@ def whole(least: int, most: float = math.inf) -> Rule:
 
 def number(bounds: str = "", within: Callable[[float], bool] = math.isfinite) -> Rule:
     def accepts(value: Any) -> bool:
-        return type(value) in (int, float) and math.isfinite(value) and within(value)
+        return type(value) in (int, float) and abs(value) <= _LARGEST_FLOAT32 and within(value)
 
-    return Rule(f"a number {bounds}".strip(), accepts)
+    return Rule(f"a float32 number {bounds}".strip(), accepts)
 
 
 def one_of(*choices: str) -> Rule:

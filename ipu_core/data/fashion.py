@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import logging
+import os
 from pathlib import Path
 
 import numpy as np
@@ -50,7 +51,7 @@ def fashion_mini(mean: float, std: float) -> ImageData:
 
 
 def fashion_mnist(root: str | None, mean: float, std: float) -> ImageData:
-    files = _files_at_root(Path(root).expanduser()) if root else _files_in(_DEBIAN) or _cached_files()
+    files = _files_at_root(Path(os.path.expanduser(root))) if root else _files_in(_DEBIAN) or _cached_files()
     train, val = _read_split(*files[:2]), _read_split(*files[2:])
     if train.images.shape[1:] != val.images.shape[1:]:
         raise InputError(f"The images in {files[0]} and {files[2]} differ in size.")

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from torch import Tensor, nn
 
-from ipu_core.config import InputError
+from .sizes import require_image_size
 
 _WIDTH = 32
-_SMALLEST_IMAGE = 17
 
 
 def _convolution_part(channels: int) -> nn.Module:
@@ -19,11 +18,7 @@ class CNN(nn.Module):
 
     def __init__(self, channels: int, image_size: int, classes: int) -> None:
         super().__init__()
-        if image_size < _SMALLEST_IMAGE:
-            raise InputError(
-                f"model=cnn needs images of at least {_SMALLEST_IMAGE} pixels, but these have {image_size}. "
-                "Use model=resnet or model=vit."
-            )
+        require_image_size("cnn", image_size, least=17)
         side = ((image_size - 2) // 3 - 2) // 3
         self.layers = nn.Sequential(
             _convolution_part(channels),

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from ipu_core import backend
-from ipu_core.config import InputError
 
-_SMALLEST_IMAGE = 10
+from .sizes import require_image_size
 
 
 class LeakyRelu(nn.Module):
@@ -31,11 +30,7 @@ class LeakyCNN(nn.Module):
 
     def __init__(self, channels: int, image_size: int, classes: int) -> None:
         super().__init__()
-        if image_size < _SMALLEST_IMAGE:
-            raise InputError(
-                f"model=leaky_cnn needs images of at least {_SMALLEST_IMAGE} pixels, but these have {image_size}. "
-                "Use model=resnet or model=vit."
-            )
+        require_image_size("leaky_cnn", image_size, least=10)
         side = ((image_size - 2) // 2 - 2) // 2
         self.layers = nn.Sequential(
             nn.Sequential(nn.Conv2d(channels, 32, 3), nn.MaxPool2d(2), LeakyRelu()),

@@ -9,6 +9,8 @@ from __future__ import annotations
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from .sizes import require_image_size
+
 _SECTION_WIDTHS = (16, 32, 64)
 
 
@@ -50,6 +52,7 @@ class ResNet(nn.Module):
         super().__init__()
         if layers < 8 or layers % 6 != 2:
             raise ValueError(f"A ResNet's depth is 6N + 2 (8, 14, 20, ...), not {layers}")
+        require_image_size("resnet", image_size, least=5)
         width = _SECTION_WIDTHS[0]
         self.stem = SameConv2d(channels, width, 3, 1, image_size)
         blocks = []

@@ -189,7 +189,8 @@ class IPUStrategy(SingleDeviceStrategy):
         return closure_loss  # The executor has done it.
 
     def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
-        optimizer._opt_called = True  # Else torch's schedulers warn that they stepped before the optimiser.
+        # Else torch's schedulers, new and old, warn that they stepped before the optimiser.
+        optimizer._opt_called, optimizer._step_count = True, 1
         return closure()
 
     def _run(self, stage: RunningStage, step: str, args: Any) -> Any:

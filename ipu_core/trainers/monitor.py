@@ -14,6 +14,8 @@ from ipu_core.config.steps import Steps
 from ipu_core.runs.folder import RunFolder
 from ipu_core.runs.progress import Progress
 
+from .interruption import raise_if_signalled
+
 _log = logging.getLogger(__name__)
 
 
@@ -86,6 +88,7 @@ class Monitor:
         if self.step % self._steps.per_epoch == 0 or self.step == self._steps.total:
             self._unwritten = [lines.pop()]  # The validation scores join this step's line.
         self._folder.append_metrics(lines)
+        raise_if_signalled()
 
     def record_runtime(self, state: dict[str, Any]) -> None:
         self._runtime = state
@@ -126,10 +129,10 @@ class Monitor:
         if not rounding:
             return
         before = self._rounding.get("saturated_steps", 0)
-        saturated = [name for name in ("activations", "gradients") if rounding[f"{name}_saturated"]]
+        saturated = [name for name in ("activations", "gradients", "state") if rounding[f"{name}_saturated"]]
         self._rounding = {"loss_scale": rounding["loss_scale"], "saturated_steps": before + bool(saturated)}
         if saturated and not before:
-            remedy = "precision.loss_scale" if saturated == ["gradients"] else "optimizer.lr"
+            remedy = "precision.loss_scale" if "activations" not in saturated else "optimizer.lr"
             _log.warning(
                 f"Warning: float16 {' and '.join(saturated)} saturated at step {self.step}. metrics.jsonl has each "
                 f"step's share. If it goes on, lower {remedy}."

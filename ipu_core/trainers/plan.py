@@ -29,6 +29,9 @@ def describe_plan(
     }
     if steps.per_call > 1:
         rows["Calls"] = f"{steps.per_call} steps each; the learning rate changes only between calls"
+    if config.schedule.warmup_steps:
+        first = "step" if steps.per_call == 1 else f"call's {steps.per_call} steps"
+        rows["Warm-up"] = f"{config.schedule.warmup_steps:,} steps, from a rate of 0 for the first {first}"
     return "\n".join(f"{name:<14}{text}" for name, text in rows.items())
 
 

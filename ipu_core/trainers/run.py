@@ -5,20 +5,20 @@ from __future__ import annotations
 import contextlib
 import logging
 import platform
-import signal
 import sys
 from pathlib import Path
-from typing import Any, Iterator, Mapping
+from typing import Any, Mapping
 
 import ipu_core
 from ipu_core import backend
-from ipu_core.config import Config
+from ipu_core.config import Config, InputError
 from ipu_core.config.steps import Steps
 from ipu_core.runs import folder as files
 from ipu_core.runs.curves import draw_curves
 from ipu_core.runs.progress import log_file, logging_to
 
 from .components import build
+from .interruption import Interrupted, raising_on_signals
 from .monitor import Diverged, Monitor
 from .plan import describe_plan
 
@@ -27,16 +27,8 @@ _LIBRARIES = ("torch", "pytorch_lightning", "poptorch", "numpy", "hydra")
 _log = logging.getLogger(__name__)
 
 
-class Interrupted(BaseException):
-    """Not a KeyboardInterrupt, which Lightning would swallow or turn into an exit code of its own."""
-
-    def __init__(self, signal_number: int) -> None:
-        super().__init__(f"Stopped by {signal.Signals(signal_number).name}.")
-        self.signal_number = signal_number
-
-
 def run(config: Config, resolved: Mapping[str, Any], path: Path) -> dict[str, Any]:
-    """Returns the summary. Bad input raises before anything is written, and an interruption after."""
+    """Returns the summary. Bad input and an interruption raise, once any folder has its status."""
     device = backend.select(config.device)
     data = build(config.data)
     steps = Steps(config, len(data.train))
@@ -62,7 +54,7 @@ def run(config: Config, resolved: Mapping[str, Any], path: Path) -> dict[str, An
             return summary
 
         try:
-            with _raising_on_signals(), contextlib.closing(monitor):
+            with raising_on_signals(), contextlib.closing(monitor):
                 record("running")
                 trainer.fit(monitor)
                 folder.write(files.WEIGHTS, trainer.serialized_weights())
@@ -72,6 +64,9 @@ def run(config: Config, resolved: Mapping[str, Any], path: Path) -> dict[str, An
             return record("diverged", error)
         except Interrupted as error:
             record("interrupted", error)
+            raise
+        except InputError as error:
+            record("failed", error)
             raise
         except Exception as error:
             _log.exception("Training raised an error:")
@@ -99,16 +94,3 @@ def _report(summary: Mapping[str, Any], path: Path) -> None:
 def _versions() -> dict[str, str]:
     libraries = {name: str(getattr(sys.modules[name], "__version__", "")) for name in _LIBRARIES if name in sys.modules}
     return {"python": platform.python_version(), "ipu_core": ipu_core.__version__, **libraries}
-
-
-@contextlib.contextmanager
-def _raising_on_signals() -> Iterator[None]:
-    def interrupt(signal_number: int, frame: object) -> None:
-        raise Interrupted(signal_number)
-
-    previous = {number: signal.signal(number, interrupt) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

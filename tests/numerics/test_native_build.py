@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from ipu_core.numerics import BuildError, available_paths, build, cache_dir, library_path, use_path
+from ipu_core.numerics import BuildError, available_paths, build, library_path, use_path
+from ipu_core.paths import cache_dir
 
 PACKAGE = Path(build.__file__).parents[1]
 
@@ -89,12 +90,15 @@ def test_processes_of_an_installed_package_share_one_build(cache, tmp_path, monk
     installed = tmp_path / "site" / "ipu_core"
     shutil.copytree(PACKAGE / "numerics", installed / "numerics")
     shutil.copytree(build.source_dir(), installed / "ops")
+    for name in ("__init__.py", "paths.py"):
+        shutil.copy(PACKAGE / name, installed)
     compiler = tmp_path / "logging-compiler"
     compiler.write_text(f'#!/bin/sh\necho "$@" >> "{tmp_path}/log"\nexec {os.environ.get("CXX", "c++")} "$@"\n')
     compiler.chmod(0o755)
     monkeypatch.setenv("CXX", str(compiler))
     # Importing the module on its own spares each process the import of torch.
-    code = "import build, ctypes; ctypes.CDLL(str(build.library_path('custom_ops'))).ipu_host_ops"
+    code = "import sys; sys.path.insert(1, '../..'); import build, ctypes; "
+    code += "ctypes.CDLL(str(build.library_path('custom_ops'))).ipu_host_ops"
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(run_python, [code] * 4, [installed / "numerics"] * 4))
     assert (tmp_path / "log").read_text().count(str(installed / "ops" / "leaky_relu.cpp")) == 1

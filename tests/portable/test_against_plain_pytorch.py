@@ -142,6 +142,28 @@ def test_attention_embeddings_and_tied_weights():
     assert_trains_like_plain(net, torch.randint(3, (4, 6)), torch.randint(3, (4,)), accumulation=2)
 
 
+def _clamped_weight(self, x):
+    with torch.no_grad():
+        self.out.weight.clamp_(-0.2, 0.2)
+    return self.out(x)
+
+
+def _weight_from_a_plain_list(self, x):
+    return self.out(x) + x @ self.weights[0].T
+
+
+def _cached_table(self, x):
+    if self.table is None:
+        self.table = torch.arange(3.0)
+    return self.out(x) * self.table
+
+
+@pytest.mark.parametrize("forward", [_clamped_weight, _weight_from_a_plain_list, _cached_table])
+def test_state_that_a_forward_reaches_in_unusual_ways(forward):
+    out = nn.Linear(5, 3)
+    assert_trains_like_plain(Forward(forward, out=out, weights=[out.weight], table=None), *batch(4), accumulation=2)
+
+
 def test_sum_reduction_does_not_divide():
     model = mlp()
     reference = copy.deepcopy(model)
@@ -164,6 +186,7 @@ def test_batch_norm_statistics_are_those_of_replica_zero():
     assert_close(model.net[0].running_var, expected.running_var)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.1", reason="the meta device lacks the fused updates")
 @pytest.mark.parametrize("network", [CNN, ViT])
 def test_no_part_of_a_step_is_tied_to_the_cpu(network):
     # The meta device has no data, but refuses to mix with the CPU just as a GPU does.

@@ -3,11 +3,13 @@
 import copy
 import gc
 import pickle
+from types import SimpleNamespace
 
 import pytest
 import torch
 from helpers import Forward, assert_close, assert_same_weights, batch, mlp, options, plain_call
 from torch import nn
+from torch.nn import functional as F
 
 from ipu_core.portable import poptorch
 
@@ -226,3 +228,51 @@ def test_dropout_has_a_seeded_stream_of_its_own():
 
     assert masks(1, host_draws=1) == masks(1, host_draws=9) != masks(2, host_draws=1)
     assert len({tuple(mask) for mask in masks(1, 1)}) == 4
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda x: F.dropout(torch.ones(64)),
+        lambda x: torch.rand(64),
+        lambda x: torch.randn_like(torch.ones(64)),
+        lambda x: torch.bernoulli(torch.full((64,), 0.5)),
+        lambda x: torch.empty(64).normal_(),
+        lambda x: torch.empty(64).uniform_(),
+        lambda x: F.gumbel_softmax(torch.zeros(64), dim=0),
+        lambda x: torch.randint(9, (64,)),
+    ],
+)
+def test_each_micro_batch_draws_its_own_random_numbers(draw):
+    executor = poptorch.inferenceModel(Forward(lambda _, x: x + draw(x)), options(iterations=4))
+    host = torch.get_rng_state()
+    assert len({tuple(row) for row in executor(torch.zeros(4, 64)).tolist()}) == 4
+    assert torch.equal(host, torch.get_rng_state())
+
+
+def test_weights_loaded_into_training_reach_inference():
+    training, other, (x, y) = trained_pair()[0], mlp(), batch(4)
+    inference = poptorch.inferenceModel(training)
+    inference(x, y)
+    training.load_state_dict(other.state_dict())
+    assert_close(inference(x, y)[0], other(x, y)[0].detach())
+
+
+def test_tensors_that_tracing_would_lose_are_refused():
+    def set_data(self, x):
+        self.count.data = self.count.data + x
+        return x
+
+    model, x = counter(), torch.ones(1)
+    model.function = set_data
+    with pytest.raises(poptorch.Error, match=r"rebinds a tensor's \.data"):
+        poptorch.inferenceModel(model)(x)
+    with pytest.raises(poptorch.Error, match="output has tensors inside a SimpleNamespace"):
+        poptorch.inferenceModel(Forward(lambda _, x: SimpleNamespace(y=x)))(x)
+    with pytest.raises(poptorch.Error, match="input has tensors inside a SimpleNamespace"):
+        poptorch.inferenceModel(Forward(lambda _, box: box.x))(SimpleNamespace(x=x))
+    cache = {}
+    caching = Forward(lambda _, x: x + cache.setdefault("table", torch.ones(1)))
+    poptorch.inferenceModel(caching)(x)
+    with pytest.raises(poptorch.Error, match="an earlier compilation left behind"):
+        poptorch.inferenceModel(caching)(x)

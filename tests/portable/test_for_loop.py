@@ -28,6 +28,17 @@ def test_a_loop_captures_nests_and_is_traced_once():
     assert traced == [1]
 
 
+def test_a_loop_carries_int32_and_returns_values_of_its_own():
+    def forward(self, x):
+        count, old = poptorch.for_loop(2, lambda count, _: [count.int() + 1, self.total], [x, self.total])
+        self.total.add_(1)
+        return count, old
+
+    model = Forward(forward)
+    model.register_buffer("total", torch.zeros(1))
+    assert poptorch.inferenceModel(model)(torch.zeros(1, dtype=torch.int32)) == (2, 0)
+
+
 def test_a_loop_of_convolutions():
     convolution, x = nn.Conv2d(3, 3, 3, padding=1), torch.randn(2, 3, 5, 5)
     model = Forward(lambda self, x: poptorch.for_loop(2, self.conv, [self.conv(x)])[0].view(-1), conv=convolution)

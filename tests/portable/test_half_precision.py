@@ -80,6 +80,8 @@ def test_overflow_saturates_and_subnormals_survive():
         (lambda x: 1 / x, halves(0), "division by zero"),
         (lambda x: x.sqrt(), torch.tensor([-1.0]), "invalid operation"),
         (lambda x: x * x, torch.tensor([1e30]), "overflow"),
+        (lambda x: x.exp(), torch.tensor([-torch.inf, 200]), "overflow in aten.exp"),
+        (lambda x: F.scaled_dot_product_attention(x, x, x), torch.full((1, 2, 4), 300).half(), "overflow in aten.bmm"),
     ],
 )
 def test_exceptions_trap(function, x, cause):
@@ -93,6 +95,24 @@ def test_exceptions_let_a_mask_of_infinities_through():
         return x.masked_fill(x < 0, -torch.inf).softmax(0)
 
     assert infer(masked, halves(-1, 2), exceptions=True).tolist() == [0, 1]
+
+
+def test_exceptions_leave_float32_statistics_alone():
+    assert infer(lambda x: F.layer_norm(x, (2,), eps=1e-12), halves(0, 0), exceptions=True).tolist() == [0, 0]
+
+
+def test_numbers_and_integers_join_halves_on_their_grid():
+    x, integers = halves(0.1), torch.tensor([4097, 100_000])
+    assert infer(lambda x: (x == 0.1, x < 0.1, torch.full_like(x, 0.1) == 0.1), x) == (True, False, True)
+    assert infer(lambda x, i: torch.cat([x, i]).float()[1:], x, integers).tolist() == [4096, 65504]
+    assert infer(torch.rand_like, torch.zeros(100_000).half()).max() < 1
+    assert infer(lambda x: (x * 0).float().view(torch.int32), x) == 0
+
+
+def test_saturated_optimizer_state_is_counted():
+    executor = linear_loss(halves(0), optim.SGD, options(2), lr=1e-6, momentum=0.9, velocity_accum_type=torch.half)
+    executor(halves(40000, 40000))
+    assert [step["state_saturated"] for step in executor._numerics_stats()] == [0, 0.5]
 
 
 def test_exceptions_cover_the_update_and_the_partials():
@@ -300,6 +320,15 @@ def test_with_float32_weights_every_product_of_our_models_has_half_operands(netw
     x, y = batch(2, (1, 18, 18))
     poptorch.trainingModel(WithLoss(network(1, 18, 3)))(x.half(), y)
     assert seen == [[{torch.half}] * count]
+
+
+def test_so_does_every_product_of_torchs_own_transformer(monkeypatch):
+    seen = spy_on_products(monkeypatch)
+    net = nn.Sequential(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), nn.Flatten())
+    x, y = batch(2, (3, 8))
+    poptorch.trainingModel(WithLoss(net))(x.half(), y)
+    poptorch.inferenceModel(net.eval())(x.half())
+    assert seen == [[{torch.half}] * 17, [{torch.half}] * 6]
 
 
 @pytest.mark.parametrize("partials", [torch.float, torch.half])

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ._logging import logger
-from ._nested import Path, fill, map_tensors, walk
+from ._nested import Path, fill, map_tensors, refuse_hidden_tensors, walk
 from .poptorch_core import Error
 
 
@@ -50,6 +50,7 @@ class Arguments:
     ) -> None:
         self._signature = signature
         bound = self._bind(args, kwargs)
+        refuse_hidden_tensors(bound, "The input")
         self._expected = {path: _describe(value) for path, value in walk(bound) if path}
         tensors = {path: value for path, value in walk(bound) if isinstance(value, Tensor)}
         self._tensor_paths = list(tensors)

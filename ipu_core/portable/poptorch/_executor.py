@@ -25,8 +25,8 @@ from .enums import ConnectionType
 from .options import Options
 from .poptorch_core import Error
 
-# How many training calls each module has had, by which an inference executor sees that it is behind.
-_training_calls: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
+# How often training has changed each module's weights, by which an inference executor sees that it is behind.
+_weight_changes: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
 
 
 class _Compiled(NamedTuple):
@@ -72,7 +72,7 @@ class PoplarExecutor:
         self._training = training
         self._compiled: _Compiled | None = None
         self._attached = False
-        self._seen_training_calls = 0
+        self._seen_weight_changes = 0
         self._saved_optimizer_state: dict[str, Tensor] | None = None
         if training:
             self._optimizer = optimizer or optim.SGD(model.parameters(), lr=0.01)
@@ -92,6 +92,9 @@ class PoplarExecutor:
             raise AttributeError(name)
         return getattr(self._model, name)
 
+    def __reduce__(self) -> Any:
+        raise Error("The portable PopTorch cannot copy or pickle an executor. Use its .model instead.")
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         compiled = self._compiled or self._compile(args, kwargs)
         inputs = compiled.arguments.tensors_of(args, kwargs)
@@ -99,9 +102,9 @@ class PoplarExecutor:
             self.attachToDevice()
         if self._training:
             self._send_loaded_optimizer_state(compiled.program)
-            _training_calls[self._model] = _training_calls.get(self._model, 0) + 1
+            self._note_new_weights()
             compiled.host.mark_stale()
-        elif self._seen_training_calls != _training_calls.get(self._model, 0):
+        elif self._seen_weight_changes != _weight_changes.get(self._model, 0):
             self.copyWeightsToDevice()
         outputs = compiled.program.run(inputs)
         for output in outputs:
@@ -143,7 +146,7 @@ class PoplarExecutor:
         compiled = self._require_compiled("copyWeightsToDevice")
         compiled.host.discard()
         compiled.program.write_state(compiled.state.tensors())
-        self._seen_training_calls = _training_calls.get(self._model, 0)
+        self._seen_weight_changes = _weight_changes.get(self._model, 0)
 
     def copyWeightsToHost(self) -> None:
         compiled = self._require_compiled("copyWeightsToHost")
@@ -154,6 +157,8 @@ class PoplarExecutor:
         result = self._model.load_state_dict(state_dict, strict)
         if self._compiled:
             self.copyWeightsToDevice()
+        if self._training:
+            self._note_new_weights()
         return result
 
     def setOptimizer(self, optimizer: torch.optim.Optimizer) -> None:
@@ -234,6 +239,9 @@ class PoplarExecutor:
             with torch.inference_mode(False):
                 program.updater.write_state(optimizer._saved_state)
             optimizer._saved_state = None
+
+    def _note_new_weights(self) -> None:
+        _weight_changes[self._model] = _weight_changes.get(self._model, 0) + 1
 
     def _require_compiled(self, method: str) -> _Compiled:
         if not self._compiled:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import copy
 from typing import Any, Callable, Iterator, Tuple
 
-from torch import Tensor
+from torch import Tensor, nn
+
+from .poptorch_core import Error
 
 Path = Tuple[Any, ...]
 
@@ -20,6 +22,14 @@ def walk(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 def tensors_in(value: Any) -> list[Tensor]:
     return [leaf for _, leaf in walk(value) if isinstance(leaf, Tensor)]
+
+
+def refuse_hidden_tensors(value: Any, what: str) -> None:
+    """Tensors inside any other kind of object would be taken for constants."""
+    for _, leaf in walk(value):
+        is_opaque = not isinstance(leaf, (Tensor, nn.Module, dict, list, tuple))
+        if is_opaque and tensors_in(getattr(leaf, "__dict__", None)):
+            raise Error(f"{what} has tensors inside a {type(leaf).__name__}. Use a tuple, a list or a dict.")
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:

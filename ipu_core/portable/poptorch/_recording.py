@@ -56,10 +56,9 @@ def current() -> Recording | None:
 
 
 @contextlib.contextmanager
-def record(graph: fx.Graph, training: bool) -> Iterator[Recording]:
-    recording = Recording(graph, training)
+def into(recording: Recording) -> Iterator[None]:
     token = _current.set(recording)
     try:
-        yield recording
+        yield
     finally:
         _current.reset(token)

@@ -20,6 +20,9 @@ def lift_constants(module: fx.GraphModule) -> list[Tensor]:
             lifted = graph.placeholder(f"constant_{len(constants)}")
         lifted.meta["val"] = constants[-1]
         replace(node, lifted)
+        for user in lifted.users:
+            if user.target is aten.lift_fresh_copy.default:  # Which is only for constants.
+                user.target = aten.clone.default
     return constants
 
 

@@ -18,6 +18,8 @@ from .losses import LOSS_FUNCTIONS
 _FOLLOW_INPUT = {
     *(getattr(F, f"{name}{n}d") for name in ("conv", "conv_transpose") for n in (1, 2, 3)),
     *(F.linear, F.prelu, F.layer_norm, F.group_norm, F.batch_norm, F.instance_norm),
+    *(F.bilinear, F.multi_head_attention_forward),
+    *(torch.gru_cell, torch.lstm_cell, torch.rnn_relu_cell, torch.rnn_tanh_cell),
     *LOSS_FUNCTIONS,
 }
 _KEEP_RUNNING_STATISTICS = (F.batch_norm, F.instance_norm)
@@ -28,14 +30,25 @@ _PROMOTE = {
     for name in ("addmm", "baddbmm", "bmm", "dot", "einsum", "matmul", "mm", "mv", "__matmul__")
     if hasattr(owner, name)
 }
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 class IpuFunctions(TorchFunctionMode):
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: Recording, state: list[Tensor], stand_ins: list[Tensor], fake_mode: Any) -> None:
         super().__init__()
         self._recording = recording
+        self._fake_mode = fake_mode
+        self._stand_ins = dict(zip(map(id, state), stand_ins))
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == _SET_DATA:
+            raise Error("forward rebinds a tensor's .data. Change it in place, as with copy_() or +=.")
+        operands = tensors_in((args, kwargs))
+        if any(getattr(tensor, "fake_mode", self._fake_mode) is not self._fake_mode for tensor in operands):
+            raise Error("forward uses a tensor that an earlier compilation left behind, and that holds no data.")
+        if any(id(tensor) in self._stand_ins for tensor in operands):
+            # A weight reached through a plain list, say, and not through its module.
+            args, kwargs = map_tensors(lambda tensor: self._stand_ins.get(id(tensor), tensor), (args, kwargs))
         args, kwargs = _with_matching_dtypes(func, args, kwargs or {})
         if func in LOSS_FUNCTIONS:
             return self._recording.mark_loss(_call_loss(func, args, kwargs))

@@ -13,12 +13,14 @@ import torch
 from torch import Tensor
 
 from .._logging import logger
-from .graphs import is_view, operations, results
+from .graphs import aten, is_random, is_view, kind_of, operations, results
 from .trace import Trace
 from .tune import depends_on_strides
 
 # Beyond results of about this size, an operation's cost is no longer its call's, and caches overflow.
 _MEAN_RESULT_ELEMENTS = 1 << 18
+# vmap runs some other random operators only once, and would give every micro batch the same numbers.
+_DRAWN_FOR_EACH = {aten.bernoulli, aten.rand, aten.rand_like, aten.randn, aten.randn_like}
 
 
 def fusable_count(trace: Trace, independent: int) -> int:
@@ -26,6 +28,8 @@ def fusable_count(trace: Trace, independent: int) -> int:
     if trace.changed_state or trace.changed_inputs or not trace.inputs or depends_on_strides(trace.graph):
         return 1
     if trace.calls:  # Loops and C++ ops take one micro batch.
+        return 1
+    if any(is_random(node) and kind_of(node) not in _DRAWN_FOR_EACH for node in operations(trace.graph)):
         return 1
     computed = [node for node in operations(trace.graph) if not is_view(node)]
     elements = sum(value.numel() for node in computed for value in results(node))

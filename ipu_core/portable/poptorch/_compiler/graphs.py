@@ -29,6 +29,11 @@ def is_half(node: Any) -> bool:
     return any(each.dtype == torch.float16 for each in results(node))
 
 
+def traced_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The IPU computes in 32 bits. Integers are traced in 64, because torch's indexing asks for that."""
+    return {torch.float64: torch.float32, torch.int32: torch.int64}.get(dtype, dtype)
+
+
 def held_dtype(dtype: torch.dtype) -> torch.dtype:
     """Every floating value is held in float32: float16 on its grid, and float64 since the IPU has none."""
     return torch.float32 if dtype.is_floating_point else dtype
@@ -59,6 +64,21 @@ def is_mutation(node: fx.Node) -> bool:
 
 def has_tag(node: fx.Node, tag: Any) -> bool:
     return tag in getattr(node.target, "tags", ())
+
+
+def is_random(node: fx.Node) -> bool:
+    takes_generator = schema(node) and any(each.name == "generator" for each in schema(node).arguments)
+    return bool(takes_generator) or has_tag(node, torch.Tag.nondeterministic_seeded)
+
+
+def append_call(node: fx.Node, function: Any, *arguments: Any) -> fx.Node:
+    """Pass a node's result through a function that keeps its shape and layout, before anything uses it."""
+    with node.graph.inserting_after(node):
+        appended = node.graph.call_function(function)
+    node.replace_all_uses_with(appended)
+    appended.args = (node, *arguments)
+    appended.meta.update(node.meta, keeps_layout=True, own_layout=False)
+    return appended
 
 
 def replace(node: fx.Node, replacement: Any) -> None:

@@ -15,22 +15,26 @@ from torch import fx
 from .._runtime.arithmetic import Arithmetic
 from ..poptorch_core import Error
 from . import loops, partials
-from .graphs import aten, is_half, is_view, kind_of, operations, replace, results
+from .graphs import append_call, aten, is_half, is_view, kind_of, operations, replace, results
 from .opaque import call_of
 
 # Given half operands, these only move, choose or negate values.
 _EXACT = {
     aten.abs, aten.amax, aten.amin, aten.bernoulli, aten.cat, aten.clone, aten.constant_pad_nd,
     aten.diagonal_scatter, aten.embedding, aten.empty, aten.empty_like, aten.empty_strided, aten.fill, aten.flip,
-    aten.full, aten.full_like, aten.gather, aten.index, aten.index_select, aten.lift_fresh_copy, aten.masked_fill,
+    aten.full, aten.full_like, aten.gather, aten.index, aten.index_select, aten.masked_fill,
     aten.max, aten.max_pool2d_with_indices, aten.max_pool3d_with_indices, aten.maximum, aten.min, aten.minimum,
     aten.neg, aten.new_empty, aten.new_empty_strided, aten.new_full, aten.new_ones, aten.new_zeros, aten.ones,
     aten.ones_like, aten.relu, aten.repeat, aten.roll, aten.scalar_tensor, aten.select_backward,
     aten.select_scatter, aten.slice_backward, aten.slice_scatter, aten.sort, aten.stack, aten.threshold_backward,
     aten.topk, aten.tril, aten.triu, aten.where, aten.zero, aten.zeros, aten.zeros_like,
 }  # fmt: skip
-# Where those take a number to write: it is cast on the host, to nearest.
-_FILL_ARGUMENT = {
+# Of those, these also take values from integer operands.
+_PROMOTING = {aten.cat, aten.maximum, aten.minimum, aten.stack, aten.where}
+# Where a number is written or compared with, it is first cast on the host, to nearest.
+_COMPARISONS = (aten.eq, aten.ge, aten.gt, aten.le, aten.lt, aten.ne)
+_SCALAR_ARGUMENT = {
+    **dict.fromkeys(_COMPARISONS, 1),
     aten.constant_pad_nd: 2,
     aten.fill: 1,
     aten.full: 1,
@@ -39,6 +43,7 @@ _FILL_ARGUMENT = {
     aten.new_full: 2,
     aten.scalar_tensor: 0,
 }
+_BELOW_ONE = 1 - 2**-11
 _COPY_SOURCE = {aten._to_copy: 0, aten.copy: 1, aten.copy_: 1}
 # The chip's transcendental instructions are believed not to round stochastically.
 _ALWAYS_NEAREST = {aten.exp, aten.exp2, aten.log, aten.log2, aten.sigmoid, aten.tanh}
@@ -58,20 +63,19 @@ def add_rounding(graph: fx.Graph, arithmetic: Arithmetic, gradients: set[fx.Node
     """A node's site is its place in the graph as traced, so no later tuning changes its random bits."""
     nodes = operations(graph)
     inexact = {node for node in nodes if _needs_rounding(node)}
+    for node in nodes:
+        _check_bit_view(node)
+        _cast_scalar(node)
     for site, node in enumerate(nodes):
         kind = kind_of(node)
-        if node.target is aten.view.dtype and (is_half(node) or is_half(node.args[0])):
-            raise Error("The portable PopTorch cannot reinterpret the bits of a float16 tensor.")
-        if kind in _FILL_ARGUMENT and is_half(node):
-            _cast_fill_value(node, _FILL_ARGUMENT[kind])
-        if half_partials and is_half(node) and partials.use_half_partials(node, arithmetic, site, node in gradients):
+        name = str(kind_of(node.args[0] if node.target is operator.getitem else node) or "a custom op")  # type: ignore[arg-type]
+        is_gradient = node in gradients
+        if half_partials and is_half(node) and partials.use_half_partials(node, arithmetic, site, is_gradient):
             inexact -= {node, *(user for user in node.users if user.target is operator.getitem)}
         if node in inexact:
-            with graph.inserting_after(node):
-                rounded = graph.call_function(arithmetic.round)
-            node.replace_all_uses_with(rounded)
-            rounded.args = (node, site, node in gradients, kind in _ALWAYS_NEAREST)
-            rounded.meta.update(node.meta, keeps_layout=True)
+            if kind in (aten.rand, aten.rand_like):
+                node = append_call(node, torch.clamp_max, _BELOW_ONE)
+            append_call(node, arithmetic.round, site, is_gradient, kind in _ALWAYS_NEAREST, name)
         elif kind is aten._to_copy and _only_widens(node):
             replace(node, node.args[0])
 
@@ -95,13 +99,19 @@ def _is_exact(node: fx.Node) -> bool:
         arguments: Any = node.args
         window, stride, _, dilation = arguments[2:6]
         return max(window) <= min(stride or window) and max(dilation) == 1  # No overlap, so nothing is summed.
-    floating = [each for source in node.all_input_nodes for each in results(source) if each.is_floating_point()]
-    return kind in _EXACT and all(each.dtype == torch.float16 for each in floating)
+    dtypes = {each.dtype for source in node.all_input_nodes for each in results(source)} - {torch.half, torch.bool}
+    return kind in _EXACT and not any(dtype.is_floating_point or kind in _PROMOTING for dtype in dtypes)
 
 
-def _cast_fill_value(node: fx.Node, position: int) -> None:
+def _check_bit_view(node: fx.Node) -> None:
+    if node.target is aten.view.dtype and (is_half(node) or is_half(node.args[0])):
+        raise Error("The portable PopTorch cannot reinterpret the bits of a float16 tensor.")
+
+
+def _cast_scalar(node: fx.Node) -> None:
+    position = _SCALAR_ARGUMENT.get(kind_of(node), len(node.args))
     value = node.args[position] if position < len(node.args) else None
-    if isinstance(value, (int, float)):
+    if isinstance(value, (int, float)) and is_half(node.args[0] if kind_of(node) in _COMPARISONS else node):
         number = torch.tensor(float(value))
         node.update_arg(position, (number.clamp(-65504, 65504) if number.isfinite() else number).half().item())
 

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from .._recording import Recording
 from .._runtime.arithmetic import Arithmetic
 from ..poptorch_core import Error
-from .graphs import is_view, operations, remove_dead_code
+from .graphs import is_view, operations, remove_dead_code, traced_dtype
 from .opaque import Call, call_of, inputs_of
 
 
@@ -33,16 +33,21 @@ def record_loop(
 ) -> list[Tensor]:
     if recording.training:
         raise Error("for_loop has no gradient, so it can be used only in an inference model.")
+    inputs = _traced(inputs)
     entry = _Entry(inputs)
     exit = _Exit(entry, inputs, count)
     recording.calls += [entry, exit]
     carried = entry.record(inputs)
     first_value = carried[0].clone()  # Ties the entry to the exit, even if the body uses none of its inputs.
-    outputs = body(*carried)
+    outputs = _traced(body(*carried))
     returned = [(tuple(each.shape), each.dtype) for each in outputs]
     if returned != entry.results_like:
         raise Error(f"A for_loop's body must return tensors like its inputs {entry.results_like}, not {returned}.")
     return exit.record([*outputs, first_value])
+
+
+def _traced(tensors: list[Tensor]) -> list[Tensor]:
+    return [each.to(traced_dtype(each.dtype)) for each in tensors]
 
 
 def outline_loops(graph: fx.Graph, arithmetic: Arithmetic, finish: Callable[[fx.Graph], Callable[..., Any]]) -> None:
@@ -90,6 +95,6 @@ def _loop(body: Callable[..., Any], count: int, arithmetic: Arithmetic, site: in
     def for_loop(carried: list[Tensor], captured: list[Tensor]) -> list[Tensor]:
         for _ in arithmetic.iterations(site, count):
             carried = body(carried, *captured)
-        return carried
+        return [each.clone() for each in carried]  # One may be a buffer that is yet to be overwritten.
 
     return for_loop

@@ -24,7 +24,9 @@ class _Products:
         self._multiply = lambda place, product, *operands: arithmetic.multiply(
             product, site + place * _SITE_STRIDE, is_gradient, *operands
         )
-        self._round = functools.partial(arithmetic.round, site=site, is_gradient=is_gradient, nearest=False)
+        self._round = functools.partial(
+            arithmetic.round, site=site, is_gradient=is_gradient, nearest=False, name="a bias"
+        )
         self._result_shape = result_shape
 
     def mm(self, left: Tensor, right: Tensor) -> Tensor:

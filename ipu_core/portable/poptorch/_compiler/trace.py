@@ -20,7 +20,7 @@ from torch.fx.experimental import proxy_tensor
 from .. import _recording
 from .._arguments import Arguments
 from .._module_state import ModuleState
-from .._nested import map_tensors, tensors_in
+from .._nested import map_tensors, refuse_hidden_tensors, tensors_in
 from ..options import Options
 from ..poptorch_core import Error
 from . import graphs
@@ -28,9 +28,8 @@ from .functional import lift_constants, make_functional, mutated_inputs
 from .functions import IpuFunctions
 from .losses import find_loss
 from .placement import place
+from .side_effects import forgetting_stand_ins
 
-# The IPU computes in 32 bits. Integers are held in 64 because torch's indexing asks for that.
-_TRACED_DTYPES = {torch.float64: torch.float32, torch.int32: torch.int64}
 # Replicas keep these apart without being asked.
 _BATCH_NORM_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
 
@@ -80,8 +79,11 @@ def trace(model: nn.Module, state: ModuleState, arguments: Arguments, options: O
     def micro_batch(*_: Tensor) -> list[Tensor]:
         graph = _graph_being_traced()
         bound = arguments.with_tensors(fake_inputs)
-        with state.replaced_by(fake_state), _recording.record(graph, training) as recording, IpuFunctions(recording):
+        recording = _recording.Recording(graph, training)
+        functions = IpuFunctions(recording, tensors, fake_state, fake_mode)
+        with forgetting_stand_ins(model), state.replaced_by(fake_state), _recording.into(recording), functions:
             returned.append(model(*bound.args, **bound.kwargs))
+        refuse_hidden_tensors(returned[0], "The output")
         nodes = list(graph.nodes)
         weights = dict(zip(state.names[: state.parameter_count], nodes))
         place(nodes, recording.blocks, weights, options, training)
@@ -124,7 +126,7 @@ def trace(model: nn.Module, state: ModuleState, arguments: Arguments, options: O
 
 
 def _stand_ins(tensors: list[Tensor], fake_mode: FakeTensorMode, widen: bool = True) -> list[Tensor]:
-    specs = [(t.shape, _TRACED_DTYPES.get(t.dtype, t.dtype) if widen else t.dtype) for t in tensors]
+    specs = [(t.shape, graphs.traced_dtype(t.dtype) if widen else t.dtype) for t in tensors]
     with fake_mode:
         return [torch.empty(shape, dtype=dtype) for shape, dtype in specs]
 
@@ -150,15 +152,16 @@ def _check_replicated_buffers(changed: list[str], options: Options) -> None:
 @contextlib.contextmanager
 def _device_neutral_operations() -> Iterator[None]:
     """Keep the CPU's own fused kernels out of the graph, so that it runs on any device."""
-    cuda = torch.backends.cuda  # The attention switch lives here, and governs the CPU too.
-    flash, mkldnn = cuda.flash_sdp_enabled(), torch.backends.mkldnn.enabled
-    cuda.enable_flash_sdp(False)
-    torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
-    try:
+    cuda = torch.backends.cuda  # The attention switches live here, and govern the CPU too.
+    with contextlib.ExitStack() as undo:
+        undo.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
+        torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+        undo.callback(cuda.enable_flash_sdp, cuda.flash_sdp_enabled())
+        cuda.enable_flash_sdp(False)
+        if hasattr(cuda, "allow_fp16_bf16_reduction_math_sdp"):  # Else half attention is computed in float32.
+            undo.callback(cuda.allow_fp16_bf16_reduction_math_sdp, cuda.fp16_bf16_reduction_math_sdp_allowed())
+            cuda.allow_fp16_bf16_reduction_math_sdp(True)
         yield
-    finally:
-        cuda.enable_flash_sdp(flash)
-        torch.backends.mkldnn.enabled = mkldnn
 
 
 @contextlib.contextmanager

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from typing import Any
 
@@ -11,44 +10,32 @@ from torch import Tensor, fx
 
 from .._nested import walk
 from ..poptorch_core import FloatingPointTrap
-from .graphs import is_view, kind_of, operations, results
+from .graphs import append_call, has_tag, is_view, kind_of, operations, results
 from .opaque import call_of
-
-_HALF_OVERFLOW = 65520.0  # The least magnitude that rounds to infinity.
 
 
 def add_traps(graph: fx.Graph) -> None:
-    """Runs after rounding is added, and puts each check between an operation and its rounding."""
+    """Each check comes before the operation's rounding, which itself traps a float16 overflow."""
     for node in operations(graph):
-        dtypes = [each.dtype for each in results(node)]
         computes = node.target is not operator.getitem and not is_view(node) and not node.meta.get("keeps_layout")
-        if not computes or "empty" in str(kind_of(node)) or call_of(node) or not dtypes:
-            continue
-        name = str(kind_of(node) or getattr(node.target, "__name__", node.target))
-        with graph.inserting_after(node):
-            checked = graph.call_function(_check)
-        node.replace_all_uses_with(checked)
-        checked.args = (node, node.args, name, torch.float16 in dtypes)
-        checked.meta.update(node.meta, keeps_layout=True, own_layout=False)
+        if computes and "empty" not in str(kind_of(node)) and not call_of(node) and list(results(node)):
+            name = str(kind_of(node) or getattr(node.target, "__name__", node.target))
+            append_call(node, _check, node.args, name, has_tag(node, torch.Tag.pointwise))
 
 
-def _check(result: Any, operands: Any, name: str, is_half: bool) -> Any:
-    values = [each for _, each in walk(result) if isinstance(each, Tensor) and each.is_floating_point()]
-    if not values:
-        return result
-    # Only what the operation itself brings about: an infinite mask may be passed along.
-    if _any(values, math.isnan) and not _any(operands, math.isnan):
-        raise FloatingPointTrap(f"an invalid operation in {name}")
-    if _any(values, math.isinf) and not _any(operands, math.isinf):
-        raise FloatingPointTrap(f"a division by zero or an overflow in {name}")
-    if is_half and any((each.nan_to_num(0, 0, 0).abs() >= _HALF_OVERFLOW).any() for each in values):
-        raise FloatingPointTrap(f"a float16 overflow in {name}")
+def _check(result: Any, operands: Any, name: str, pointwise: bool) -> Any:
+    """Trap only what the operation itself brings about: an infinite mask may be passed along."""
+    for test, cause in ((torch.isnan, "an invalid operation"), (torch.isinf, "a division by zero or an overflow")):
+        for found in map(test, _floating(result)):
+            if not found.any():
+                continue
+            for given in map(test, _floating(operands)):
+                found = found & ~(given if pointwise else given.any())
+            if found.any():
+                raise FloatingPointTrap(f"{cause} in {name}")
     return result
 
 
-def _any(values: Any, test: Any) -> bool:
-    return any(
-        bool(getattr(each, test.__name__)().any()) if isinstance(each, Tensor) else test(each)
-        for _, each in walk(values)
-        if isinstance(each, (Tensor, float))
-    )
+def _floating(values: Any) -> list[Tensor]:
+    tensors = [torch.as_tensor(each) for _, each in walk(values) if isinstance(each, (Tensor, float))]
+    return [each for each in tensors if each.is_floating_point()]

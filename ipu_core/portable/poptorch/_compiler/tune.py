@@ -142,7 +142,9 @@ def _takes_any_layout(node: fx.Node) -> bool:
 def _as_function(graph: fx.Graph) -> Callable[..., list[Tensor]]:
     bound = fx.Graph()
     bound.output(bound.graph_copy(graph, {}))
+    targets: dict[Any, Any] = {}
     for node in operations(bound):
+        node.target = targets.setdefault(node.target, node.target)  # torch 2.0 needs equal methods to be identical.
         if node.target in _BINDINGS and isinstance(node.args[0], fx.Node):
             node.target = _BINDINGS[node.target]
     return fx.GraphModule({}, bound).forward

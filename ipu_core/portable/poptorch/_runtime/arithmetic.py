@@ -15,6 +15,7 @@ from ..options import Options
 from ..poptorch_core import FloatingPointTrap
 
 _UPDATE = -1  # In place of a micro batch's number.
+_OVERFLOW = 65520.0  # The least magnitude that IEEE rounds to infinity.
 
 
 class Arithmetic:
@@ -27,12 +28,26 @@ class Arithmetic:
     def __init__(self, options: Options, seed: int) -> None:
         self.stochastic: bool = options.Precision.stochastic_rounding
         self.traps: bool = options.Precision.floating_point_exceptions
-        self.activations = Tally()
         self.gradients = Tally()
+        self._activations = Tally()
+        self._stored = Tally()
         self._seed = seed
         self._replicas = options.replication_factor
         self._keys: Keys | None = None
         self._fused_input: Tensor | None = None
+
+    def reset_tallies(self) -> None:
+        for tally in (self._activations, self.gradients, self._stored):
+            tally.reset()
+
+    def shares(self) -> dict[str, float]:
+        """Of the values rounded since the tallies were reset."""
+        return {
+            "activations_saturated": self._activations.saturated / max(1, self._activations.seen),
+            "gradients_saturated": self.gradients.saturated / max(1, self.gradients.seen),
+            "gradients_flushed": self.gradients.flushed / max(1, self.gradients.seen),
+            "state_saturated": self._stored.saturated / max(1, self._stored.seen),
+        }
 
     def begin_micro_batches(self, count: int, first: int, number: int) -> None:
         """`first` counts micro batches since the weights last changed, the replica varying fastest."""
@@ -62,8 +77,10 @@ class Arithmetic:
             yield iteration
         self._keys = outer
 
-    def round(self, value: Tensor, site: int, is_gradient: bool, nearest: bool) -> Tensor:
-        """Round a node's new result, in place."""
+    def round(self, value: Tensor, site: int, is_gradient: bool, nearest: bool, name: str) -> Tensor:
+        """Round the new result of the operation `name`, in place."""
+        if self.traps and (value.nan_to_num(0, 0, 0).abs() >= _OVERFLOW).any():
+            raise FloatingPointTrap(f"a float16 overflow in {name}")
         keys, stored = None if nearest else self._keys, value
         if self._fused_input is not None:
             if keys and not _functorch.is_batchedtensor(value):
@@ -87,10 +104,9 @@ class Arithmetic:
 
     def store(self, buffer: Tensor, site: int) -> None:
         """Round a half accumulator, weight or optimiser state, in place."""
-        tally = Tally() if self.traps else None
-        round_half_(buffer, self._keys, site, tally)
-        if tally and tally.saturated:
+        round_half_(buffer, self._keys, site, self._stored)
+        if self.traps and self._stored.saturated:
             raise FloatingPointTrap("overflow in accumulating gradients or updating weights")
 
     def _tally(self, is_gradient: bool) -> Tally:
-        return self.gradients if is_gradient else self.activations
+        return self.gradients if is_gradient else self._activations

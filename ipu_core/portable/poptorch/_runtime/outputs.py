@@ -7,12 +7,11 @@ from typing import Sequence
 import torch
 from torch import Tensor
 
-from ipu_core.numerics import round_half_
-
 from .._compiler.graphs import held_dtype
 from ..enums import OutputMode
 from ..options import Options
 from ..poptorch_core import Error
+from .arithmetic import Arithmetic
 
 _HOST_DTYPES = {torch.int64: torch.int32, torch.float64: torch.float32}
 
@@ -51,8 +50,9 @@ class OutputPlan:
 
 
 class Outputs:
-    def __init__(self, plan: OutputPlan, like: Sequence[Tensor], device: torch.device) -> None:
+    def __init__(self, plan: OutputPlan, like: Sequence[Tensor], arithmetic: Arithmetic, device: torch.device) -> None:
         self._plan = plan
+        self._arithmetic = arithmetic
         self._dtypes = [_HOST_DTYPES.get(each.dtype, each.dtype) for each in like]
         self._buffers = [
             torch.zeros(plan.slots, *each.shape, dtype=held_dtype(each.dtype), device=device) for each in like
@@ -72,7 +72,8 @@ class Outputs:
     def on_host(self) -> list[Tensor]:
         for buffer, dtype in zip(self._buffers, self._dtypes):
             if dtype == torch.float16 and self._plan.mode is OutputMode.Sum:
-                round_half_(buffer)  # A cast would overflow to infinity.
+                # A cast would overflow to infinity.
+                self._arithmetic.round(buffer, site=0, is_gradient=False, nearest=True, name="OutputMode.Sum")
         return [_concatenated(buffer).to("cpu", dtype) for buffer, dtype in zip(self._buffers, self._dtypes)]
 
 

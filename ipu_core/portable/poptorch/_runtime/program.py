@@ -14,6 +14,7 @@ from .._compiler import fusion, graphs
 from .._compiler.graphs import held_dtype
 from .._compiler.lower import lower
 from .._compiler.trace import Trace
+from .._logging import logger
 from .._optimizer_settings import OptimizerSettings
 from ..options import Options
 from ..poptorch_core import Error
@@ -46,8 +47,7 @@ class Program:
 
         seed = torch.initial_seed() if options.random_seed is None else options.random_seed
         operations = graphs.operations(trace.graph)
-        is_random = any(graphs.has_tag(node, torch.Tag.nondeterministic_seeded) for node in operations)
-        self._random = RandomState(seed, device) if is_random else None
+        self._random = RandomState(seed, device) if any(map(graphs.is_random, operations)) else None
         self._arithmetic = Arithmetic(options, seed)
         self._uses_half = any(map(graphs.is_half, operations))
         if self._uses_half:
@@ -58,6 +58,8 @@ class Program:
         self.updater = training and Updater(
             *training, options, self._arithmetic, _automatic_scale(trace, options), device
         )
+        if self.updater and trace.loss_dtype == torch.half and self.updater.loss_scale > torch.finfo(torch.half).max:
+            logger.warning("The loss is a half, in which loss_scaling saturates at 65504: updates will be too small.")
         self._replica_states = self._allocate_state(options.replication_factor)
         self._constants = [each.to(device, held_dtype(each.dtype)) for each in trace.constants]
         self._loss_scale = torch.ones((), device=device)
@@ -85,7 +87,7 @@ class Program:
         with torch.inference_mode(False), torch.no_grad(), self._random_stream():
             self.statistics = []
             batches = [self._upload(index, each) for index, each in enumerate(inputs)]
-            outputs = Outputs(self._output_plan, self._trace.outputs, self._device)
+            outputs = Outputs(self._output_plan, self._trace.outputs, self._arithmetic, self._device)
             for start in range(0, self._micro_batches, self._round):
                 self._run_round(batches, start, outputs)
             results = outputs.on_host()
@@ -95,9 +97,7 @@ class Program:
 
     def _run_round(self, batches: list[Tensor], start: int, outputs: Outputs) -> None:
         updater, output_count = self.updater, len(self._trace.outputs)
-        activations, gradients = self._arithmetic.activations, self._arithmetic.gradients
-        activations.reset()
-        gradients.reset()
+        self._arithmetic.reset_tallies()
         if updater:
             self._loss_scale.fill_(updater.loss_scale)
         for first in range(start, start + self._round, self.fused):
@@ -110,16 +110,10 @@ class Program:
         if not updater:
             self._inference_calls += 1
             return
-        if self._uses_half:
-            self.statistics.append(
-                {
-                    "loss_scale": updater.loss_scale,
-                    "activations_saturated": activations.saturated / max(1, activations.seen),
-                    "gradients_saturated": gradients.saturated / max(1, gradients.seen),
-                    "gradients_flushed": gradients.flushed / max(1, gradients.seen),
-                }
-            )
+        loss_scale = updater.loss_scale
         updater.update()
+        if self._uses_half:
+            self.statistics.append({"loss_scale": loss_scale, **self._arithmetic.shares()})
 
     def _step(self, batches: list[Tensor], first: int) -> list[Tensor]:
         state = self._replica_states[first % len(self._replica_states)]
@@ -154,7 +148,7 @@ class Program:
     def _allocate_state(self, replicas: int) -> list[list[Tensor]]:
         trained = dict(zip(self._trace.trained, self.updater.weights)) if self.updater else {}
         shared = [trained[i] if i in trained else self._zeros(like) for i, like in enumerate(self._trace.state)]
-        private = self._trace.changed_state
+        private = set(self._trace.changed_state) - set(trained)
         return [[each.clone() if i in private else each for i, each in enumerate(shared)] for _ in range(replicas)]
 
     def _random_stream(self) -> ContextManager[None]:

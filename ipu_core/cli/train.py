@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
 import sys
 import traceback
 from pathlib import Path
@@ -39,6 +40,8 @@ def train(arguments: Sequence[str]) -> int:
             job()
     except InputError as error:
         return exits.refuse(error)
+    except BrokenPipeError:  # As under `--help | head`.
+        return exits.SIGNALLED + signal.SIGPIPE
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError) as error:
         return exits.refuse(hydra_errors.explain(error))
     return next((code for code in codes if code), exits.FINISHED)

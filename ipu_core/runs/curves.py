@@ -22,7 +22,8 @@ def draw_curves(metrics: Sequence[Mapping[str, Any]]) -> bytes:
             points = np.array([(line["step"], line[name]) for line in metrics if line.get(name) is not None])
             if len(points):
                 # Single steps are noisy, so a long run's neighbours are averaged.
-                parts = np.array_split(points, min(len(points), _MOST_POINTS))
+                size = -(-len(points) // _MOST_POINTS)
+                parts = np.split(points, range(size, len(points), size))
                 steps, values = np.array([part.mean(axis=0) for part in parts]).T
                 axes.plot(steps, values, style, label=label, markersize=4)
                 axes.legend(frameon=False)

@@ -1,0 +1,60 @@
+"""The choice between the SDK and emulation.
+
+No SDK can be installed here, so a module named `poptorch` that borrows the portable one stands in for it. That
+shows which code is chosen, and nothing about hardware.
+"""
+
+import os
+
+import pytest
+import pytorch_lightning as pl
+import torch
+from helpers import TINY_DATA, Run, python
+
+HAS_OWN_STRATEGY = hasattr(pl.strategies, "IPUStrategy")
+STAND_IN = """
+from ipu_core.portable.poptorch import *
+
+PoplarExecutor._executable = property(lambda self: self._compiled)  # Lightning's own strategy reads this.
+
+
+def ipuHardwareIsAvailable(num_ipus=1):
+    return {available}
+"""
+SETTINGS = [*TINY_DATA, "ipu=pipeline2", "ipu.replicas=2", "epochs=2"]
+
+
+def train_with_sdk(source, folder, *overrides):
+    (folder / "sdk").mkdir()
+    (folder / "sdk/poptorch.py").write_text(source)
+    path = os.pathsep.join(filter(None, [str(folder / "sdk"), os.environ.get("PYTHONPATH")]))
+    arguments = [each for each in SETTINGS if each != "device=cpu"] + [*overrides, "hydra.run.dir=run"]
+    return python("-m", "ipu_core", "train", *arguments, cwd=folder, env={**os.environ, "PYTHONPATH": path})
+
+
+@pytest.mark.parametrize("trainer", ["poptorch", "lightning"])
+def test_an_sdk_with_hardware_is_preferred_and_brings_lightnings_own_strategy(trainer, tmp_path):
+    result = train_with_sdk(STAND_IN.format(available=True), tmp_path, f"trainer={trainer}")
+    if trainer == "lightning" and not HAS_OWN_STRATEGY:
+        assert (result.returncode, "pytorch-lightning==2.0" in result.stderr) == (2, True)
+        return
+    assert result.returncode == 0, result.stderr
+    assert "through Graphcore's SDK (device=auto)" in result.stdout
+    emulated = Run(tmp_path / "emulated", *SETTINGS)
+    assert (tmp_path / "run/model.safetensors").read_bytes() == (emulated.folder / "model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [(STAND_IN.format(available=False), "finds no IPU"), ("raise ImportError('no libpopart')", "no libpopart")],
+    ids=["no hardware", "not enabled"],
+)
+def test_an_unusable_sdk_is_named(source, cause, tmp_path):
+    result = train_with_sdk(source, tmp_path, "device=ipu")
+    assert (result.returncode, cause in result.stderr) == (2, True)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_a_missing_gpu_is_refused(tmp_path, capsys):
+    assert Run(tmp_path / "run", "device=cuda").code == 2
+    assert "sees no GPU" in capsys.readouterr().err

@@ -54,6 +54,11 @@ def test_an_unusable_sdk_is_named(source, cause, tmp_path):
     assert (result.returncode, cause in result.stderr) == (2, True)
 
 
+def test_on_the_sdk_the_custom_op_is_built_for_popart(tmp_path):
+    result = train_with_sdk(STAND_IN.format(available=True), tmp_path, "model=leaky_cnn")
+    assert (result.returncode, "popart/" in result.stderr) == (2, True)  # Its headers are missing here.
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_a_missing_gpu_is_refused(tmp_path, capsys):
     assert Run(tmp_path / "run", "device=cuda").code == 2

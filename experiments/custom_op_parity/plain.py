@@ -1,4 +1,4 @@
-"""`experiment=custom_op` as a plain PyTorch loop, with torch's own leaky ReLU and shuffling."""
+"""`experiment=custom_op` as a plain PyTorch loop, with torch's own leaky ReLU."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from ipu_core.data import Split, fashion_mnist
+from ipu_core.data.order import training_rows
 
-BATCH, EPOCHS, RATE = 16, 5, 0.001
+BATCH, EPOCHS, RATE, SEED = 16, 5, 0.001, 0
 
 
 def tensors(split: Split) -> tuple[Tensor, Tensor]:
@@ -17,7 +18,7 @@ def tensors(split: Split) -> tuple[Tensor, Tensor]:
 def main() -> None:
     data = fashion_mnist(root=None, mean=0.5, std=0.5)
     (images, labels), (val_images, val_labels) = tensors(data.train), tensors(data.val)
-    torch.manual_seed(0)
+    torch.manual_seed(SEED)
     model = nn.Sequential(
         *(nn.Conv2d(1, 32, 3), nn.MaxPool2d(2), nn.LeakyReLU(0.01)),
         *(nn.Conv2d(32, 64, 3), nn.MaxPool2d(2), nn.LeakyReLU(0.01)),
@@ -25,7 +26,7 @@ def main() -> None:
     )
     optimizer = torch.optim.SGD(model.parameters(), lr=RATE)
     for epoch in range(EPOCHS):
-        for rows in torch.randperm(len(labels)).split(BATCH):
+        for rows in torch.tensor(training_rows(len(labels), SEED, epoch)).split(BATCH):
             optimizer.zero_grad()
             nn.functional.cross_entropy(model(images[rows]), labels[rows]).backward()
             optimizer.step()

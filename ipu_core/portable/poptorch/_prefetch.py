@@ -97,9 +97,10 @@ class _Worker:
         seed = int(torch.randint(2**62, ()))
         # Not a daemon, since those cannot have the loader's own workers as children.
         self._process = context.Process(target=_produce, args=(dataset, self._queue, gate, seed, os.getpid()))
-        self._process.start()
-        # Runs on collection too, and at exit before multiprocessing waits for its children.
+        # Runs on collection too, and at exit before multiprocessing waits for its children. It is set first, so
+        # that a Ctrl-C just after the fork cannot leave that wait without an end.
         self.stop = multiprocessing.util.Finalize(self, _stop, args=(self._process,), exitpriority=0)
+        self._process.start()
 
     def get(self) -> Any:
         while True:
@@ -115,9 +116,11 @@ class _Worker:
 
 
 def _stop(process: multiprocessing.process.BaseProcess) -> None:
-    process.terminate()
-    process.join(timeout=5)
-    process.kill()
+    if process.pid is not None:
+        process.terminate()
+        process.join(timeout=5)
+        process.kill()
+        process.join()
 
 
 def _produce(dataset: Iterable[Any], batches: Any, gate: Any, seed: int, parent: int) -> None:

@@ -6,7 +6,8 @@ from typing import Any, Iterator, Mapping
 
 from .errors import InputError
 from .parse import parse
-from .schema import Component, Config, Ipu
+from .schema import TENSORFLOW, Component, Config, Ipu
+from .tensorflow_checks import tensorflow_problems
 
 _MAX_IPUS = 64
 _FIXED_PARTS = {"ipu_core.models.CNN": 7, "ipu_core.models.LeakyCNN": 6}
@@ -17,6 +18,8 @@ def load_config(values: Mapping[str, Any]) -> Config:
     config = parse(values)
     model_problems = list(_model_problems(config.model))
     problems = [*model_problems, *_ipu_problems(config.ipu), *_precision_problems(config), *_schedule_problems(config)]
+    if config.trainer.target == TENSORFLOW:
+        problems += tensorflow_problems(config)
     layers = _layer_count(config.model)
     if layers is not None and not model_problems:
         problems += split_problems(config.ipu, layers)

@@ -11,7 +11,7 @@ from typing import Any, Iterable, Iterator, Mapping
 
 from .errors import InputError, nearest
 from .groups import options_with_key
-from .rules import TEXT, Rule
+from .rules import REQUIRED, TEXT, Rule
 from .schema import TARGETS, Component, Config
 
 _PACKAGE = "ipu_core."
@@ -55,6 +55,7 @@ def _all_keys() -> Iterator[str]:
 
 def _parse_section(schema: Any, values: Mapping[str, Any], prefix: str, problems: list[str]) -> Any:
     fields = {field.name: field.metadata for field in dataclasses.fields(schema)}
+    values = {**_meant_by_absence(schema), **values}
     parsed: dict[str, Any] = dict.fromkeys(fields)
     for name in _present(fields, values, prefix, problems):
         value, metadata = values[name], fields[name]
@@ -76,11 +77,27 @@ def _parse_component(group: str, values: Mapping[str, Any], problems: list[str])
     if _check(f"{group}._target_", target, TEXT, problems):
         rules = TARGETS[group].get(target)
         if rules is not None:
+            arguments = {**_absent_values(rules), **arguments}
             for name in _present(rules, arguments, f"{group}.", problems):
                 _check(f"{group}.{name}", arguments[name], rules[name], problems)
         elif target.startswith(_PACKAGE):
             problems.append(f"{group}._target_={target} is not one of ours: {', '.join(TARGETS[group])}.")
     return Component(group, target, arguments)
+
+
+def _absent_values(rules: Mapping[str, Rule]) -> dict[str, Any]:
+    return {name: rule.when_absent for name, rule in rules.items() if rule.when_absent is not REQUIRED}
+
+
+def _meant_by_absence(schema: Any) -> dict[str, Any]:
+    """The keys, and whole sections, that a config may leave out."""
+    fields = {field.name: field.metadata for field in dataclasses.fields(schema)}
+    values = _absent_values({name: metadata["rule"] for name, metadata in fields.items() if "rule" in metadata})
+    for name, metadata in fields.items():
+        section = metadata.get("section")
+        if section and len(_meant_by_absence(section)) == len(dataclasses.fields(section)):
+            values[name] = {}
+    return values
 
 
 def _present(expected: Iterable[str], values: Mapping[str, Any], prefix: str, problems: list[str]) -> list[str]:

@@ -7,11 +7,17 @@ import math
 from typing import Any, Callable, NamedTuple
 
 _LARGEST_FLOAT32 = 3.4e38
+REQUIRED = object()
 
 
 class Rule(NamedTuple):
     description: str
     accepts: Callable[[Any], bool]
+    when_absent: Any = REQUIRED
+
+    def absent_means(self, value: Any) -> Rule:
+        """For a key that released configs lack: the value that keeps their meaning."""
+        return self._replace(when_absent=value)
 
     def __or__(self, other: Rule) -> Rule:
         return Rule(f"{self.description} or {other.description}", lambda v: self.accepts(v) or other.accepts(v))

@@ -6,6 +6,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
+from .data_keys import DATA_TARGETS
 from .rules import (
     BELOW_ONE,
     FLAG,
@@ -13,11 +14,9 @@ from .rules import (
     NULL,
     POSITIVE,
     SHARE,
-    TEXT,
     Rule,
     key,
     list_of,
-    number,
     one_of,
     whole,
 )
@@ -40,8 +39,9 @@ def _section(schema: type) -> Any:
     return dataclasses.field(metadata={"section": schema})
 
 
+TENSORFLOW = "ipu_core.trainers.TensorFlowTrainer"
+
 _DTYPE = one_of("float32", "float16")
-_PIXELS = {"mean": number(), "std": POSITIVE}
 _ADAM = {"lr": NOT_NEGATIVE, "weight_decay": NOT_NEGATIVE, "betas": list_of(BELOW_ONE, 2), "eps": POSITIVE}
 
 # The keys of each of our own `_target_`s, by group. Anyone else's target checks its own arguments.
@@ -59,19 +59,8 @@ TARGETS: dict[str, dict[str, dict[str, Rule]]] = {
             "dropout": BELOW_ONE,
         },
     },
-    "data": {
-        "ipu_core.data.fashion_mini": _PIXELS,
-        "ipu_core.data.fashion_mnist": {"root": TEXT | NULL, **_PIXELS},
-        "ipu_core.data.synthetic": {
-            "train_samples": whole(1),
-            "val_samples": whole(1),
-            "channels": whole(1),
-            "image_size": whole(1),
-            "classes": whole(2),
-            **_PIXELS,
-        },
-    },
-    "trainer": {"ipu_core.trainers.PopTorchTrainer": {}, "ipu_core.trainers.LightningTrainer": {}},
+    "data": DATA_TARGETS,
+    "trainer": {"ipu_core.trainers.PopTorchTrainer": {}, "ipu_core.trainers.LightningTrainer": {}, TENSORFLOW: {}},
     "optimizer": {
         "ipu_core.optimizers.adam": _ADAM,
         "ipu_core.optimizers.adamw": _ADAM,

@@ -39,7 +39,7 @@ class Device:
 _selected = Device("cpu", "the default")
 
 
-def select(requested: str) -> Device:
+def select(requested: str, tensorflow: bool = False) -> Device:
     """Settle `device=`. From here on, the functions below give that device's APIs."""
     global _selected
     _selected = _choose(requested)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
-__all__ = ["LightningTrainer", "PopTorchTrainer"]
+__all__ = ["LightningTrainer", "PopTorchTrainer", "TensorFlowTrainer"]
 
-_MODULES = {"LightningTrainer": ".lightning", "PopTorchTrainer": ".poptorch_loop"}
+_MODULES = {"LightningTrainer": ".lightning", "PopTorchTrainer": ".poptorch_loop", "TensorFlowTrainer": ".tensorflow"}
 
 
 def __getattr__(name: str) -> Any:

@@ -12,6 +12,7 @@ from typing import Any, Mapping
 import ipu_core
 from ipu_core import backend
 from ipu_core.config import Config, InputError
+from ipu_core.config.schema import TENSORFLOW
 from ipu_core.config.steps import Steps
 from ipu_core.runs import folder as files
 from ipu_core.runs.curves import draw_curves
@@ -22,14 +23,14 @@ from .interruption import Interrupted, raising_on_signals
 from .monitor import Diverged, Monitor
 from .plan import describe_plan
 
-_LIBRARIES = ("torch", "pytorch_lightning", "poptorch", "numpy", "hydra")
+_LIBRARIES = ("torch", "pytorch_lightning", "poptorch", "tensorflow", "keras", "numpy", "hydra")
 
 _log = logging.getLogger(__name__)
 
 
 def run(config: Config, resolved: Mapping[str, Any], path: Path) -> dict[str, Any]:
     """Returns the summary. Bad input and an interruption raise, once any folder has its status."""
-    device = backend.select(config.device)
+    device = backend.select(config.device, tensorflow=config.trainer.target == TENSORFLOW)
     data = build(config.data)
     steps = Steps(config, len(data.train))
     trainer = build(config.trainer, config, data, steps)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import signal
 import sys
 from typing import Sequence
@@ -10,20 +11,28 @@ from typing import Sequence
 import ipu_core
 
 from . import exits
-from .train import train
 
-_COMMANDS = {"train": train}
+# The command NAME is the function NAME of the module NAME here, from its arguments to an exit code. Only the
+# chosen one is imported, so none pays for another's libraries.
+_COMMANDS = {
+    "train": "train a model, or sweep with -m",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(
-        prog="ipu-core", description=ipu_core.__doc__, epilog="`ipu-core COMMAND --help` describes a command."
+        prog="ipu-core",
+        description=ipu_core.__doc__,
+        epilog="`ipu-core COMMAND --help` describes a command.",
+        formatter_class=argparse.RawTextHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"ipu-core {ipu_core.__version__}")
-    parser.add_argument("command", choices=_COMMANDS, help="train: train a model, or sweep with -m")
-    command = parser.parse_args(arguments[:1]).command
+    summaries = "\n".join(f"{name}: {summary}" for name, summary in _COMMANDS.items())
+    parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help=summaries)
+    name = parser.parse_args(arguments[:1]).command
     try:
-        return _COMMANDS[command](arguments[1:])
+        command = getattr(importlib.import_module(f"{__package__}.{name}"), name)
+        return command(arguments[1:])
     except KeyboardInterrupt:
         return exits.SIGNALLED + signal.SIGINT

@@ -19,6 +19,7 @@ from ._logging import logger
 from ._module_state import ModuleState
 from ._nested import fill
 from ._optimizer_settings import OptimizerSettings, check_optimizer
+from ._runtime import device_state
 from ._runtime.program import Program, Training
 from ._runtime.updater import Updater
 from .enums import ConnectionType
@@ -74,6 +75,8 @@ class PoplarExecutor:
         self._attached = False
         self._seen_weight_changes = 0
         self._saved_optimizer_state: dict[str, Tensor] | None = None
+        self._state_to_restore: dict[str, Tensor] | None = None
+        self._fused_micro_batches: int | None = None
         if training:
             self._optimizer = optimizer or optim.SGD(model.parameters(), lr=0.01)
             check_optimizer(self._optimizer)
@@ -126,12 +129,16 @@ class PoplarExecutor:
         return self._attached
 
     def attachToDevice(self) -> None:
-        self._require_compiled("attachToDevice")
+        compiled = self._require_compiled("attachToDevice")
         if self._attached:
             raise Error("The model is already attached to the device.")
         if self._options.connection_type is ConnectionType.Never:
             raise AssertionError("This model is for an offline target (ConnectionType.Never): it cannot run.")
         self.copyWeightsToDevice()
+        if self._state_to_restore:
+            self._send_loaded_optimizer_state(compiled.program)  # First, so that it cannot undo the restoring.
+            device_state.write(compiled.program, compiled.state, self._state_to_restore)
+            self._state_to_restore = None
         self._attached = True
 
     def detachFromDevice(self) -> None:
@@ -192,6 +199,20 @@ class PoplarExecutor:
         """What decides a run's bits beyond its options. PopTorch has no such call."""
         return {"fused_micro_batches": self._compiled.program.fused} if self._compiled else {}
 
+    def _device_state(self) -> dict[str, Tensor]:
+        """All that decides later bits, beyond the module's `state_dict`. PopTorch has no such call."""
+        if self._state_to_restore or not self._compiled:
+            return dict(self._state_to_restore or {})
+        if self._training:
+            self._send_loaded_optimizer_state(self._compiled.program)
+        return device_state.read(self._compiled.program, self._compiled.state, self._attached)
+
+    def _restore_device_state(self, state: dict[str, Tensor], fused_micro_batches: int | None) -> None:
+        """Go on from a `_device_state()`, once compiled and attached. PopTorch has no such call."""
+        if self._compiled:
+            raise Error("The device's state can be restored only before the model is compiled.")
+        self._state_to_restore, self._fused_micro_batches = dict(state), fused_micro_batches
+
     def _numerics_stats(self) -> list[dict[str, float]]:
         """What float16 rounding did in each update of the last call. PopTorch has no such call."""
         return self._compiled.program.statistics if self._compiled else []
@@ -216,7 +237,7 @@ class PoplarExecutor:
             state = ModuleState(self._model)
             traced = trace(self._snapshot, state, arguments, options, self._training)
             training = self._training_setup(state, traced.trained) if self._training else None
-            program = Program(traced, options, training, device)
+            program = Program(traced, options, training, device, self._fused_micro_batches)
             if program.updater:
                 _expose_state(self._optimizer, program.updater)
                 if self._saved_optimizer_state:

@@ -21,6 +21,7 @@ class ModuleState:
 
     def __init__(self, module: nn.Module) -> None:
         self.names: list[str] = []
+        self.persistent: set[int] = set()  # The places of those that are in the module's `state_dict`.
         self._slots: list[_Slot] = []
         self._collect(module, "_parameters")
         self.parameter_count = len(self.names)
@@ -59,3 +60,5 @@ class ModuleState:
                     indices[id(tensor)] = len(self.names)
                     self.names.append(f"{prefix}.{key}" if prefix else key)
                 self._slots.append(_Slot(table, key, indices[id(tensor)]))
+                if key not in module._non_persistent_buffers_set:
+                    self.persistent.add(indices[id(tensor)])

@@ -23,14 +23,16 @@ _MEAN_RESULT_ELEMENTS = 1 << 18
 _DRAWN_FOR_EACH = {aten.bernoulli, aten.rand, aten.rand_like, aten.randn, aten.randn_like}
 
 
-def fusable_count(trace: Trace, independent: int) -> int:
-    """How many of `independent` micro batches, which see the same weights, to run at once."""
+def is_fusable(trace: Trace) -> bool:
     if trace.changed_state or trace.changed_inputs or not trace.inputs or depends_on_strides(trace.graph):
-        return 1
+        return False
     if trace.calls:  # Loops and C++ ops take one micro batch.
-        return 1
-    if any(is_random(node) and kind_of(node) not in _DRAWN_FOR_EACH for node in operations(trace.graph)):
-        return 1
+        return False
+    return not any(is_random(node) and kind_of(node) not in _DRAWN_FOR_EACH for node in operations(trace.graph))
+
+
+def best_count(trace: Trace, independent: int) -> int:
+    """How many of `independent` micro batches, which see the same weights, to run at once."""
     computed = [node for node in operations(trace.graph) if not is_view(node)]
     elements = sum(value.numel() for node in computed for value in results(node))
     limit = max(1, _MEAN_RESULT_ELEMENTS * len(computed) // max(1, elements))

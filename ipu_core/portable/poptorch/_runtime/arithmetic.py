@@ -31,7 +31,7 @@ class Arithmetic:
         self.gradients = Tally()
         self._activations = Tally()
         self._stored = Tally()
-        self._seed = seed
+        self.seed = seed
         self._replicas = options.replication_factor
         self._keys: Keys | None = None
         self._fused_input: Tensor | None = None
@@ -52,13 +52,13 @@ class Arithmetic:
     def begin_micro_batches(self, count: int, first: int, number: int) -> None:
         """`first` counts micro batches since the weights last changed, the replica varying fastest."""
         if self.stochastic:
-            key = fold(self._seed, count)
+            key = fold(self.seed, count)
             self._keys = Keys([fold(key, *divmod(each, self._replicas)) for each in range(first, first + number)])
 
     def begin_update(self, count: int) -> None:
         """Replicas round their updates alike, so that their weights stay equal."""
         if self.stochastic:
-            self._keys = Keys([fold(self._seed, count, _UPDATE, 0)])
+            self._keys = Keys([fold(self.seed, count, _UPDATE, 0)])
 
     @contextlib.contextmanager
     def fusing(self, batched_input: Tensor) -> Iterator[None]:

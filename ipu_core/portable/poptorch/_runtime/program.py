@@ -35,7 +35,9 @@ class Training(NamedTuple):
 class Program:
     """Stages and local replicas take turns on one device. Replicas share the weights, not the buffers."""
 
-    def __init__(self, trace: Trace, options: Options, training: Training | None, device: torch.device) -> None:
+    def __init__(
+        self, trace: Trace, options: Options, training: Training | None, device: torch.device, fused: int | None = None
+    ) -> None:
         self._trace = trace
         self._device = device
         self._output_plan = OutputPlan(options, training is not None)
@@ -43,12 +45,12 @@ class Program:
         self._micro_batches = options.device_iterations * per_iteration
         # A round is the run of micro batches that see the same weights.
         self._round = per_iteration if training else self._micro_batches
-        self._inference_calls = 0
+        self.inference_calls = 0
 
         seed = torch.initial_seed() if options.random_seed is None else options.random_seed
         operations = graphs.operations(trace.graph)
-        self._random = RandomState(seed, device) if any(map(graphs.is_random, operations)) else None
-        self._arithmetic = Arithmetic(options, seed)
+        self.random = RandomState(seed, device) if any(map(graphs.is_random, operations)) else None
+        self.arithmetic = Arithmetic(options, seed)
         self._uses_half = any(map(graphs.is_half, operations))
         if self._uses_half:
             round_half_(torch.zeros(1, device=device))  # The kernels' first build belongs to compile time.
@@ -56,23 +58,27 @@ class Program:
         self.statistics: list[dict[str, float]] = []
 
         self.updater = training and Updater(
-            *training, options, self._arithmetic, _automatic_scale(trace, options), device
+            *training, options, self.arithmetic, _automatic_scale(trace, options), device
         )
         if self.updater and trace.loss_dtype == torch.half and self.updater.loss_scale > torch.finfo(torch.half).max:
             logger.warning("The loss is a half, in which loss_scaling saturates at 65504: updates will be too small.")
-        self._replica_states = self._allocate_state(options.replication_factor)
+        self.private_state = [index for index in trace.changed_state if index not in trace.trained]
+        self.replica_states = self._allocate_state(options.replication_factor)
         self._constants = [each.to(device, held_dtype(each.dtype)) for each in trace.constants]
         self._loss_scale = torch.ones((), device=device)
 
         # The kernels for half partials, and the checks for exceptions, take one micro batch.
         half_partials = self._uses_half and options.Precision.partials_type == torch.half
-        self.fused = 1 if half_partials or self._arithmetic.traps else fusion.fusable_count(trace, self._round)
-        self._function = lower(trace, options, self._arithmetic, device)
-        if self.fused > 1 and not fusion.can_run(self._rehearse):
+        fusable = not half_partials and not self.arithmetic.traps and fusion.is_fusable(trace)
+        self.fused = (fused or fusion.best_count(trace, self._round)) if fusable else 1
+        self._function = lower(trace, options, self.arithmetic, device)
+        if self._round % self.fused or (self.fused > 1 and not fusion.can_run(self._rehearse)):
             self.fused = 1
+        if fused not in (None, self.fused):
+            raise Error(f"The saved run fused {fused} micro batches at a time, which this program cannot.")
 
     def write_state(self, tensors: Sequence[Tensor]) -> None:
-        first, *others = self._replica_states
+        first, *others = self.replica_states
         for destination, source in zip(first, tensors):
             destination.copy_(source.detach())
         for state in others:
@@ -81,13 +87,13 @@ class Program:
 
     def read_state(self) -> dict[int, Tensor]:
         """What the program may have changed, by place in the state. Buffers are those of replica 0."""
-        return {i: self._replica_states[0][i] for i in (*self._trace.trained, *self._trace.changed_state)}
+        return {i: self.replica_states[0][i] for i in (*self._trace.trained, *self._trace.changed_state)}
 
     def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         with torch.inference_mode(False), torch.no_grad(), self._random_stream():
             self.statistics = []
             batches = [self._upload(index, each) for index, each in enumerate(inputs)]
-            outputs = Outputs(self._output_plan, self._trace.outputs, self._arithmetic, self._device)
+            outputs = Outputs(self._output_plan, self._trace.outputs, self.arithmetic, self._device)
             for start in range(0, self._micro_batches, self._round):
                 self._run_round(batches, start, outputs)
             results = outputs.on_host()
@@ -97,32 +103,32 @@ class Program:
 
     def _run_round(self, batches: list[Tensor], start: int, outputs: Outputs) -> None:
         updater, output_count = self.updater, len(self._trace.outputs)
-        self._arithmetic.reset_tallies()
+        self.arithmetic.reset_tallies()
         if updater:
             self._loss_scale.fill_(updater.loss_scale)
         for first in range(start, start + self._round, self.fused):
-            count = updater.steps if updater else self._inference_calls
-            self._arithmetic.begin_micro_batches(count, first - start, self.fused)
+            count = updater.steps if updater else self.inference_calls
+            self.arithmetic.begin_micro_batches(count, first - start, self.fused)
             results = self._step(batches, first)
             outputs.add(results[:output_count], first, self.fused)
             if updater:
                 updater.accumulate(results[output_count:], first - start, self.fused)
         if not updater:
-            self._inference_calls += 1
+            self.inference_calls += 1
             return
         loss_scale = updater.loss_scale
         updater.update()
         if self._uses_half:
-            self.statistics.append({"loss_scale": loss_scale, **self._arithmetic.shares()})
+            self.statistics.append({"loss_scale": loss_scale, **self.arithmetic.shares()})
 
     def _step(self, batches: list[Tensor], first: int) -> list[Tensor]:
-        state = self._replica_states[first % len(self._replica_states)]
+        state = self.replica_states[first % len(self.replica_states)]
 
         def micro_batch(*inputs: Tensor) -> list[Tensor]:
             return self._function(*state, *inputs, self._loss_scale, *self._constants)
 
         def fused_micro_batch(*inputs: Tensor) -> list[Tensor]:
-            with self._arithmetic.fusing(inputs[0]):
+            with self.arithmetic.fusing(inputs[0]):
                 return micro_batch(*inputs)
 
         if self.fused == 1:
@@ -131,8 +137,8 @@ class Program:
 
     def _rehearse(self) -> None:
         zeros = [self._zeros(like, self.fused) for like in self._trace.inputs]
-        self._arithmetic.begin_micro_batches(0, 0, self.fused)
-        with torch.no_grad(), RandomState(0, self._device).in_use() if self._random else contextlib.nullcontext():
+        self.arithmetic.begin_micro_batches(0, 0, self.fused)
+        with torch.no_grad(), RandomState(0, self._device).in_use() if self.random else contextlib.nullcontext():
             self._step(zeros, 0)
 
     def _zeros(self, like: Tensor, *leading: int) -> Tensor:
@@ -148,11 +154,11 @@ class Program:
     def _allocate_state(self, replicas: int) -> list[list[Tensor]]:
         trained = dict(zip(self._trace.trained, self.updater.weights)) if self.updater else {}
         shared = [trained[i] if i in trained else self._zeros(like) for i, like in enumerate(self._trace.state)]
-        private = set(self._trace.changed_state) - set(trained)
+        private = set(self.private_state)
         return [[each.clone() if i in private else each for i, each in enumerate(shared)] for _ in range(replicas)]
 
     def _random_stream(self) -> ContextManager[None]:
-        return self._random.in_use() if self._random else contextlib.nullcontext()
+        return self.random.in_use() if self.random else contextlib.nullcontext()
 
 
 def _automatic_scale(trace: Trace, options: Options) -> AutomaticLossScale | None:

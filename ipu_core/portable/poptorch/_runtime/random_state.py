@@ -14,16 +14,16 @@ _SEED_OFFSET = 0x9E3779B9
 class RandomState:
     def __init__(self, seed: int, device: torch.device) -> None:
         self._device = device
-        self._state = torch.Generator(device).manual_seed((seed + _SEED_OFFSET) % 2**63).get_state()
+        self.state = torch.Generator(device).manual_seed((seed + _SEED_OFFSET) % 2**63).get_state()
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
         """Many of torch's random operators take no generator, so the default one is borrowed."""
-        hosts = self._swap(self._state)
+        hosts = self._swap(self.state)
         try:
             yield
         finally:
-            self._state = self._swap(hosts)
+            self.state = self._swap(hosts)
 
     def _swap(self, state: torch.Tensor) -> torch.Tensor:
         if self._device.type == "cpu":

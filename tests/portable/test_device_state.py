@@ -1,0 +1,77 @@
+"""A fresh model and executor go on, bit for bit, from a `state_dict` and the device's state."""
+
+import pytest
+import safetensors.torch
+import torch
+from helpers import WithLoss, assert_same_weights, batch, mlp, options, precision
+from torch import nn
+
+from ipu_core.portable import poptorch
+
+
+class Drift(nn.Module):
+    """Its output depends on a buffer that differs between replicas, and that `state_dict` leaves out."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("level", torch.zeros(8), persistent=False)
+
+    def forward(self, x):
+        self.level.lerp_(x.detach().mean(0), 0.5)
+        return x - self.level
+
+
+def start(stateful, seed):
+    torch.manual_seed(seed)
+    middle = [nn.BatchNorm1d(8), Drift()] if stateful else []
+    model = WithLoss(nn.Sequential(nn.Linear(5, 8), *middle, nn.Dropout(0.3), nn.Linear(8, 3))).half()
+    made = precision(stochastic=True, seed=seed, accumulation=2, replicas=2).broadcastBuffers(False)
+    made.Training.setAutomaticLossScaling(True)
+    optimizer = poptorch.optim.AdamW(model.parameters(), lr=0.01, first_order_momentum_accum_type=torch.half)
+    return model, poptorch.trainingModel(model, made, optimizer)
+
+
+@pytest.mark.parametrize("stateful, detach", [(True, False), (True, True), (False, False)])
+def test_a_restored_executor_continues_bit_for_bit(stateful, detach):
+    batches = [(x.half(), y) for x, y in (batch(16) for _ in range(6))]
+
+    def first_half():
+        model, executor = start(stateful, seed=1)
+        for each in batches[:3]:
+            executor(*each)
+        if detach:
+            executor.detachFromDevice()
+        return model, executor
+
+    unbroken_model, unbroken = first_half()
+    expected = [unbroken(*each)[0] for each in batches[3:]]
+
+    read_model, read = first_half()
+    weights, state = (safetensors.torch.save(each) for each in (read_model.state_dict(), read._device_state()))
+    restored_model, restored = start(stateful, seed=2)
+    restored_model.load_state_dict(safetensors.torch.load(weights))
+    restored._restore_device_state(safetensors.torch.load(state), read._runtime_state()["fused_micro_batches"])
+
+    for model, executor in ((read_model, read), (restored_model, restored)):
+        torch.testing.assert_close([executor(*each)[0] for each in batches[3:]], expected, atol=0, rtol=0)
+        torch.testing.assert_close(executor._device_state(), unbroken._device_state(), atol=0, rtol=0)
+        assert_same_weights(model, unbroken_model, tolerance=0)
+
+
+def test_restoring_pins_the_fusion_and_refuses_another_programs_state():
+    def restored(state, fused):
+        executor = poptorch.trainingModel(mlp(), options(accumulation=4))
+        executor._restore_device_state(state, fused)
+        executor.compile(*batch(8))
+        return executor
+
+    first = restored({}, None)
+    state = first._device_state()
+    assert first._runtime_state() == {"fused_micro_batches": 4}
+    assert restored(state, 2)._runtime_state() == {"fused_micro_batches": 2}
+    with pytest.raises(poptorch.Error, match="fused 3"):
+        restored(state, 3)
+    with pytest.raises(poptorch.Error, match="differ in generator"):
+        restored({**state, "generator": torch.get_rng_state()}, 4)
+    with pytest.raises(poptorch.Error, match="before the model is compiled"):
+        first._restore_device_state(state, 4)

@@ -8,3 +8,8 @@ classes: 10
 # The model sees (pixel / 255 - mean) / std.
 mean: 0.5
 std: 0.25
+eval_resize: null # Resize the shorter side to this and cut out the centre. null keeps the whole picture.
+random_crop: null # Train on random resized crops of at least this share of the area.
+flip: false # Mirror half of the training images.
+auto_augment: false
+workers: auto # Processes that decode, resize and augment.

@@ -2,19 +2,39 @@
 
 from __future__ import annotations
 
-from .rules import NULL, POSITIVE, TEXT, Rule, number, whole
+from .rules import FLAG, NULL, POSITIVE, TEXT, Rule, list_of, number, one_of, whole
 
-_PIXELS = {"mean": number(), "std": POSITIVE}
+_SIDE = whole(1, 4096)
+
+PREPROCESSING = {"channels": whole(1), "image_size": whole(1), "eval_resize": _SIDE | NULL, "background": whole(0, 255)}
+
+_EVERY_SET = {
+    "mean": number() | list_of(number()),
+    "std": POSITIVE | list_of(POSITIVE),
+    "eval_resize": (_SIDE | NULL).absent_means(None),
+    "random_crop": (number("above 0, up to 1", lambda value: 0 < value <= 1) | NULL).absent_means(None),
+    "flip": FLAG.absent_means(False),
+    "auto_augment": FLAG.absent_means(False),
+    "workers": (whole(0, 256) | one_of("auto")).absent_means("auto"),
+}
+_STORED_SET = {
+    **_EVERY_SET,
+    "train_samples": (whole(1) | NULL).absent_means(None),
+    "val_samples": (whole(1) | NULL).absent_means(None),
+    "split_seed": whole(0, 2**32 - 1).absent_means(0),
+    "image_size": (_SIDE | NULL).absent_means(None),
+}
 
 DATA_TARGETS: dict[str, dict[str, Rule]] = {
-    "ipu_core.data.fashion_mini": _PIXELS,
-    "ipu_core.data.fashion_mnist": {"root": TEXT | NULL, **_PIXELS},
+    "ipu_core.data.fashion_mini": _STORED_SET,
+    "ipu_core.data.fashion_mnist": {"root": TEXT | NULL, **_STORED_SET},
+    "ipu_core.data.cifar10": {"root": TEXT | NULL, **_STORED_SET},
     "ipu_core.data.synthetic": {
         "train_samples": whole(1),
         "val_samples": whole(1),
         "channels": whole(1),
         "image_size": whole(1),
         "classes": whole(2),
-        **_PIXELS,
+        **_EVERY_SET,
     },
 }

@@ -6,12 +6,14 @@ import hashlib
 import logging
 import os
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from ipu_core.config import InputError
 from ipu_core.paths import cache_dir
 
+from .assembly import Pixels, assemble
 from .download import DownloadError, download
 from .idx import parse_idx, read_unpacked
 from .images import ImageData, Split
@@ -44,18 +46,18 @@ _TORCHVISION_FOLDERS = ("raw", "FashionMNIST/raw")
 _log = logging.getLogger(__name__)
 
 
-def fashion_mini(mean: float, std: float) -> ImageData:
+def fashion_mini(mean: Pixels, std: Pixels, **keys: Any) -> ImageData:
     with np.load(EMBEDDED, allow_pickle=False) as arrays:
         train, val = (Split(arrays[f"{name}_images"], arrays[f"{name}_labels"]) for name in ("train", "val"))
-    return ImageData(train, val, CLASSES, mean, std, "fashion_mini (embedded)")
+    return assemble(train, val, CLASSES, mean, std, "fashion_mini (embedded)", **keys)
 
 
-def fashion_mnist(root: str | None, mean: float, std: float) -> ImageData:
+def fashion_mnist(root: str | None, mean: Pixels, std: Pixels, **keys: Any) -> ImageData:
     files = _files_at_root(Path(os.path.expanduser(root))) if root else _files_in(_DEBIAN) or _cached_files()
     train, val = _read_split(*files[:2]), _read_split(*files[2:])
     if train.images.shape[1:] != val.images.shape[1:]:
         raise InputError(f"The images in {files[0]} and {files[2]} differ in size.")
-    return ImageData(train, val, CLASSES, mean, std, f"fashion_mnist ({files[0].parent})")
+    return assemble(train, val, CLASSES, mean, std, f"fashion_mnist ({files[0].parent})", **keys)
 
 
 def _file_in(folder: Path, name: str) -> Path | None:

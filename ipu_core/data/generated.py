@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
+from .assembly import Pixels, assemble
 from .images import ImageData, Split
 
 
@@ -13,8 +16,9 @@ def synthetic(
     channels: int,
     image_size: int,
     classes: int,
-    mean: float,
-    std: float,
+    mean: Pixels,
+    std: Pixels,
+    **keys: Any,
 ) -> ImageData:
     """Each class is a fixed pattern under noise. Like any data set, it is the same for every seed."""
     shape = (channels, image_size, image_size)
@@ -26,4 +30,4 @@ def synthetic(
         return Split(patterns[labels] + noise, labels)
 
     names = [str(label) for label in range(classes)]
-    return ImageData(split(train_samples, 1), split(val_samples, 2), names, mean, std, "synthetic")
+    return assemble(split(train_samples, 1), split(val_samples, 2), names, mean, std, "synthetic", **keys)

@@ -1,37 +1,78 @@
-"""A labelled image data set in memory."""
+"""A labelled image data set, in memory or in files."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Sequence
+import dataclasses
+import zlib
+from typing import Any, Sequence
 
 import numpy as np
 
+from ipu_core.config import InputError
 
-@dataclass(frozen=True)
+from .augmentation import Augmentation
+from .preprocessing import Preprocessing
+
+
+@dataclasses.dataclass(frozen=True)
 class Split:
-    images: np.ndarray  # uint8: sample, channel, height, width
+    images: np.ndarray  # uint8: sample, channel, height, width. Or, in one dimension, the paths of files.
     labels: np.ndarray
+    preprocessing: Preprocessing | None = None  # None hands the images on as they are. Files need one.
+    augmentation: Augmentation = Augmentation()
+    workers: int | str = "auto"
 
     def __len__(self) -> int:
         return len(self.labels)
 
+    @property
+    def in_files(self) -> bool:
+        return self.images.ndim == 1
 
-@dataclass(frozen=True)
+    def take(self, rows: np.ndarray) -> Split:
+        return dataclasses.replace(self, images=self.images[rows], labels=self.labels[rows])
+
+
+@dataclasses.dataclass(frozen=True)
 class ImageData:
     """Images stay bytes until they reach the device, which computes (pixel / 255 - mean) / std."""
 
     train: Split
     val: Split
     classes: Sequence[str]
-    mean: float
-    std: float
+    mean: float | Sequence[float]  # One number, or one for each channel.
+    std: float | Sequence[float]
     source: str  # Where it came from, for the plan.
+    notes: Sequence[str] = ()  # More lines for the plan.
+    record: dict[str, Any] = dataclasses.field(default_factory=dict)  # For summary.json. It always has a fingerprint.
+
+    def __post_init__(self) -> None:
+        for name, values in (("mean", self.mean), ("std", self.std)):
+            if np.shape(values) not in ((), (self.channels,)):
+                raise InputError(
+                    f"data.{name} has {np.size(values)} values, but the images have {self.channels} "
+                    f"channel{'s' * (self.channels > 1)}. Give one number, or one for each channel."
+                )
+        if "fingerprint" not in self.record:
+            found = fingerprint(self.classes, self.train.images, self.train.labels, self.val.images, self.val.labels)
+            object.__setattr__(self, "record", {**self.record, "fingerprint": found})
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        return self.train.preprocessing or Preprocessing(*self.train.images.shape[1:3])
 
     @property
     def channels(self) -> int:
-        return self.train.images.shape[1]
+        return self.preprocessing.channels
 
     @property
     def image_size(self) -> int:
-        return self.train.images.shape[2]
+        return self.preprocessing.image_size
+
+
+def fingerprint(classes: Sequence[str], *arrays: np.ndarray) -> str:
+    """It is to notice accidents, so a CRC will do, at several times the speed of a hash."""
+    checksum = zlib.crc32(ascii([list(classes), [np.shape(array) for array in arrays]]).encode())
+    for array in arrays:
+        checksum = zlib.crc32(np.ascontiguousarray(array).reshape(-1).data, checksum)
+    return f"{checksum:08x}"

@@ -14,3 +14,11 @@ def training_rows(samples: int, seed: int, epoch: int) -> np.ndarray:
 def evaluation_rows(samples: int, batch: int) -> np.ndarray:
     """Every row in order, then padding up to a whole batch, whose outputs are to be thrown away."""
     return np.arange(samples + -samples % batch) % samples
+
+
+def balanced_rows(labels: np.ndarray, count: int, seed: int) -> np.ndarray:
+    """`count` rows, to which the classes add one each in turn. A smaller count gives a subset of a larger one's."""
+    shuffled = np.random.RandomState(seed).permutation(len(labels))
+    by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
+    turns = np.arange(len(labels)) - np.searchsorted(labels[by_class], labels[by_class])
+    return np.sort(by_class[np.argsort(turns, kind="stable")[:count]])

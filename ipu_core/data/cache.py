@@ -1,0 +1,62 @@
+"""Arrays that are slow to work out, kept between runs."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import logging
+import os
+import uuid
+from pathlib import Path
+from typing import Any, Sequence
+
+import numpy as np
+import PIL
+
+from ipu_core.paths import cache_dir
+
+_VERSION = 1  # Raise it when decoding or checking changes.
+
+_log = logging.getLogger(__name__)
+
+
+def cache_file(kind: str, root: str) -> Path:
+    name = hashlib.sha256(os.fsencode(f"{_VERSION} {PIL.__version__} {os.path.realpath(root)}")).hexdigest()[:16]
+    return cache_dir() / kind / f"{name}.npz"
+
+
+def stamps(paths: Sequence[str]) -> np.ndarray:
+    """A number for each file, which changes when it is moved, written to or given other permissions."""
+
+    def stamp(path: str) -> bytes:
+        try:
+            status = os.stat(path)
+        except (OSError, ValueError):
+            return bytes(8)
+        state = f"{path} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+        return hashlib.blake2b(os.fsencode(state), digest_size=8).digest()
+
+    return np.frombuffer(b"".join(map(stamp, paths)), "<u8")
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    """None of them if the file is absent or damaged, since all can be worked out again."""
+    try:
+        with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
+            return dict(arrays)
+    except Exception:
+        return {}
+
+
+def write_arrays(path: Path, **arrays: Any) -> None:
+    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.part")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            np.savez(file, **arrays)
+        os.replace(partial, path)
+    except OSError as error:
+        _log.warning(f"Warning: cannot write to the cache, so the next start will be as slow ({error}).")
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()

@@ -1,0 +1,96 @@
+"""Which files a folder of class folders holds, and in which class and split."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import unicodedata
+
+from ipu_core.config import InputError
+
+from .decoding import printable
+from .listing import contents, files_under, is_picture
+from .notes import some
+
+SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
+
+@dataclasses.dataclass
+class Listing:
+    """Files and their classes' names, for "train" and "val". A set without splits is all under "train"."""
+
+    paths: dict[str, list[str]] = dataclasses.field(default_factory=lambda: {"train": [], "val": []})
+    labels: dict[str, list[str]] = dataclasses.field(default_factory=lambda: {"train": [], "val": []})
+    faults: list[str] = dataclasses.field(default_factory=list)  # One for each sample that cannot be used.
+    notes: list[str] = dataclasses.field(default_factory=list)
+
+
+def class_name(text: str) -> str:
+    """One spelling, since macOS stores an accent apart from its letter and others do not."""
+    return printable(unicodedata.normalize("NFC", text).strip())
+
+
+def split_folders(root: str) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for folder in contents(root)[0]:
+        split = SPLITS.get(os.path.basename(folder).lower())
+        if split and found.setdefault(split, folder) != folder:
+            raise InputError(f"Both {printable(found[split])} and {printable(folder)} could be the {split} split.")
+    # A lone `train` with images right inside it is a class, beside `bus` and `car`.
+    return found if len(found) > 1 or any(contents(folder)[0] for folder in found.values()) else {}
+
+
+def list_class_folders(root: str, evaluation_only: bool = False) -> Listing:
+    listing = Listing()
+    folders, files = contents(root)
+    splits = split_folders(root)
+    if not splits and len(folders) == 1 and split_folders(folders[0]):  # As an archive unpacks.
+        return list_class_folders(folders[0], evaluation_only)
+    used = {"train": splits.get("train"), "val": splits.get("val") or splits.get("test")} if splits else {"train": root}
+    if splits:
+        unused = [path for path in folders if path not in used.values()]
+        loose = [path for path in unused if path not in splits.values() and any(map(is_picture, contents(path)[1]))]
+        if loose and len(splits) == 1:
+            raise InputError(
+                f"In {printable(root)}, {some(splits.values())} looks like a split, but {some(loose)} like a class. "
+                "Point data.root at the folder that holds the class folders."
+            )
+        unused += filter(is_picture, files)
+        if unused:
+            listing.notes.append(f"Not used: {some(os.path.basename(path) for path in unused)}")
+    if evaluation_only and used.get("val"):
+        used["train"] = None
+    others: list[str] = []
+    for split, folder in used.items():
+        if folder:
+            others += _add_split(listing, split, folder)
+    if others:
+        names = some((os.path.relpath(path, root) for path in others[:3]), 3) + ", ..." * (len(others) > 3)
+        listing.notes.append(f"Files that are not images, and were passed over: {len(others):,} ({names})")
+    return listing
+
+
+def _add_split(listing: Listing, split: str, folder: str) -> list[str]:
+    """Returns the files that are not images."""
+    class_folders, files = contents(folder)
+    others, empty = [], []
+    for path in files:
+        if is_picture(path):
+            listing.faults.append(f"{printable(path)} is in no class folder.")
+        else:
+            others.append(path)
+    for class_folder in class_folders:
+        before = len(listing.paths[split])
+        for path in files_under(class_folder):
+            (listing.paths[split] if is_picture(path) else others).append(path)
+        count = len(listing.paths[split]) - before
+        listing.labels[split] += [class_name(os.path.basename(class_folder))] * count
+        if not count:
+            empty.append(os.path.basename(class_folder))
+    if empty:
+        listing.notes.append(f"Warning: folders without images in {printable(folder)}: {some(empty)}")
+    return others

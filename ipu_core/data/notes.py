@@ -1,0 +1,58 @@
+"""What the plan says about a data set."""
+
+from __future__ import annotations
+
+from typing import Iterable, Sequence
+
+import numpy as np
+
+from .augmentation import Augmentation
+from .decoding import printable
+from .preprocessing import Preprocessing
+
+_MOST_CLASSES_LISTED = 20
+
+
+def some(names: Iterable[str], most: int = 5) -> str:
+    listed = list(names)
+    rest = f" and {len(listed) - most:,} more" if len(listed) > most else ""
+    return ", ".join(map(printable, listed[:most])) + rest
+
+
+def describe_counts(classes: Sequence[str], train_labels: np.ndarray, val_labels: np.ndarray) -> list[str]:
+    train, val = (np.bincount(labels, minlength=len(classes)) for labels in (train_labels, val_labels))
+
+    def listing(labels: Iterable[int]) -> str:
+        return ", ".join(f"{printable(classes[label])} {train[label]:,} / {val[label]:,}" for label in labels)
+
+    if len(set(train)) == len(set(val)) == 1:
+        names = some(classes, _MOST_CLASSES_LISTED)
+        lines = [f"{len(classes):,} classes of {train[0]:,} training and {val[0]:,} validation samples each: {names}"]
+    elif len(classes) <= _MOST_CLASSES_LISTED:
+        lines = [f"{len(classes)} classes (training / validation): {listing(range(len(classes)))}"]
+    else:
+        order = np.lexsort((val, train))
+        lines = [
+            f"{len(classes):,} classes of {train.min():,} to {train.max():,} training and {val.min():,} to "
+            f"{val.max():,} validation samples. Smallest: {listing(order[:3])}. Largest: {listing(order[:-4:-1])}"
+        ]
+    for name, counts in (("training", train), ("validation", val)):
+        if counts.any() and not counts.all():
+            lines.append(f"Warning: no {name} samples of {some(classes[i] for i in np.flatnonzero(counts == 0))}")
+    return lines
+
+
+def describe_images(preprocessing: Preprocessing | None, augmentation: Augmentation) -> list[str]:
+    lines = []
+    if preprocessing:
+        size, shorter = preprocessing.image_size, preprocessing.eval_resize
+        how = f"the centre, once the shorter side is {shorter}" if shorter else "the whole picture, resized if need be"
+        lines.append(f"Images of {preprocessing.channels} x {size} x {size}: {how}")
+    if augmentation:
+        used = {
+            f"random crops of {augmentation.random_crop} to 1 of the area": augmentation.random_crop,
+            "flips": augmentation.flip,
+            "the AutoAugment-style policy": augmentation.auto_augment,
+        }
+        lines.append(f"Training images get {', '.join(name for name, value in used.items() if value)}")
+    return lines

@@ -1,0 +1,172 @@
+"""Running functions in worker processes, ahead of the need for their results.
+
+A worker is a fresh interpreter, since a fork is unsafe beside TensorFlow's threads, and multiprocessing's other ways
+import the main module again. It keeps no state, so it serves one pass after another. It ends as soon as its
+connection closes, which the kernel sees to however the parent dies.
+"""
+
+from __future__ import annotations
+
+import atexit
+import collections
+import itertools
+import multiprocessing.connection
+import os
+import pickle
+import queue
+import subprocess
+import sys
+import threading
+import traceback
+from typing import Any, Callable, Generator, Iterable
+
+from ipu_core.config import InputError
+
+_MOST_AUTOMATIC = 16
+# Schedulers signal every process of a job, and it is for the parent to decide when to stop.
+_PROGRAM = """
+import signal, sys
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+sys.path[:] = sys.argv[2:]
+from ipu_core.data.workers import serve
+serve(int(sys.argv[1]))
+"""
+
+
+def worker_count(setting: int | str, spare_cores: int = 1) -> int:
+    if isinstance(setting, int):
+        return setting
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min(cores - spare_cores, _MOST_AUTOMATIC))
+
+
+def results(
+    function: Callable[..., Any], jobs: Iterable[tuple[Any, ...]], workers: int, ahead: int = 0
+) -> Generator[Any, None, None]:
+    """`function(*job)` for each job, in order. Up to `ahead` jobs, or four for each worker, are under way."""
+    if workers == 0:
+        yield from itertools.starmap(function, jobs)
+        return
+    team: list[_Worker] = []
+    due: collections.deque[_Worker] = collections.deque()
+    try:
+        for number, job in enumerate(jobs):
+            if number < workers:
+                team.append(_idle_or_new())
+            due.append(team[number % workers])
+            due[-1].send((function, job))
+            if len(due) > max(ahead, 4 * workers):
+                yield due.popleft().receive()
+        while due:
+            yield due.popleft().receive()
+    finally:
+        for worker in team:
+            if worker.unanswered:
+                worker.stop()
+            else:
+                _idle.append(worker)
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self.connection, theirs = multiprocessing.connection.Pipe()
+        self.unanswered = 0
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-c", _PROGRAM, str(theirs.fileno()), *map(os.path.abspath, sys.path)],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Out of the reach of a Ctrl-C that comes before it can ignore one.
+                env={**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+            )
+        _living.add(self)
+
+    def send(self, message: Any) -> None:
+        self.unanswered += 1
+        try:
+            self.connection.send(message)
+        except ConnectionError:
+            raise self._death() from None
+
+    def receive(self) -> Any:
+        try:
+            result = self.connection.recv()
+        except (EOFError, OSError):
+            raise self._death() from None
+        self.unanswered -= 1
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    def stop(self) -> None:
+        self.connection.close()
+        self.process.kill()
+        self.process.wait()
+        _living.discard(self)
+
+    def _death(self) -> RuntimeError:
+        self.stop()
+        return RuntimeError(
+            f"A data loading process died with exit code {self.process.returncode}. "
+            "If memory ran out, use fewer data.workers."
+        )
+
+
+_living: set[_Worker] = set()
+_idle: list[_Worker] = []
+
+
+def _idle_or_new() -> _Worker:
+    while _idle:
+        worker = _idle.pop()
+        if worker.process.poll() is None:
+            return worker
+        worker.stop()
+    return _Worker()
+
+
+@atexit.register
+def stop_workers() -> None:
+    _idle.clear()
+    for worker in list(_living):
+        worker.stop()
+
+
+def _disown() -> None:
+    """A forked child must neither use its parent's workers nor keep them alive."""
+    for worker in _living:
+        worker.connection.close()
+        worker.process.returncode = 0
+    _living.clear()
+    _idle.clear()
+
+
+os.register_at_fork(after_in_child=_disown)
+
+
+def serve(descriptor: int) -> None:
+    """A worker's life. Threads carry the messages, so that neither side ever waits for the other to read."""
+    connection = multiprocessing.connection.Connection(descriptor)
+    jobs: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    answers: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+
+    def carry(take: Callable[[], bytes], give: Callable[[bytes], None]) -> None:
+        try:
+            while True:
+                give(take())
+        finally:
+            os._exit(0)
+
+    for ends in ((connection.recv_bytes, jobs.put), (answers.get, connection.send_bytes)):
+        threading.Thread(target=carry, args=ends, daemon=True).start()
+    while True:
+        try:
+            function, job = pickle.loads(jobs.get())
+            answer = function(*job)
+        except InputError as error:
+            answer = error
+        except Exception:
+            answer = RuntimeError(f"A data loading process failed:\n{traceback.format_exc()}")
+        answers.put(pickle.dumps(answer))

@@ -5,6 +5,10 @@ from __future__ import annotations
 from .rules import FLAG, NULL, POSITIVE, TEXT, Rule, list_of, number, one_of, whole
 
 _SIDE = whole(1, 4096)
+_SOME_SHARE = number("above 0, up to 1", lambda value: 0 < value <= 1)
+_CLASS_NAMES = Rule(
+    "a list of two or more names", lambda value: list_of(TEXT | whole(0)).accepts(value) and len(value) > 1
+)
 
 PREPROCESSING = {"channels": whole(1), "image_size": whole(1), "eval_resize": _SIDE | NULL, "background": whole(0, 255)}
 
@@ -12,7 +16,7 @@ _EVERY_SET = {
     "mean": number() | list_of(number()),
     "std": POSITIVE | list_of(POSITIVE),
     "eval_resize": (_SIDE | NULL).absent_means(None),
-    "random_crop": (number("above 0, up to 1", lambda value: 0 < value <= 1) | NULL).absent_means(None),
+    "random_crop": (_SOME_SHARE | NULL).absent_means(None),
     "flip": FLAG.absent_means(False),
     "auto_augment": FLAG.absent_means(False),
     "workers": (whole(0, 256) | one_of("auto")).absent_means("auto"),
@@ -29,6 +33,16 @@ DATA_TARGETS: dict[str, dict[str, Rule]] = {
     "ipu_core.data.fashion_mini": _STORED_SET,
     "ipu_core.data.fashion_mnist": {"root": TEXT | NULL, **_STORED_SET},
     "ipu_core.data.cifar10": {"root": TEXT | NULL, **_STORED_SET},
+    "ipu_core.data.folder": {
+        **dict.fromkeys(("root", "csv", "val_csv", "file_column", "label_column"), TEXT | NULL),
+        "classes": _CLASS_NAMES | NULL,
+        "val_share": _SOME_SHARE | NULL,
+        "channels": Rule("1 or 3", lambda value: type(value) is int and value in (1, 3)),
+        "background": PREPROCESSING["background"],
+        "full_check": FLAG,
+        "skip_unusable": FLAG,
+        **_STORED_SET,
+    },
     "ipu_core.data.synthetic": {
         "train_samples": whole(1),
         "val_samples": whole(1),

@@ -2,6 +2,7 @@
 
 from .cifar import cifar10
 from .fashion import fashion_mini, fashion_mnist
+from .folders import folder
 from .generated import synthetic
 from .images import ImageData, Split
 from .listing import image_files
@@ -14,6 +15,7 @@ __all__ = [
     "cifar10",
     "fashion_mini",
     "fashion_mnist",
+    "folder",
     "image_files",
     "synthetic",
 ]

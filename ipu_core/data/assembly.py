@@ -41,14 +41,14 @@ def assemble(
     wanted = dataclasses.replace(stored, image_size=image_size or stored.image_size, eval_resize=eval_resize)
     preprocessing = wanted if train.in_files or wanted != stored else None
     augmentation = Augmentation(random_crop, flip, auto_augment)
-    notes, record = list(notes), dict(record or {})
+    subsets, record = [], dict(record or {})
 
     def subset(split: Split, key: str, count: int | None) -> Split:
         if count is None:
             return split
         if count > len(split):
             raise InputError(f"data.{key}={count} is more than the {len(split):,} that {source} has.")
-        notes.append(f"data.{key} keeps {count:,} of {len(split):,} samples")
+        subsets.append(f"data.{key} keeps {count:,} of {len(split):,} samples")
         rows = balanced_rows(split.labels, count, split_seed)
         if "fingerprint" in record:
             record["fingerprint"] = fingerprint([record["fingerprint"], key], rows)
@@ -58,5 +58,5 @@ def assemble(
     train = dataclasses.replace(train, preprocessing=preprocessing, augmentation=augmentation, workers=workers)
     val = dataclasses.replace(val, preprocessing=preprocessing, workers=workers)
     counts = describe_counts(classes, train.labels, val.labels)
-    notes = [*counts, *describe_images(preprocessing, augmentation), *notes]
+    notes = [*counts, *describe_images(preprocessing, augmentation), *subsets, *notes]
     return ImageData(train, val, classes, mean, std, source, tuple(notes), record)

@@ -20,8 +20,8 @@ _VERSION = 1  # Raise it when decoding or checking changes.
 _log = logging.getLogger(__name__)
 
 
-def cache_file(kind: str, root: str) -> Path:
-    name = hashlib.sha256(os.fsencode(f"{_VERSION} {PIL.__version__} {os.path.realpath(root)}")).hexdigest()[:16]
+def cache_file(kind: str, root: str, *variant: object) -> Path:
+    name = hashlib.sha256(ascii((_VERSION, PIL.__version__, root, *variant)).encode()).hexdigest()[:16]
     return cache_dir() / kind / f"{name}.npz"
 
 

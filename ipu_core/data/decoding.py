@@ -6,6 +6,7 @@ import contextlib
 import functools
 import io
 import os
+import re
 import stat
 import warnings
 from typing import Any, BinaryIO, Iterator
@@ -15,6 +16,8 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from ipu_core.config import InputError
 
+from .headers import JPEG_END
+
 MAX_PIXELS = 2**27
 MAX_BYTES = 2**30
 
@@ -22,6 +25,7 @@ MAX_BYTES = 2**30
 _COMMON_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM")
 _OTHER_FORMATS = ("TIFF", "WEBP", "JPEG2000", "AVIF")
 _TIFF_BITS, _TIFF_PHOTOMETRIC = 258, 262
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _TOO_LARGE = f"has more pixels than the limit of {MAX_PIXELS:,}"
 
 
@@ -35,39 +39,52 @@ class _Refusal(Exception):
 
 def printable(name: str | os.PathLike[str]) -> str:
     """A file's name, safe for a log even if it holds control characters or is not UTF-8."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in os.fspath(name))
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], os.fspath(name))
 
 
 @contextlib.contextmanager
-def opened(path: str | os.PathLike[str]) -> Iterator[tuple[Image.Image, BinaryIO]]:
-    """The image, with only its header read, and its file. Any failure in the block is put down to the file."""
+def reading(path: str | os.PathLike[str]) -> Iterator[tuple[BinaryIO, int]]:
+    """The open file and its length. Any failure in the block is put down to the file."""
     try:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):
             raise _Refusal("is not a regular file")
         if not 0 < status.st_size <= MAX_BYTES:
             raise _Refusal(f"is larger than the limit of {MAX_BYTES:,} bytes" if status.st_size else "is empty")
-        with open(path, "rb") as file, warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Pillow warns of odd metadata, and of sizes that we limit ourselves.
-            image = _identify(file)
-            if image.width * image.height > MAX_PIXELS:
-                raise _Refusal(_TOO_LARGE)
-            # An MPO is a camera's JPEG, whose further frames are previews or depth maps.
-            if image.format != "MPO" and getattr(image, "is_animated", False):
-                raise _Refusal("has several frames or pages: save the one that is meant as a file of its own")
-            yield image, file
+        with open(path, "rb", buffering=io.DEFAULT_BUFFER_SIZE) as file:
+            yield file, status.st_size
     except Exception as error:  # Pillow's readers raise nearly every kind on damaged files.
-        raise UnusableImage(f"{printable(path)} {_cause(error, path)}.") from error
+        raise UnusableImage(printable(f"{os.fspath(path)} {_cause(error, path)}.")) from error
 
 
-def decode(path: str | os.PathLike[str], channels: int, background: int, least_side: float) -> Image.Image:
+def decode_file(file: BinaryIO, channels: int, background: int, least_side: int | None = None) -> Image.Image:
     """Upright, opaque and in sRGB or grey. A large JPEG may come smaller, with sides of `least_side` or more."""
-    with opened(path) as (image, _):
-        image.draft(None, (int(least_side), int(least_side)))
-        return as_shown(image, channels, background)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Pillow warns of odd metadata, and of sizes that we limit ourselves.
+        image = _identify(file)
+        if image.width * image.height > MAX_PIXELS:
+            raise _Refusal(_TOO_LARGE)
+        # An MPO is a camera's JPEG, whose further frames are previews or depth maps.
+        if image.format != "MPO" and getattr(image, "is_animated", False):
+            raise _Refusal("has several frames or pages: save the one that is meant as a file of its own")
+        if image.format == "JPEG" and _ends_in_zeros(file):
+            raise _Refusal("is cut short: its end has been replaced by zeros")
+        if least_side:
+            image.draft(None, (least_side, least_side))
+        return _as_shown(image, channels, background)
 
 
-def as_shown(image: Image.Image, channels: int, background: int) -> Image.Image:
+def _ends_in_zeros(file: BinaryIO) -> bool:
+    """What an interrupted copy leaves. A JPEG decoder would take the zeros for part of the picture."""
+    after_header = file.tell()
+    file.seek(-16, os.SEEK_END)
+    if any(file.read()):
+        return False
+    file.seek(after_header)
+    return JPEG_END not in file.read()
+
+
+def _as_shown(image: Image.Image, channels: int, background: int) -> Image.Image:
     image.load()
     profile = image.info.get("icc_profile")
     tiff_tags = getattr(image, "tag_v2", {})
@@ -143,6 +160,8 @@ def _eight_bits(image: Image.Image, white: int, inverted: bool) -> tuple[Image.I
     slack = white / 510  # What rounds into the range.
     if not -slack < low <= high < white + slack:
         raise _Refusal(f"holds values from {low:g} to {high:g}, but only 0 (black) to {white} (white) have a meaning")
+    if white == 65535 and 0 < high <= 255:
+        raise _Refusal("has 16 bits but no value above 255, so it would be black: rescale it, or save it with 8 bits")
     grey = np.rint((white - values if inverted else values) * (255 / white)).astype(np.uint8)
     clear = image.info.get("transparency")
     return Image.fromarray(grey), None if clear is None else Image.fromarray(values != clear)

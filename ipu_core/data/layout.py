@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 import unicodedata
 
 from ipu_core.config import InputError
@@ -27,6 +28,7 @@ class Listing:
     labels: dict[str, list[str]] = dataclasses.field(default_factory=lambda: {"train": [], "val": []})
     faults: list[str] = dataclasses.field(default_factory=list)  # One for each sample that cannot be used.
     notes: list[str] = dataclasses.field(default_factory=list)
+    empty_splits: list[str] = dataclasses.field(default_factory=list)  # Their folders.
 
 
 def class_name(text: str) -> str:
@@ -37,11 +39,24 @@ def class_name(text: str) -> str:
 def split_folders(root: str) -> dict[str, str]:
     found: dict[str, str] = {}
     for folder in contents(root)[0]:
-        split = SPLITS.get(os.path.basename(folder).lower())
+        split = _split_named_by(folder)
         if split and found.setdefault(split, folder) != folder:
             raise InputError(f"Both {printable(found[split])} and {printable(folder)} could be the {split} split.")
     # A lone `train` with images right inside it is a class, beside `bus` and `car`.
     return found if len(found) > 1 or any(contents(folder)[0] for folder in found.values()) else {}
+
+
+def _split_named_by(folder: str) -> str | None:
+    name = os.path.basename(folder).lower()
+    if name in SPLITS:
+        return SPLITS[name]
+    # `training_set` and `test2017` are splits if they hold class folders. `train_station` holds images.
+    splits = {SPLITS[word] for word in re.findall("[a-z]+", name) if word in SPLITS}
+    if len(splits) == 1:
+        folders, files = contents(folder)
+        if folders and not any(map(is_picture, files)):
+            return splits.pop()
+    return None
 
 
 def list_class_folders(root: str, evaluation_only: bool = False) -> Listing:
@@ -56,18 +71,20 @@ def list_class_folders(root: str, evaluation_only: bool = False) -> Listing:
         loose = [path for path in unused if path not in splits.values() and any(map(is_picture, contents(path)[1]))]
         if loose and len(splits) == 1:
             raise InputError(
-                f"In {printable(root)}, {some(splits.values())} looks like a split, but {some(loose)} like a class. "
+                f"In {printable(root)}, {some(map(os.path.basename, splits.values()))} looks like a split, but "
+                f"{some(map(os.path.basename, loose))} like a class. "
                 "Point data.root at the folder that holds the class folders."
             )
         unused += filter(is_picture, files)
         if unused:
             listing.notes.append(f"Not used: {some(os.path.basename(path) for path in unused)}")
     if evaluation_only and used.get("val"):
-        used["train"] = None
+        del used["train"]
     others: list[str] = []
     for split, folder in used.items():
         if folder:
             others += _add_split(listing, split, folder)
+    listing.empty_splits = [folder for split, folder in used.items() if splits and folder and not listing.paths[split]]
     if others:
         names = some((os.path.relpath(path, root) for path in others[:3]), 3) + ", ..." * (len(others) > 3)
         listing.notes.append(f"Files that are not images, and were passed over: {len(others):,} ({names})")
@@ -77,6 +94,9 @@ def list_class_folders(root: str, evaluation_only: bool = False) -> Listing:
 def _add_split(listing: Listing, split: str, folder: str) -> list[str]:
     """Returns the files that are not images."""
     class_folders, files = contents(folder)
+    if class_folders == [os.path.join(folder, os.path.basename(folder))] and contents(class_folders[0])[0]:
+        class_folders, inner_files = contents(class_folders[0])  # An archive, unpacked into a folder of its name.
+        files += inner_files
     others, empty = [], []
     for path in files:
         if is_picture(path):

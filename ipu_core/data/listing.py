@@ -69,12 +69,16 @@ def files_under(folder: str, visited: set[str] | None = None) -> Iterator[str]:
             yield from files_under(each, visited)
 
 
+def has_picture_extension(name: str) -> bool:
+    _, dot, extension = name.rpartition(".")
+    return bool(dot and _PICTURE.fullmatch(extension))
+
+
 def is_picture(path: str) -> bool:
     """By its extension, or failing that by its first bytes. What cannot be read counts, so that it gets named."""
-    extension = path.rpartition(".")[2]
-    if _PICTURE.fullmatch(extension):
+    if has_picture_extension(path):
         return True
-    if _SIDECAR.fullmatch(extension):
+    if _SIDECAR.fullmatch(path.rpartition(".")[2]):
         return False
     if not os.path.isfile(path):
         return not os.path.exists(path)

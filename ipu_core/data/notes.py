@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Iterable, Sequence
 
 import numpy as np
@@ -38,7 +39,7 @@ def describe_counts(classes: Sequence[str], train_labels: np.ndarray, val_labels
         ]
     for name, counts in (("training", train), ("validation", val)):
         if counts.any() and not counts.all():
-            lines.append(f"Warning: no {name} samples of {some(classes[i] for i in np.flatnonzero(counts == 0))}")
+            lines.append(f"Warning: no {name} samples of {some(itertools.compress(classes, counts == 0))}")
     return lines
 
 

@@ -22,3 +22,21 @@ def balanced_rows(labels: np.ndarray, count: int, seed: int) -> np.ndarray:
     by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
     turns = np.arange(len(labels)) - np.searchsorted(labels[by_class], labels[by_class])
     return np.sort(by_class[np.argsort(turns, kind="stable")[:count]])
+
+
+def held_out(labels: np.ndarray, contents: np.ndarray, share: float, seed: int) -> np.ndarray:
+    """Marks `share` of each class, but never none or all of one that has two samples, unless the share is 1.
+
+    The choice follows from the files' contents, so it survives renaming, and copies stay on one side if they can.
+    """
+    if share == 1:
+        return np.ones(len(labels), bool)
+    distinct, which = np.unique(contents, return_inverse=True)
+    ranks = np.random.RandomState(seed).permutation(len(distinct))[which]
+    order = np.lexsort((ranks, labels))
+    marked = np.zeros(len(labels), bool)
+    for rows in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
+        wanted = min(max(1, round(share * len(rows))), len(rows) - 1)
+        cuts = np.flatnonzero(np.diff(ranks[rows])) + 1
+        marked[rows[: cuts[np.abs(cuts - wanted).argmin()] if len(cuts) else wanted]] = True
+    return marked

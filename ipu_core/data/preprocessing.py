@@ -12,7 +12,7 @@ from PIL import Image
 from ipu_core.config import InputError
 from ipu_core.config.data_keys import PREPROCESSING
 
-from .decoding import decode
+from .decoding import decode_file, reading
 
 # A JPEG is decoded at a fraction of its size only while it keeps this many pixels for each one that is needed.
 _OVERSAMPLING = 2
@@ -52,7 +52,8 @@ class Preprocessing:
         if self.channels not in (1, 3):
             raise InputError(f"Image files give 1 or 3 channels, but the model takes {self.channels}.")
         side = max(self.eval_resize or 0, self.image_size * zoom)
-        return decode(path, self.channels, self.background, _OVERSAMPLING * side)
+        with reading(path) as (file, _):
+            return decode_file(file, self.channels, self.background, int(_OVERSAMPLING * side))
 
     def fit(self, image: Image.Image) -> Image.Image:
         size = self.image_size

@@ -46,7 +46,7 @@ def new_trainer(overrides: list[str]) -> PopTorchTrainer:
 
 def our_step(overrides: list[str]) -> Callable[[], object]:
     trainer = new_trainer(overrides)
-    executor = backend.poptorch().trainingModel(trainer.classifier, trainer.training_options, trainer.optimizer)
+    executor = backend.poptorch().trainingModel(trainer.objective, trainer.training_options, trainer.optimizer)
     batch = next(iter(trainer.training_loader(0)))
     return lambda: executor(*batch)
 

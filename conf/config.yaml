@@ -1,6 +1,7 @@
 defaults:
   - model: cnn
   - data: fashion_mini
+  - task: classification
   - ipu: single
   - precision: fp32
   - trainer: poptorch
@@ -16,6 +17,7 @@ defaults:
 seed: 0
 epochs: 6
 max_steps: null # Stop early, without changing the schedule.
+mixup_alpha: 0.0 # Above 0, blend each training image with its neighbour by a share drawn from Beta(alpha, alpha).
 device: auto # auto, ipu, cuda or cpu. The last two emulate the IPU.
 
 require: # Bounds on the final scores. A run that misses one exits 3.

@@ -1,5 +1,6 @@
 """Bad settings are refused by name, before anything is loaded or written."""
 
+import dataclasses
 import math
 import random
 
@@ -9,7 +10,6 @@ from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
 
 from ipu_core.config import InputError, groups, load_config
-from ipu_core.config.schema import Ipu
 from ipu_core.config.steps import Steps
 from ipu_core.planner import split_layers
 
@@ -168,9 +168,10 @@ def test_schedules(name, expected):
 
 
 def test_the_automatic_split_is_even_and_fills_the_middle():
+    single = config_of().ipu
     for stages in range(1, 9):
         for layers in range(max(0, stages - 2), 30):
-            split = split_layers(Ipu(1, 1, 1, 1, stages, "auto", False), layers)
+            split = split_layers(dataclasses.replace(single, stages=stages), layers)
             assert (len(split), sum(split)) == (stages, layers)
             assert max(split) - min(split) <= 1
             assert 0 not in split[1:-1]

@@ -5,3 +5,10 @@ replicas: 1
 stages: 1 # Pipeline stages, an IPU each.
 layers_per_ipu: auto # Or a list with an entry for each stage.
 async_loading: false # Load batches ahead, in another process.
+reduction: mean # Of the micro batches' gradients in a step: mean or sum.
+# The rest tunes an IPU's memory and compilation, and changes no result.
+recomputation: stages # What a pipeline keeps for the backward pass: the ends of its stages, layers or half_layers.
+optimizer_state: on_chip # Or off_chip.
+optimizer_sharding: false # Spread the optimiser's state over the replicas.
+memory_proportion: null # Of an IPU's memory, for a matmul's or convolution's scratch. A number, or one for each stage.
+executable_cache: null # A folder that keeps compiled programs.

@@ -1,6 +1,6 @@
 compute: float32 # Of activations and their gradients.
 weights: float32
-accumulators: float32 # Of the gradients summed over micro batches and replicas.
+accumulators: float32 # Of the gradients summed over micro batches and replicas. auto follows the weights.
 momentum: float32 # Of SGD's velocity, or Adam's and LAMB's first moment.
 stochastic_rounding: false
 partials: float # The running sums inside matmuls and convolutions: float or half.

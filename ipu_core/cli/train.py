@@ -24,6 +24,7 @@ from ipu_core.config.schema import Require
 from ipu_core.runs.folder import check_unused
 
 from . import exits, hydra_errors
+from .own_folder import importing_from, overlaid_conf
 
 
 def train(arguments: Sequence[str]) -> int:
@@ -32,11 +33,13 @@ def train(arguments: Sequence[str]) -> int:
 
     @hydra.main(config_path=str(CONF), config_name="config", version_base="1.3")
     def job(composed: DictConfig) -> None:
+        for folder in own_conf:
+            print(f"Config from {folder} comes before the package's.")
         codes.append(_run_job(composed))
 
     try:
         hydra_errors.check_option_names(arguments)
-        with _hydra_reading(arguments):
+        with _hydra_reading(arguments), overlaid_conf(arguments) as own_conf:
             job()
     except InputError as error:
         return exits.refuse(error)
@@ -76,9 +79,10 @@ def _run_job(composed: DictConfig) -> int:
         from ipu_core.trainers.interruption import Interrupted
         from ipu_core.trainers.run import run
 
+        overridden = {override.partition("=")[0].lstrip("+") for override in settings.overrides.task}
         try:
-            with logging_to(ConsoleHandler()):
-                summary = run(config, resolved, path)
+            with logging_to(ConsoleHandler()), importing_from(settings.runtime.cwd, config):
+                summary = run(config, resolved, path, overridden)
         except Interrupted as interruption:
             sys.exit(exits.SIGNALLED + interruption.signal_number)
     except InputError as error:
@@ -102,7 +106,7 @@ def _resolved(composed: DictConfig) -> dict[str, Any]:
 def _check_requirements(require: Require, summary: Mapping[str, Any]) -> int:
     accuracy, loss = summary["val_accuracy"], summary["val_loss"]
     missed = []
-    if require.min_val_accuracy is not None and accuracy < require.min_val_accuracy:
+    if require.min_val_accuracy is not None and not accuracy >= require.min_val_accuracy:
         missed.append(f"val_accuracy {accuracy:.6g} is below require.min_val_accuracy={require.min_val_accuracy}")
     if require.max_val_loss is not None and loss > require.max_val_loss:
         missed.append(f"val_loss {loss:.6g} is above require.max_val_loss={require.max_val_loss}")

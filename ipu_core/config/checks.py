@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any, Iterator, Mapping
 
 from .errors import InputError
 from .parse import parse
-from .schema import TENSORFLOW, Component, Config, Ipu
+from .schema import CLASSIFICATION, TENSORFLOW, VIT, Component, Config, Ipu
 from .tensorflow_checks import tensorflow_problems
 
 _MAX_IPUS = 64
@@ -15,9 +16,11 @@ _FIXED_PARTS = {"ipu_core.models.CNN": 7, "ipu_core.models.LeakyCNN": 6}
 
 def load_config(values: Mapping[str, Any]) -> Config:
     """The typed config, or an `InputError` that lists everything wrong with it."""
-    config = parse(values)
+    config = _with_accumulator_type(parse(values))
     model_problems = list(_model_problems(config.model))
     problems = [*model_problems, *_ipu_problems(config.ipu), *_precision_problems(config), *_schedule_problems(config)]
+    if config.mixup_alpha and config.task.target != CLASSIFICATION:
+        problems.append(f"mixup_alpha blends class labels, which {config.task.target} may lack. Use mixup_alpha=0.")
     if config.trainer.target == TENSORFLOW:
         problems += tensorflow_problems(config)
     layers = _layer_count(config.model)
@@ -26,6 +29,14 @@ def load_config(values: Mapping[str, Any]) -> Config:
     if problems:
         raise InputError(*problems)
     return config
+
+
+def _with_accumulator_type(config: Config) -> Config:
+    precision, ipu = config.precision, config.ipu
+    if precision.accumulators != "auto":
+        return config
+    dtype = precision.weights if ipu.gradient_accumulation * ipu.replicas > 1 else "float32"
+    return dataclasses.replace(config, precision=dataclasses.replace(precision, accumulators=dtype))
 
 
 def split_problems(ipu: Ipu, layers: int) -> list[str]:
@@ -54,7 +65,7 @@ def _layer_count(model: Component) -> int | None:
     """What `layers_per_ipu` counts. Anyone else's model is counted once it is built."""
     if model.target == "ipu_core.models.ResNet":
         return (model.arguments["layers"] - 2) // 2
-    if model.target == "ipu_core.models.ViT":
+    if model.target == VIT:
         return model.arguments["layers"]
     return _FIXED_PARTS.get(model.target)
 
@@ -65,13 +76,15 @@ def _model_problems(model: Component) -> Iterator[str]:
         if layers < 8 or layers % 6 != 2:
             below = max(8, layers - (layers - 2) % 6)
             yield f"model.layers={layers} is not a ResNet's depth, which is 6N + 2. Use {below} or {below + 6}."
-    if model.target == "ipu_core.models.ViT":
+    if model.target == VIT:
         width, heads = model.arguments["width"], model.arguments["heads"]
         if width % heads:
             yield (
                 f"model.width={width} must be a multiple of model.heads={heads}, but leaves {width % heads} over. "
                 f"Use model.width={width + -width % heads}."
             )
+        if model.arguments["pretrained"] and model.arguments["init"] != "torch":
+            yield f"model.init={model.arguments['init']} would be overwritten by model.pretrained. Use model=vit_b16."
 
 
 def _ipu_problems(ipu: Ipu) -> Iterator[str]:
@@ -81,6 +94,11 @@ def _ipu_problems(ipu: Ipu) -> Iterator[str]:
             f"ipu.gradient_accumulation={ipu.gradient_accumulation} cannot fill a pipeline of ipu.stages="
             f"{ipu.stages}, which needs 2 x {ipu.stages} - 1 = {least} micro batches. "
             f"Use ipu.gradient_accumulation={least} or more."
+        )
+    if isinstance(ipu.memory_proportion, list) and len(ipu.memory_proportion) != ipu.stages:
+        yield (
+            f"ipu.memory_proportion has {len(ipu.memory_proportion)} entries, but ipu.stages={ipu.stages} needs one "
+            "for each stage. Or give one number for all."
         )
     if ipu.ipus > _MAX_IPUS:
         remedy = f"ipu.replicas={_MAX_IPUS // ipu.stages}" if ipu.stages <= _MAX_IPUS else f"ipu.stages={_MAX_IPUS}"

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from omegaconf import OmegaConf
 
 from ipu_core.paths import shipped_folder
@@ -25,6 +27,18 @@ def options(group: str) -> list[str]:
 def options_with_key(group: str, name: str) -> list[str]:
     """Of the group's plain options, those that set the key."""
     return [option for option in options(group) if name in OmegaConf.load(CONF / group / f"{option}.yaml")]
+
+
+def shipped_values(group: str, target: str, name: str) -> list[Any]:
+    """What the group's options for that target set the key to. Any other value is the user's own."""
+    settings = (_settings(group, option) for option in options(group))
+    return [each.get(name) for each in settings if each.get("_target_") == target]
+
+
+def _settings(group: str, option: str) -> dict[str, Any]:
+    own: Any = OmegaConf.to_container(OmegaConf.load(CONF / group / f"{option}.yaml"))
+    bases = [_settings(group, base) for base in own.get("defaults", []) if base != "_self_"]
+    return {name: value for each in (*bases, own) for name, value in each.items()}
 
 
 def precision_meant_by(spelling: str) -> str | None:

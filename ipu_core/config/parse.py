@@ -97,6 +97,8 @@ def _meant_by_absence(schema: Any) -> dict[str, Any]:
         section = metadata.get("section")
         if section and len(_meant_by_absence(section)) == len(dataclasses.fields(section)):
             values[name] = {}
+        if metadata.get("absent_means"):
+            values[name] = {"_target_": metadata["absent_means"]}
     return values
 
 

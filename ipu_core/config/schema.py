@@ -14,9 +14,11 @@ from .rules import (
     NULL,
     POSITIVE,
     SHARE,
+    TEXT,
     Rule,
     key,
     list_of,
+    number,
     one_of,
     whole,
 )
@@ -31,8 +33,8 @@ class Component:
     arguments: dict[str, Any]
 
 
-def _component() -> Any:
-    return dataclasses.field(metadata={"component": True})
+def _component(absent_means: str | None = None) -> Any:
+    return dataclasses.field(metadata={"component": True, "absent_means": absent_means})
 
 
 def _section(schema: type) -> Any:
@@ -40,9 +42,16 @@ def _section(schema: type) -> Any:
 
 
 TENSORFLOW = "ipu_core.trainers.TensorFlowTrainer"
+LIGHTNING = "ipu_core.trainers.LightningTrainer"
+CLASSIFICATION = "ipu_core.trainers.Classifier"
+OWN_OPTIMIZER = "ipu_core.optimizers.own"
+VIT = "ipu_core.models.ViT"
 
 _DTYPE = one_of("float32", "float16")
-_ADAM = {"lr": NOT_NEGATIVE, "weight_decay": NOT_NEGATIVE, "betas": list_of(BELOW_ONE, 2), "eps": POSITIVE}
+_PROPORTION = number("above 0 and at most 1", lambda value: 0 < value <= 1)
+_UPDATE = {"lr": NOT_NEGATIVE, "weight_decay": NOT_NEGATIVE, "decay_1d": FLAG.absent_means(True)}
+_MOMENTS = {"betas": list_of(BELOW_ONE, 2), "eps": POSITIVE}
+_CLIPPING = {"max_grad_norm": (POSITIVE | NULL).absent_means(None)}
 
 # The keys of each of our own `_target_`s, by group. Anyone else's target checks its own arguments.
 TARGETS: dict[str, dict[str, dict[str, Rule]]] = {
@@ -50,22 +59,31 @@ TARGETS: dict[str, dict[str, dict[str, Rule]]] = {
         "ipu_core.models.CNN": {},
         "ipu_core.models.LeakyCNN": {},
         "ipu_core.models.ResNet": {"layers": whole(1)},
-        "ipu_core.models.ViT": {
+        VIT: {
             "layers": whole(1),
             "width": whole(1),
             "heads": whole(1),
             "mlp_width": whole(1),
             "patch_size": whole(1) | NULL,
             "dropout": BELOW_ONE,
+            "attention_dropout": BELOW_ONE.absent_means(0.0),
+            "norm_eps": (POSITIVE | NULL).absent_means(None),
+            "head": one_of("linear", "tanh").absent_means("linear"),
+            "init": one_of("torch", "pretraining").absent_means("torch"),
+            "freeze": FLAG.absent_means(False),
+            "pretrained": (TEXT | NULL).absent_means(None),
+            "normalization": one_of("auto", "data").absent_means("auto"),
         },
     },
     "data": DATA_TARGETS,
-    "trainer": {"ipu_core.trainers.PopTorchTrainer": {}, "ipu_core.trainers.LightningTrainer": {}, TENSORFLOW: {}},
+    "task": {CLASSIFICATION: {}},
+    "trainer": {"ipu_core.trainers.PopTorchTrainer": {}, LIGHTNING: {}, TENSORFLOW: {}},
     "optimizer": {
-        "ipu_core.optimizers.adam": _ADAM,
-        "ipu_core.optimizers.adamw": _ADAM,
-        "ipu_core.optimizers.lamb": _ADAM,
-        "ipu_core.optimizers.sgd": {"lr": NOT_NEGATIVE, "weight_decay": NOT_NEGATIVE, "momentum": BELOW_ONE},
+        "ipu_core.optimizers.adam": {**_UPDATE, **_MOMENTS, **_CLIPPING},
+        "ipu_core.optimizers.adamw": {**_UPDATE, **_MOMENTS, **_CLIPPING},
+        "ipu_core.optimizers.lamb": {**_UPDATE, **_MOMENTS},  # PopTorch's LAMB cannot clip.
+        "ipu_core.optimizers.sgd": {**_UPDATE, "momentum": BELOW_ONE, **_CLIPPING},
+        OWN_OPTIMIZER: {},
     },
 }
 
@@ -79,6 +97,12 @@ class Ipu:
     stages: int = key(whole(1))
     layers_per_ipu: str | list[int] = key(one_of("auto") | list_of(whole(0)))
     async_loading: bool = key(FLAG)
+    reduction: str = key(one_of("mean", "sum").absent_means("mean"))
+    recomputation: str = key(one_of("stages", "layers", "half_layers").absent_means("stages"))
+    optimizer_state: str = key(one_of("on_chip", "off_chip").absent_means("on_chip"))
+    optimizer_sharding: bool = key(FLAG.absent_means(False))
+    memory_proportion: float | list[float] | None = key((_PROPORTION | list_of(_PROPORTION) | NULL).absent_means(None))
+    executable_cache: str | None = key((TEXT | NULL).absent_means(None))
 
     @property
     def global_batch(self) -> int:
@@ -104,7 +128,7 @@ class Ipu:
 class Precision:
     compute: str = key(_DTYPE)
     weights: str = key(_DTYPE)
-    accumulators: str = key(_DTYPE)
+    accumulators: str = key(_DTYPE | one_of("auto"))  # `load_config` turns auto into a dtype.
     momentum: str = key(_DTYPE)
     stochastic_rounding: bool = key(FLAG)
     partials: str = key(one_of("float", "half"))
@@ -121,7 +145,7 @@ class Schedule:
 
 @dataclass(frozen=True)
 class Logger:
-    progress: str = key(one_of("auto", "bar", "lines"))
+    progress: str = key(one_of("auto", "bar", "lines", "calls"))
 
 
 @dataclass(frozen=True)
@@ -134,6 +158,7 @@ class Require:
 class Config:
     model: Component = _component()
     data: Component = _component()
+    task: Component = _component(absent_means=CLASSIFICATION)
     ipu: Ipu = _section(Ipu)
     precision: Precision = _section(Precision)
     trainer: Component = _component()
@@ -144,4 +169,5 @@ class Config:
     seed: int = key(whole(0, 2**32 - 1))
     epochs: int = key(whole(1))
     max_steps: int | None = key(whole(1) | NULL)
+    mixup_alpha: float = key(NOT_NEGATIVE.absent_means(0.0))
     device: str = key(one_of("auto", "ipu", "cuda", "cpu"))

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 _NORM_EPS = 1e-6
 _DEFAULT_PATCHES_PER_SIDE = 4
+_PRETRAINING_HEAD_BIAS = -10.0
 
 
 class PatchEmbedding(nn.Module):
@@ -31,13 +32,14 @@ class PatchEmbedding(nn.Module):
 
 
 class SelfAttention(nn.Module):
-    def __init__(self, width: int, heads: int) -> None:
+    def __init__(self, width: int, heads: int, dropout: float = 0.0) -> None:
         super().__init__()
         self.heads = heads
         self.query = nn.Linear(width, width)
         self.key = nn.Linear(width, width)
         self.value = nn.Linear(width, width)
         self.output = nn.Linear(width, width)
+        self.dropout = nn.Dropout(dropout) if dropout else nn.Identity()
 
     def forward(self, tokens: Tensor) -> Tensor:
         batch, length, width = tokens.shape
@@ -47,32 +49,42 @@ class SelfAttention(nn.Module):
         )
         # Scaling before the product keeps the scores inside float16's range.
         scores = (query * query.shape[-1] ** -0.5) @ key.transpose(2, 3)
-        attended = scores.softmax(dim=-1) @ value
+        attended = self.dropout(scores.softmax(dim=-1)) @ value
         return self.output(attended.transpose(1, 2).reshape(batch, length, width))
 
 
 class EncoderLayer(nn.Module):
-    def __init__(self, width: int, heads: int, mlp_width: int, dropout: float) -> None:
+    def __init__(
+        self,
+        width: int,
+        heads: int,
+        mlp_width: int,
+        dropout: float,
+        attention_dropout: float = 0.0,
+        norm_eps: float = _NORM_EPS,
+    ) -> None:
         super().__init__()
-        self.attention_norm = nn.LayerNorm(width, eps=_NORM_EPS)
-        self.attention = SelfAttention(width, heads)
-        self.mlp_norm = nn.LayerNorm(width, eps=_NORM_EPS)
+        self.attention_norm = nn.LayerNorm(width, eps=norm_eps)
+        self.attention = SelfAttention(width, heads, attention_dropout)
+        self.halfway = nn.Identity()  # Names the point between the two halves, for hooks.
+        self.mlp_norm = nn.LayerNorm(width, eps=norm_eps)
         self.mlp = nn.Sequential(nn.Linear(width, mlp_width), nn.GELU(), nn.Linear(mlp_width, width))
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        tokens = tokens + self.dropout(self.attention(self.attention_norm(tokens)))
+        tokens = self.halfway(tokens + self.dropout(self.attention(self.attention_norm(tokens))))
         return tokens + self.dropout(self.mlp(self.mlp_norm(tokens)))
 
 
 class ClassTokenHead(nn.Module):
-    def __init__(self, width: int, classes: int) -> None:
+    def __init__(self, width: int, classes: int, tanh: bool, norm_eps: float) -> None:
         super().__init__()
-        self.norm = nn.LayerNorm(width, eps=_NORM_EPS)
+        self.norm = nn.LayerNorm(width, eps=norm_eps)
+        self.hidden = nn.Sequential(nn.Linear(width, width), nn.Tanh()) if tanh else nn.Identity()
         self.classifier = nn.Linear(width, classes)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return self.classifier(self.norm(tokens[:, 0]))
+        return self.classifier(self.hidden(self.norm(tokens[:, 0])))
 
 
 class ViT(nn.Module):
@@ -89,14 +101,40 @@ class ViT(nn.Module):
         mlp_width: int = 128,
         patch_size: int | None = None,
         dropout: float = 0.0,
+        attention_dropout: float = 0.0,
+        norm_eps: float | None = None,
+        head: str = "linear",
+        init: str = "torch",
+        freeze: bool = False,
     ) -> None:
         super().__init__()
         if width % heads:
             raise ValueError(f"A ViT's width ({width}) must be a multiple of its heads ({heads})")
+        if head not in ("linear", "tanh") or init not in ("torch", "pretraining"):
+            raise ValueError(f"A ViT's head is linear or tanh, and its init torch or pretraining, not {head}, {init}")
+        norm_eps = norm_eps or _NORM_EPS
         patch_size = patch_size or -(-image_size // _DEFAULT_PATCHES_PER_SIDE)
         self.embedding = PatchEmbedding(channels, image_size, patch_size, width, dropout)
-        self.layers = nn.Sequential(*(EncoderLayer(width, heads, mlp_width, dropout) for _ in range(layers)))
-        self.head = ClassTokenHead(width, classes)
+        self.layers = nn.Sequential(
+            *(EncoderLayer(width, heads, mlp_width, dropout, attention_dropout, norm_eps) for _ in range(layers))
+        )
+        self.head = ClassTokenHead(width, classes, head == "tanh", norm_eps)
+        if init == "pretraining":
+            self._initialise_for_pretraining()
+        if freeze:
+            for part in (self.embedding, self.layers, self.head.norm):
+                part.requires_grad_(False)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self.layers(self.embedding(images)))
+
+    def _initialise_for_pretraining(self) -> None:
+        for module in self.modules():
+            if isinstance(module, nn.Linear):
+                nn.init.xavier_normal_(module.weight)
+            elif isinstance(module, nn.Conv2d):
+                nn.init.kaiming_normal_(module.weight, mode="fan_out")
+        for name, parameter in self.named_parameters():
+            if name.endswith(".bias"):
+                nn.init.zeros_(parameter)
+        nn.init.constant_(self.head.classifier.bias, _PRETRAINING_HEAD_BIAS)

@@ -8,15 +8,19 @@ from typing import Any, Mapping, Sequence
 import numpy as np
 
 _MOST_POINTS = 200
+_MOST_PANELS = 6
 
 
 def draw_curves(metrics: Sequence[Mapping[str, Any]]) -> bytes:
-    """Loss and accuracy against the step, as a PNG."""
+    """The loss and the task's other metrics against the step, as a PNG."""
     from matplotlib.figure import Figure  # Slow to import, so left until a run has ended.
 
-    figure = Figure(figsize=(9, 3.5))
-    figure.subplots_adjust(left=0.08, right=0.98, bottom=0.14, top=0.96)
-    for axes, quantity in zip(figure.subplots(1, 2), ("loss", "accuracy")):
+    names = (name.partition("_") for line in metrics for name in line)
+    quantities = list(dict.fromkeys(["loss", *(rest for split, _, rest in names if split in ("train", "val"))]))
+    del quantities[_MOST_PANELS:]
+    figure = Figure(figsize=(4.5 * len(quantities), 3.5))
+    figure.subplots_adjust(left=0.16 / len(quantities), right=0.98, bottom=0.14, top=0.96)
+    for axes, quantity in zip(figure.subplots(1, len(quantities), squeeze=False)[0], quantities):
         for split, label, style in (("train", "training", "-"), ("val", "validation", "o-")):
             name = f"{split}_{quantity}"
             points = np.array([(line["step"], line[name]) for line in metrics if line.get(name) is not None])

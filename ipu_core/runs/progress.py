@@ -52,6 +52,7 @@ class Progress:
     def __init__(self, total_steps: int, style: str) -> None:
         self._total = total_steps
         self._next_line = 0.0
+        self._pause = 0.0 if style == "calls" else _SECONDS_BETWEEN_LINES
         wants_bar = style == "bar" or (style == "auto" and sys.stdout.isatty())
         self._bar = (
             tqdm(total=total_steps, unit="step", file=sys.stdout, leave=False, dynamic_ncols=True)
@@ -64,8 +65,13 @@ class Progress:
             self._bar.set_postfix_str(f"loss {line['train_loss']:.3f}", refresh=False)
             self._bar.update(line["step"] - self._bar.n)
         elif time.monotonic() >= self._next_line:
-            self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
-            _log.info(f"step {line['step']}/{self._total}  train_loss {line['train_loss']:.4f}  lr {line['lr']:.3g}")
+            self._next_line = time.monotonic() + self._pause
+            parts = [f"step {line['step']}/{self._total}"]
+            parts += [f"{name} {value:.4f}" for name, value in line.items() if name.startswith("train_")]
+            parts += [f"lr {line['lr']:.3g}", f"epoch {line['epoch'] + 1}"]
+            parts += [f"{line['samples_per_second']:,.1f} samples/s", f"{line['step_seconds']:.3g} s/step"]
+            parts += [f"{line['data_wait_share']:.0%} waiting for data"] if "data_wait_share" in line else []
+            _log.info("  ".join(parts))
 
     def close(self) -> None:
         if self._bar is not None:

@@ -5,9 +5,14 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
-__all__ = ["LightningTrainer", "PopTorchTrainer", "TensorFlowTrainer"]
+__all__ = ["Classifier", "LightningTrainer", "PopTorchTrainer", "TensorFlowTrainer"]
 
-_MODULES = {"LightningTrainer": ".lightning", "PopTorchTrainer": ".poptorch_loop", "TensorFlowTrainer": ".tensorflow"}
+_MODULES = {
+    "Classifier": ".classifier",
+    "LightningTrainer": ".lightning",
+    "PopTorchTrainer": ".poptorch_loop",
+    "TensorFlowTrainer": ".tensorflow",
+}
 
 
 def __getattr__(name: str) -> Any:

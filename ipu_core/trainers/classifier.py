@@ -1,55 +1,78 @@
-"""Image classification as one PopTorch `forward`, and its placement on IPUs."""
+"""`task=classification`, as one PopTorch `forward`."""
 
 from __future__ import annotations
 
-import itertools
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ipu_core import backend
-from ipu_core.config import InputError
-from ipu_core.data import ImageData
+from ipu_core.config import Config, InputError
+from ipu_core.data.own import OwnData
+
+from .components import Data
+from .objective import Objective
+from .scores import class_scores
 
 
-class Classifier(nn.Module):
+class Classifier(Objective):
     """Takes images as bytes. Gives logits, or with labels the micro batch's loss and accuracy, in float32."""
 
-    def __init__(self, model: nn.Module, data: ImageData, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.model = model
+    def __init__(self, model: nn.Module, data: Data, config: Config) -> None:
+        super().__init__(model, data, config)
         self.loss = nn.CrossEntropyLoss()  # On log-probabilities, this is their NLL.
-        self._dtype = dtype
+        self._dtype = getattr(torch, config.precision.compute)
         self._classes = len(data.classes)
-        self._scale = 1 / (255 * data.std)
-        self._shift = data.mean / data.std
+        if isinstance(data, OwnData):
+            _check_sample(data.train.first, config)
+            _check_sample(data.val.first, config)
 
-    def forward(self, images: Tensor, labels: Tensor | None = None) -> Any:
-        pixels = images.to(torch.float32) * self._scale - self._shift
-        logits = self.model(pixels.to(self._dtype))
-        _check_logits(logits, (len(images), self._classes))
+    def forward(self, inputs: Tensor, labels: Tensor | None = None, mixup: Tensor | None = None) -> Any:
+        if self.pixels is not None:
+            inputs = self.pixels(inputs)
+        if mixup is not None:
+            inputs = mixup * inputs + (1 - mixup) * inputs.roll(1, 0)
+        logits = self.model(inputs.to(self._dtype) if inputs.is_floating_point() else inputs)
+        _check_logits(logits, len(inputs), self._classes)
         logits = logits.float()
         if labels is None:
             return logits
+        loss, accuracy = self._against(logits, labels)
+        if mixup is not None:
+            other_loss, other_accuracy = self._against(logits, labels.roll(1, 0))
+            loss = backend.poptorch().identity_loss(mixup * loss + (1 - mixup) * other_loss, "sum")
+            accuracy = (mixup * accuracy + (1 - mixup) * other_accuracy).sum()
+        return {"loss": loss, "accuracy": accuracy}
+
+    def training_inputs(self, batch: Any) -> tuple[Any, ...]:
+        return tuple(batch)
+
+    def evaluation_inputs(self, batch: Any) -> tuple[Any, ...]:
+        return (batch[0],)
+
+    def sample_scores(self, outputs: Any, batch: Any) -> dict[str, np.ndarray]:
+        return class_scores(outputs.numpy(), batch[1].numpy())
+
+    def _against(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         return self.loss(logits, labels), (logits.argmax(dim=1) == labels).float().mean()
 
 
-def _check_logits(logits: Any, shape: tuple[int, int]) -> None:
-    if not isinstance(logits, Tensor) or logits.shape != shape:
+def _check_sample(sample: Any, config: Config) -> None:
+    is_pair = isinstance(sample, tuple) and len(sample) == 2 and all(isinstance(each, Tensor) for each in sample)
+    if not is_pair or sample[1].dim() != 1 or sample[1].is_floating_point():
+        raise InputError(
+            f"task=classification needs samples of (input, class number), unlike those of {config.data.target}. "
+            "Name a task of your own as task._target_."
+        )
+    if config.mixup_alpha and not sample[0].is_floating_point():
+        raise InputError(f"mixup_alpha cannot blend inputs of {sample[0].dtype}. Use mixup_alpha=0.")
+
+
+def _check_logits(logits: Any, rows: int, classes: int) -> None:
+    """A user's data need not name its classes, and any number of them will then do."""
+    is_table = isinstance(logits, Tensor) and logits.dim() == 2
+    if not is_table or logits.shape != (rows, classes or logits.shape[1]):
         found = f"tensor of shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else type(logits).__name__
-        raise InputError(f"The model must give logits of shape {shape}, but gave a {found}.")
-
-
-def place(classifier: Classifier, layers_per_ipu: list[int]) -> None:
-    """Mark where each IPU's share begins. The stem comes before any mark, and so is on IPU 0."""
-    model: Any = classifier.model
-    if len(layers_per_ipu) > 1:
-        parts = [*model.layers, getattr(model, "head", classifier.loss)]
-        for ipu, first in enumerate(itertools.accumulate(layers_per_ipu[:-1]), start=1):
-            if parts.count(parts[first]) > 1:
-                raise InputError(
-                    f"IPU {ipu} would begin at layer {first}, a module that the model uses more than once. "
-                    "Give that layer a module of its own, or choose another ipu.layers_per_ipu."
-                )
-            backend.poptorch().BeginBlock(parts[first], ipu_id=ipu)
+        raise InputError(f"The model must give logits of shape ({rows}, {classes or 'classes'}), but gave a {found}.")

@@ -2,26 +2,82 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
-from typing import Any
+import random
+from typing import Any, Mapping, Union
 
+import numpy as np
+import torch
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 
-from ipu_core.config import InputError
+from ipu_core.config import Config, InputError
 from ipu_core.config.schema import Component
+from ipu_core.data import ImageData
+from ipu_core.data.own import OwnData
+
+Data = Union[ImageData, OwnData]
+
+
+def factory_of(component: Component) -> functools.partial[Any]:
+    """The target with the config's arguments. Calling it lets the target's own errors reach the user unwrapped."""
+    try:
+        return instantiate({"_target_": component.target, **component.arguments}, _partial_=True, _convert_="all")
+    except InstantiationException as error:
+        raise InputError(f"Cannot load {_name(component)}: {error.__cause__ or error}") from error
+
+
+def check_arguments(component: Component, factory: functools.partial[Any], *args: Any, **supplied: Any) -> None:
+    try:
+        inspect.signature(factory.func).bind(*args, **{**factory.keywords, **supplied})
+    except TypeError as error:
+        raise InputError(f"{_name(component)} cannot take its arguments: {error}.") from error
 
 
 def build(component: Component, *args: Any, **supplied: Any) -> Any:
     """Call the target with the config's arguments, and with those that the run supplies."""
-    name = f"{component.group}._target_={component.target}"
-    try:
-        # A partial, so that the target's own errors reach the user unwrapped.
-        factory = instantiate({"_target_": component.target, **component.arguments}, _partial_=True, _convert_="all")
-    except InstantiationException as error:
-        raise InputError(f"Cannot load {name}: {error.__cause__ or error}") from error
-    try:
-        inspect.signature(factory.func).bind(*args, **{**factory.keywords, **supplied})
-    except TypeError as error:
-        raise InputError(f"{name} cannot take its arguments: {error}.") from error
+    return _call(component, factory_of(component), *args, **supplied)
+
+
+def build_with_offer(component: Component, offered: Mapping[str, Any]) -> Any:
+    """Supply only what the target asks for."""
+    factory = factory_of(component)
+    parameters = inspect.signature(factory.func).parameters
+    takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    return _call(component, factory, **{name: offered[name] for name in offered if takes_all or name in parameters})
+
+
+def build_data(config: Config) -> Data:
+    """From a target that gives both splits, or from one that is called for each with `split`."""
+    component, factory = config.data, factory_of(config.data)
+    seed_generators(config.seed)
+    split = inspect.signature(factory.func).parameters.get("split")
+    if split and "split" not in factory.keywords and (split.default is split.empty or split.default == "train"):
+        made = tuple(_call(component, factory, split=name) for name in ("train", "val"))
+    else:
+        made = _call(component, factory)
+    if isinstance(made, ImageData):
+        return made
+    if not isinstance(made, tuple) or len(made) != 2:
+        raise InputError(
+            f"{_name(component)} gave one {type(made).__name__}, but a run needs two Datasets. Let it take `split`, "
+            'which will be "train" and then "val", or return the tuple (train, val).'
+        )
+    return OwnData(made[0], made[1], component.target)
+
+
+def seed_generators(seed: int) -> None:
+    """All that a user's constructor may draw from."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+def _call(component: Component, factory: functools.partial[Any], /, *args: Any, **supplied: Any) -> Any:
+    check_arguments(component, factory, *args, **supplied)
     return factory(*args, **supplied)
+
+
+def _name(component: Component) -> str:
+    return f"{component.group}._target_={component.target}"

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import warnings
-from typing import Any
+from typing import Any, Iterator, Mapping
 
 import numpy as np
 import pytorch_lightning as pl
@@ -15,21 +16,39 @@ from torch import Tensor
 from ipu_core import backend
 from ipu_core.config import Config
 from ipu_core.config.steps import Steps
-from ipu_core.data import ImageData
 
+from .components import Data
 from .monitor import Monitor
+from .own_module import OwnModule, metrics_in
+from .scores import mean_scores
 from .torch_trainer import TorchTrainer
 
-# Lightning's advice on workers and the like, which does not apply to batches gathered from memory.
-_ADVICE = r".*(does not have many workers|GPU available but not used|isinstance\(treespec, LeafSpec\)).*"
+# Lightning's advice on workers and the like, which does not apply to our loaders.
+_ADVICE = (
+    r".*(does not have many workers|GPU available but not used|isinstance\(treespec, LeafSpec\)"
+    r"|but have passed in a `LightningDataModule`).*"
+)
 
 
 class LightningTrainer(TorchTrainer):
-    def __init__(self, config: Config, data: ImageData, steps: Steps) -> None:
+    def __init__(self, config: Config, data: Data, steps: Steps, weights: Mapping[str, Tensor] | None = None) -> None:
         self._strategy_class = backend.ipu_strategy()
-        super().__init__(config, data, steps)
+        super().__init__(config, data, steps, weights)
 
     def loop(self, monitor: Monitor) -> None:
+        with self._lightning(_Training(self, monitor), monitor) as (trainer, module):
+            trainer.fit(module, datamodule=_Loaders(self))
+
+    def evaluate(self) -> dict[str, Any]:
+        scoring = _Scoring(self)
+        with self.closing_loaders(), self._lightning(scoring, monitor=None) as (trainer, module):
+            trainer.validate(module, datamodule=_Loaders(self), verbose=False)
+        return scoring.scores()
+
+    @contextlib.contextmanager
+    def _lightning(
+        self, callback: pl.Callback, monitor: Monitor | None
+    ) -> Iterator[tuple[pl.Trainer, pl.LightningModule]]:
         # Its banner of devices would contradict our plan, which names the real one.
         for name in ("pytorch_lightning", "lightning_fabric"):
             logging.getLogger(name).setLevel(logging.WARNING)
@@ -42,6 +61,7 @@ class LightningTrainer(TorchTrainer):
                     training_opts=self.training_options, inference_opts=self.inference_options
                 ),
                 plugins=[LightningEnvironment()],  # One process, even inside a cluster's job.
+                callbacks=[callback],
                 max_epochs=self.steps.epochs,
                 reload_dataloaders_every_n_epochs=1,
                 num_sanity_val_steps=0,
@@ -51,49 +71,87 @@ class LightningTrainer(TorchTrainer):
                 enable_model_summary=False,
                 enable_progress_bar=False,
             )
-            trainer.fit(_Module(self, monitor))
+            if isinstance(self.objective, OwnModule):
+                with self.objective.adapted(self.optimizer) as module:
+                    yield trainer, module
+            else:
+                yield trainer, _Module(self, monitor)
 
 
 class _Module(pl.LightningModule):
-    def __init__(self, parts: TorchTrainer, monitor: Monitor) -> None:
+    def __init__(self, parts: TorchTrainer, monitor: Monitor | None) -> None:
         super().__init__()
-        self.classifier = parts.classifier
+        self.objective = parts.objective
         self._parts = parts
         self._monitor = monitor
-        self._logits: list[np.ndarray] = []
 
     def configure_optimizers(self) -> Any:
         return self._parts.optimizer
 
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        return self._parts.with_mixup(batch, self._monitor.step) if self._monitor and self.trainer.training else batch
+
+    def training_step(self, batch: Any, batch_idx: Tensor) -> dict[str, Tensor]:
+        return self.objective(*self.objective.training_inputs(batch))
+
+    def validation_step(self, batch: Any, batch_idx: Tensor) -> Any:
+        return self.objective(*self.objective.evaluation_inputs(batch))
+
+
+class _Loaders(pl.LightningDataModule):
+    def __init__(self, parts: TorchTrainer) -> None:
+        super().__init__()
+        self._parts = parts
+
     def train_dataloader(self) -> Any:
-        return self._parts.training_loader(self.current_epoch)
+        trainer: Any = self.trainer
+        return self._parts.training_loader(trainer.current_epoch)
 
     def val_dataloader(self) -> Any:
         return self._parts.evaluation_loader()
 
-    def training_step(self, batch: tuple[Tensor, Tensor], batch_idx: Tensor) -> dict[str, Tensor]:
-        loss, accuracy = self.classifier(*batch)
-        return {"loss": loss, "accuracy": accuracy}
 
-    def validation_step(self, batch: tuple[Tensor, Tensor], batch_idx: Tensor) -> Tensor:
-        return self.classifier(batch[0])
+class _Scoring(pl.Callback):
+    def __init__(self, parts: TorchTrainer) -> None:
+        self._parts = parts
+        self._batches: list[dict[str, np.ndarray]] = []
 
-    def on_train_epoch_start(self) -> None:
-        self._monitor.begin_epoch(self.current_epoch)
+    def on_validation_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        self._batches = []
 
-    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+    def on_validation_batch_end(
+        self,
+        trainer: pl.Trainer,
+        module: pl.LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        self._batches.append(self._parts.objective.sample_scores(outputs, batch))
+
+    def scores(self) -> dict[str, Any]:
+        return mean_scores(self._batches, len(self._parts.data.val))
+
+
+class _Training(_Scoring):
+    def __init__(self, parts: TorchTrainer, monitor: Monitor) -> None:
+        super().__init__(parts)
+        self._monitor = monitor
+
+    def on_train_epoch_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        self._monitor.begin_epoch(trainer.current_epoch)
+
+    def on_train_batch_start(self, trainer: pl.Trainer, module: pl.LightningModule, batch: Any, batch_idx: int) -> None:
+        self._monitor.data_arrived()
         self._parts.set_rate(self._monitor.step)
 
-    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
-        strategy: Any = self.trainer.strategy
-        executor = strategy.poptorch_models[RunningStage.TRAINING]
-        self._parts.record_call(self._monitor, executor, outputs["loss"], outputs["accuracy"])
+    def on_train_batch_end(
+        self, trainer: pl.Trainer, module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        strategy: Any = trainer.strategy
+        metrics = outputs if isinstance(module, _Module) else metrics_in(outputs)
+        self._parts.record_call(self._monitor, strategy.poptorch_models[RunningStage.TRAINING], metrics)
 
-    def on_validation_start(self) -> None:
-        self._logits = []
-
-    def on_validation_batch_end(self, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self._logits.append(outputs.numpy())
-
-    def on_validation_end(self) -> None:
-        self._monitor.end_epoch(self._logits)
+    def on_validation_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        self._monitor.record_scores(self.scores())

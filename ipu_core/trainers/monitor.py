@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import time
-from typing import Any, Sequence
+from typing import Any, Mapping, Sequence
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from ipu_core.runs.folder import RunFolder
 from ipu_core.runs.progress import Progress
 
 from .interruption import raise_if_signalled
+from .scores import score
 
 _log = logging.getLogger(__name__)
 
@@ -24,9 +25,12 @@ class Diverged(Exception):
 
 
 class Monitor:
-    """A trainer calls `begin_epoch`, `record_call` for each call, then `end_epoch`."""
+    """A trainer calls `begin_epoch`, `data_arrived` and `record_metrics` for each call, then `record_scores`.
 
-    def __init__(self, config: Config, steps: Steps, val_labels: np.ndarray, folder: RunFolder) -> None:
+    For image classification, `record_call` and `end_epoch` can stand for the last two.
+    """
+
+    def __init__(self, config: Config, steps: Steps, val_labels: Any, folder: RunFolder) -> None:
         self.step = 0
         self._steps = steps
         self._global_batch = config.ipu.global_batch
@@ -39,8 +43,9 @@ class Monitor:
         self._scores: dict[str, Any] = dict.fromkeys(("val_loss", "val_accuracy", "val_samples"))
         self._rounding: dict[str, float] = {}
         self._runtime: dict[str, Any] = {}
-        self._train_seconds = self._compile_seconds = 0.0
-        self._call_started = self._compile_started = 0.0
+        self._train_seconds = self._compile_seconds = self._wait_seconds = 0.0
+        self._waited: float | None = None
+        self._call_started = self._compile_started = self._wait_started = 0.0
 
     def begin_compile(self) -> None:
         self._compile_started = time.perf_counter()
@@ -52,31 +57,43 @@ class Monitor:
 
     def begin_epoch(self, epoch: int) -> None:
         self._epoch, self._epoch_losses = epoch, []
-        self._call_started = time.perf_counter()
+        self._call_started = self._wait_started = time.perf_counter()
+
+    def data_arrived(self) -> None:
+        self._waited = time.perf_counter() - self._wait_started
+        self._wait_seconds += self._waited
 
     def record_call(
         self, rate: float, losses: np.ndarray, accuracies: np.ndarray, numerics: Sequence[dict[str, float]]
     ) -> None:
-        """Take the loss and accuracy of each micro batch of a call, and any float16 statistics of each step."""
+        self.record_metrics(rate, {"loss": losses, "accuracy": accuracies}, numerics)
+
+    def record_metrics(
+        self, rate: float, metrics: Mapping[str, np.ndarray], numerics: Sequence[dict[str, float]]
+    ) -> None:
+        """Take the "loss" and other metrics of each micro batch of a call, and any float16 statistics of each step."""
         now = time.perf_counter()
         seconds, self._call_started = now - self._call_started, now
         self._train_seconds += seconds
         per_call = self._steps.per_call
-        step_losses, step_accuracies = (
-            values.reshape(per_call, -1).mean(axis=1, dtype=np.float64).tolist() for values in (losses, accuracies)
-        )
+        means = {
+            f"train_{name}": values.reshape(per_call, -1).mean(axis=1, dtype=np.float64).tolist()
+            for name, values in metrics.items()
+        }
+        timing = {"samples_per_second": per_call * self._global_batch / seconds, "step_seconds": seconds / per_call}
+        if self._waited is not None:
+            timing["data_wait_share"] = self._waited / seconds
         lines = []
-        for loss, accuracy, rounding in zip(step_losses, step_accuracies, numerics or [{}] * per_call):
+        for index, (loss, rounding) in enumerate(zip(means["train_loss"], numerics or [{}] * per_call)):
             self.step += 1
             self._epoch_losses.append(loss)
             lines.append(
                 {
                     "step": self.step,
                     "epoch": self._epoch,
-                    "train_loss": loss,
-                    "train_accuracy": accuracy,
+                    **{name: values[index] for name, values in means.items()},
                     "lr": rate,
-                    "samples_per_second": per_call * self._global_batch / seconds,
+                    **timing,
                     **rounding,
                 }
             )
@@ -89,21 +106,26 @@ class Monitor:
             self._unwritten = [lines.pop()]  # The validation scores join this step's line.
         self._folder.append_metrics(lines)
         raise_if_signalled()
+        self._wait_started = time.perf_counter()
 
     def record_runtime(self, state: dict[str, Any]) -> None:
         self._runtime = state
 
     def end_epoch(self, logits: Sequence[np.ndarray]) -> None:
         """Take the model's outputs for the validation set, in order and with any padding at the end."""
-        self._scores = score(np.concatenate(logits)[: len(self._val_labels)], self._val_labels)
-        loss, accuracy = self._scores["val_loss"], self._scores["val_accuracy"]
-        self._unwritten[0].update(val_loss=loss, val_accuracy=accuracy)
+        self.record_scores(score(np.concatenate(logits)[: len(self._val_labels)], self._val_labels))
+
+    def record_scores(self, scores: Mapping[str, Any]) -> None:
+        """Take an evaluation's `val_loss`, other `val_` metrics and `val_samples`."""
+        self._scores.update(scores)
+        loss, metrics = scores["val_loss"], {name: value for name, value in scores.items() if name != "val_samples"}
+        self._unwritten[0].update(metrics)
         self._flush()
         if not math.isfinite(loss):
             raise Diverged(f"The validation loss is {loss} after step {self.step}.")
         _log.info(
             f"epoch {self._epoch + 1}/{self._steps.epochs}  step {self.step}  train_loss {self._train_loss():.4f}  "
-            f"val_loss {loss:.4f}  val_accuracy {accuracy:.4f}"
+            + "  ".join(f"{name} {value:.4f}" for name, value in metrics.items())
         )
 
     def results(self) -> dict[str, Any]:
@@ -116,6 +138,7 @@ class Monitor:
             "samples_per_second": samples / self._train_seconds if samples else None,
             "train_seconds": self._train_seconds,
             "compile_seconds": self._compile_seconds,
+            "data_wait_share": self._wait_seconds / self._train_seconds if samples and self._wait_seconds else None,
             **self._runtime,
             **self._rounding,
         }
@@ -144,12 +167,3 @@ class Monitor:
 
     def _train_loss(self) -> float | None:
         return sum(self._epoch_losses) / len(self._epoch_losses) if self._epoch_losses else None
-
-
-def score(logits: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
-    """Cross entropy and accuracy, in float64 whatever the model's precision."""
-    with np.errstate(invalid="ignore"):
-        shifted = logits.astype(np.float64) - logits.max(axis=1, keepdims=True)
-        losses = np.log(np.exp(shifted).sum(axis=1)) - shifted[np.arange(len(labels)), labels]
-    accuracy = np.mean(logits.argmax(axis=1) == labels)
-    return {"val_loss": float(losses.mean()), "val_accuracy": float(accuracy), "val_samples": len(labels)}

@@ -2,28 +2,42 @@
 
 from __future__ import annotations
 
+from typing import Any, Sequence
+
 from ipu_core.config import Config
-from ipu_core.config.schema import Component, Ipu, Precision
+from ipu_core.config.schema import CLASSIFICATION, OWN_OPTIMIZER, Component, Ipu, Precision
 from ipu_core.config.steps import Steps
-from ipu_core.data import ImageData
+
+from .components import Data
+
+_MARGIN = 14
 
 
 def describe_plan(
-    config: Config, device: str, data: ImageData, steps: Steps, parameters: int, layers_per_ipu: list[int]
+    config: Config, device: str, data: Data, steps: Steps, trainer: Any, pretrained: Sequence[str] = ()
 ) -> str:
     ipu = config.ipu
+    pretrained = [*pretrained, *getattr(trainer, "pretrained_notes", ())]
     rows = {
         "Device": device,
-        "Trainer": f"{_name(config.trainer)}, {_name(config.optimizer)}",
+        "Trainer": f"{_name(config.trainer)}, {_optimizer(config)}",
         "Precision": _precision(config.precision),
-        "Model": f"{_name(config.model)}, {parameters:,} parameters",
-        "Layers": _layers(layers_per_ipu),
+        "Model": f"{_name(config.model)}, {_parameters(trainer)}",
+        "Pretrained": "\n".join(pretrained),
+        "Task": config.task.target if config.task.target != CLASSIFICATION else _mixup(config),
+        "Layers": _layers(trainer.layers_per_ipu),
         "IPUs": _ipus(ipu),
+        "On IPUs only": _tuning(ipu),
         "Global batch": (
             f"{ipu.global_batch:,} = micro batch {ipu.micro_batch} x accumulation {ipu.gradient_accumulation} "
-            f"x replicas {ipu.replicas}"
+            f"x replicas {ipu.replicas}{', whose gradients are summed' if ipu.reduction == 'sum' else ''}"
         ),
-        "Data": f"{data.source}: {len(data.train):,} training and {len(data.val):,} validation samples",
+        "Data": "\n".join(
+            [
+                f"{data.source}: {len(data.train):,} training and {len(data.val):,} validation samples",
+                *getattr(data, "notes", ()),
+            ]
+        ),
         "Steps": _steps(config, steps),
         "Left out": _left_out(steps, len(data.train), ipu),
     }
@@ -32,11 +46,42 @@ def describe_plan(
     if config.schedule.warmup_steps:
         first = "step" if steps.per_call == 1 else f"call's {steps.per_call} steps"
         rows["Warm-up"] = f"{config.schedule.warmup_steps:,} steps, from a rate of 0 for the first {first}"
-    return "\n".join(f"{name:<14}{text}" for name, text in rows.items())
+    return "\n".join(
+        name.ljust(_MARGIN) + text.replace("\n", "\n" + " " * _MARGIN) for name, text in rows.items() if text
+    )
 
 
 def _name(component: Component) -> str:
     return component.target.rpartition(".")[2]
+
+
+def _optimizer(config: Config) -> str:
+    if config.optimizer.target == OWN_OPTIMIZER:
+        return f"the module's own optimiser, on a {config.schedule.decay} schedule"
+    return _name(config.optimizer)
+
+
+def _parameters(trainer: Any) -> str:
+    count = trainer.parameter_count
+    trained = getattr(trainer, "trained_parameter_count", count)
+    return f"{count:,} parameters" + (f", of which {trained:,} are trained" if trained < count else "")
+
+
+def _mixup(config: Config) -> str:
+    idle = ", which changes nothing, as it blends within a micro batch of 1" if config.ipu.micro_batch == 1 else ""
+    return f"classification, with mixup of alpha {config.mixup_alpha}{idle}" if config.mixup_alpha else ""
+
+
+def _tuning(ipu: Ipu) -> str:
+    unused = " (unused without a pipeline)" if ipu.stages == 1 else ""
+    settings = {
+        f"recomputation by {ipu.recomputation}{unused}": ipu.recomputation != "stages",
+        "optimiser state off chip": ipu.optimizer_state == "off_chip",
+        "optimiser state sharded": ipu.optimizer_sharding,
+        f"memory proportion {ipu.memory_proportion}": ipu.memory_proportion is not None,
+        f"executables cached in {ipu.executable_cache}": ipu.executable_cache is not None,
+    }
+    return ", ".join(text for text, chosen in settings.items() if chosen)
 
 
 def _precision(precision: Precision) -> str:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ipu_core.config import Config
 from ipu_core.config.schema import Precision
@@ -17,6 +18,34 @@ def cast_weights(model: nn.Module, precision: Precision) -> None:
     """Parameters only: buffers, such as batch norm's running statistics, are totals and stay in float32."""
     for parameter in model.parameters():
         parameter.data = parameter.data.to(getattr(torch, precision.weights))
+
+
+def cast_activations(model: nn.Module, precision: Precision) -> None:
+    """For a model whose inputs we do not know: its layers work in the compute type, and it answers in float32.
+
+    PopTorch's layers follow their input's dtype. An embedding has no such input, and follows its weights.
+    """
+    dtype = getattr(torch, precision.compute)
+    if dtype == torch.float32:
+        return
+    for module in model.modules():
+        if isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
+            module.register_forward_hook(functools.partial(_cast_last, dtype))
+        elif list(module.parameters(recurse=False)):
+            module.register_forward_pre_hook(functools.partial(_cast_last, dtype))
+    model.register_forward_hook(functools.partial(_cast_last, torch.float32))
+
+
+def _cast_last(dtype: torch.dtype, *hook_arguments: Any) -> Any:
+    """A hook's last argument is what it may replace: the inputs before a module, and the output after it."""
+    value = hook_arguments[-1]
+    if isinstance(value, Tensor):
+        return value.to(dtype) if value.is_floating_point() else value
+    if type(value) is dict:
+        return {name: _cast_last(dtype, child) for name, child in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_cast_last(dtype, child) for child in value)
+    return value
 
 
 def set_options(options: Any, precision: Precision, training: bool) -> None:

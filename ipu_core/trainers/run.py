@@ -6,21 +6,26 @@ import contextlib
 import logging
 import platform
 import sys
+import time
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, Collection, Mapping
+
+import numpy as np
 
 import ipu_core
 from ipu_core import backend
-from ipu_core.config import Config, InputError
+from ipu_core.config import Config, InputError, load_config
 from ipu_core.config.schema import TENSORFLOW
 from ipu_core.config.steps import Steps
+from ipu_core.data import ImageData
 from ipu_core.runs import folder as files
 from ipu_core.runs.curves import draw_curves
 from ipu_core.runs.progress import log_file, logging_to
 
-from .components import build
+from .components import Data, build, build_data
 from .interruption import Interrupted, raising_on_signals
 from .monitor import Diverged, Monitor
+from .network import settle_pretrained
 from .plan import describe_plan
 
 _LIBRARIES = ("torch", "pytorch_lightning", "poptorch", "tensorflow", "keras", "numpy", "hydra")
@@ -28,27 +33,38 @@ _LIBRARIES = ("torch", "pytorch_lightning", "poptorch", "tensorflow", "keras", "
 _log = logging.getLogger(__name__)
 
 
-def run(config: Config, resolved: Mapping[str, Any], path: Path) -> dict[str, Any]:
-    """Returns the summary. Bad input and an interruption raise, once any folder has its status."""
+def run(config: Config, resolved: Mapping[str, Any], path: Path, overridden: Collection[str] = ()) -> dict[str, Any]:
+    """Returns the summary. Bad input and an interruption raise, once any folder has its status.
+
+    `overridden` names the keys that the command line set.
+    """
+    started = time.monotonic()
     device = backend.select(config.device, tensorflow=config.trainer.target == TENSORFLOW)
-    data = build(config.data)
+    resolved, pretrained = settle_pretrained(config, resolved, overridden)
+    if pretrained:
+        config = load_config(resolved)
+    data = build_data(config)
     steps = Steps(config, len(data.train))
     trainer = build(config.trainer, config, data, steps)
 
     folder = files.RunFolder(path, resolved)
     with contextlib.closing(folder), logging_to(log_file(path / files.LOG)):
-        _log.info(describe_plan(config, str(device), data, steps, trainer.parameter_count, trainer.layers_per_ipu))
-        monitor = Monitor(config, steps, data.val.labels, folder)
+        _log.info(describe_plan(config, str(device), data, steps, trainer, pretrained))
+        monitor = Monitor(config, steps, data.val.labels if isinstance(data, ImageData) else None, folder)
         setting = {
             "device": device.kind,
             "emulated": device.emulated,
             "classes": list(data.classes),
             "layers_per_ipu": trainer.layers_per_ipu,
+            "global_batch": config.ipu.global_batch,
+            "device_iterations": config.ipu.device_iterations,
+            **_data_record(data),
             "versions": _versions(),
         }
 
         def record(status: str, error: BaseException | None = None) -> dict[str, Any]:
-            summary = {"status": status, "error": error and str(error), **monitor.results(), **setting}
+            results = {**monitor.results(), "total_seconds": time.monotonic() - started}
+            summary = {"status": status, "error": error and str(error), **results, **setting}
             folder.write_summary(summary)
             if status != "running":
                 _report(summary, path)
@@ -75,14 +91,24 @@ def run(config: Config, resolved: Mapping[str, Any], path: Path) -> dict[str, An
         return record("finished")
 
 
+def _data_record(data: Data) -> dict[str, Any]:
+    if not isinstance(data, ImageData):
+        return {}
+    pixels = {name: np.asarray(getattr(data, name)).tolist() for name in ("mean", "std")}
+    return {"data": data.record, "preprocessing": {**data.preprocessing.to_json(), **pixels}}
+
+
 def _report(summary: Mapping[str, Any], path: Path) -> None:
     if summary["status"] == "finished":
         where = f"{summary['device']}{', as IPU emulation' if summary['emulated'] else ''}"
+        names = [name for name in sorted(summary) if name.startswith("val_") and name != "val_samples"]
+        scores = " and ".join(f"{name} {summary[name]:.4f}" for name in names if summary[name] is not None)
         _log.info(
-            f"Finished {summary['steps']:,} steps on {where}: val_accuracy {summary['val_accuracy']:.4f} and "
-            f"val_loss {summary['val_loss']:.4f} over {summary['val_samples']:,} samples\n"
+            f"Finished {summary['steps']:,} steps on {where}: {scores} over {summary['val_samples']:,} samples\n"
             f"Trained for {summary['train_seconds']:.1f} s at {summary['samples_per_second']:,.0f} samples/s, "
-            f"and compiled for {summary['compile_seconds']:.1f} s"
+            f"and compiled for {summary['compile_seconds']:.1f} s\n"
+            f"Global batch {summary['global_batch']:,}, device iterations {summary['device_iterations']}, "
+            f"{summary['total_seconds']:.1f} s in all"
         )
         if summary.get("saturated_steps"):
             _log.warning(f"Warning: float16 values saturated in {summary['saturated_steps']:,} of the steps.")

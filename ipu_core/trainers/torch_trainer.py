@@ -3,47 +3,68 @@
 from __future__ import annotations
 
 import abc
-from typing import Any
+import contextlib
+import re
+from typing import Any, Iterator, Mapping
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from ipu_core import backend
 from ipu_core.config import Config, InputError
+from ipu_core.config.schema import CLASSIFICATION, OWN_OPTIMIZER
 from ipu_core.config.steps import Steps
 from ipu_core.data import ImageData
 from ipu_core.data.loading import loader
 from ipu_core.data.order import evaluation_rows, training_rows
+from ipu_core.data.own import own_loader
 from ipu_core.planner import split_layers
 
-from . import precision
-from .classifier import Classifier, place
-from .components import build
+from . import placement, precision
+from .classifier import Classifier
+from .components import Data, build
+from .mixup import mixup_coefficient
 from .monitor import Diverged, Monitor
+from .network import build_network
+from .objective import Objective
+from .own_module import OwnModule, defines
+from .own_task import OwnTask
 
 
 class TorchTrainer(abc.ABC):
-    def __init__(self, config: Config, data: ImageData, steps: Steps) -> None:
+    """Given `weights`, the model starts from those, and not from its seed or `model.pretrained`."""
+
+    def __init__(self, config: Config, data: Data, steps: Steps, weights: Mapping[str, Tensor] | None = None) -> None:
         self.config = config
         self.data = data
         self.steps = steps
         ipu = config.ipu
-        self.training_options = _options(config, ipu.device_iterations, ipu.gradient_accumulation, training=True)
-        self.inference_options = _options(config, ipu.evaluation_iterations, accumulation=1, training=False)
-
-        torch.manual_seed(config.seed)
-        self.model = build(config.model, channels=data.channels, image_size=data.image_size, classes=len(data.classes))
-        self.layers_per_ipu = split_layers(ipu, _count_layers(self.model, config))
+        self.model, self.pretrained_notes = build_network(config, data, weights)
+        self.layers_per_ipu = split_layers(ipu, placement.count_layers(self.model, config))
+        self.objective = _objective(self.model, data, config)
         precision.cast_weights(self.model, config.precision)
-        self.classifier = Classifier(self.model, data, getattr(torch, config.precision.compute))
-        place(self.classifier, self.layers_per_ipu)
-        self.optimizer = build(config.optimizer, self.model.parameters(), **precision.optimizer_settings(config))
-        self._peak_rate = self.optimizer.defaults["lr"]
+        if not (isinstance(self.objective, Classifier) and isinstance(data, ImageData)):
+            precision.cast_activations(self.model, config.precision)
+        placement.place(self.objective, self.layers_per_ipu)
+        placement.mark_recomputation(self.model, ipu.recomputation, self.layers_per_ipu)
+        self.optimizer = _optimizer(self.model, config)
+        self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
+
+        self._evaluation_micro_batch = 1 if isinstance(self.objective, OwnModule) else ipu.micro_batch
+        iterations = ipu.evaluation_iterations * ipu.micro_batch // self._evaluation_micro_batch
+        self.training_options = placement.new_options(config, ipu.device_iterations, training=True)
+        self.inference_options = placement.new_options(config, iterations, training=False)
+        self._open_loaders: dict[str, Any] = {}
 
     @property
     def parameter_count(self) -> int:
         return sum(parameter.numel() for parameter in self.model.parameters())
+
+    @property
+    def trained_parameter_count(self) -> int:
+        return sum(parameter.numel() for parameter in self.model.parameters() if parameter.requires_grad)
 
     def fit(self, monitor: Monitor) -> None:
         poptorch = backend.poptorch()
@@ -52,10 +73,15 @@ class TorchTrainer(abc.ABC):
             poptorch.registerPostCompileHook(monitor.end_compile),
         ]
         try:
-            self.loop(monitor)
+            with self.closing_loaders():
+                self.loop(monitor)
         except poptorch.Error as error:
             if self.config.precision.exceptions and "floating-point exception" in str(error).lower():
                 raise Diverged(f"{error} It came in the call after step {monitor.step}.") from error
+            # An error in the loading process reaches us only as the text of its traceback.
+            refusal = re.search(rf"^{InputError.__module__}.InputError: (.*)", str(error), re.MULTILINE)
+            if refusal:
+                raise InputError(refusal[1]) from error
             raise
         finally:
             for hook in hooks:
@@ -65,49 +91,81 @@ class TorchTrainer(abc.ABC):
     def loop(self, monitor: Monitor) -> None:
         """Train and evaluate for `steps.epochs`."""
 
+    @abc.abstractmethod
+    def evaluate(self) -> dict[str, Any]:
+        """The validation scores of the model as it is, without any training."""
+
     def serialized_weights(self) -> bytes:
         weights = {name: value.contiguous().clone() for name, value in self.model.state_dict().items()}
         return safetensors.torch.save(weights)
 
     def set_rate(self, steps_done: int) -> None:
-        rate = self._peak_rate * self.steps.rate_factor(steps_done)
-        for group in self.optimizer.param_groups:
-            group["lr"] = rate
+        factor = self.steps.rate_factor(steps_done)
+        for group, peak in zip(self.optimizer.param_groups, self._peak_rates):
+            group["lr"] = peak * factor
 
-    def record_call(self, monitor: Monitor, executor: Any, losses: Tensor, accuracies: Tensor) -> None:
-        rate = self.optimizer.param_groups[0]["lr"]
-        monitor.record_call(rate, losses.numpy(), accuracies.numpy(), backend.numerics_stats(executor))
+    def with_mixup(self, batch: Any, steps_done: int) -> Any:
+        """Add each step's coefficient to a training batch, once for each of its micro batches."""
+        config, ipu = self.config, self.config.ipu
+        if not config.mixup_alpha:
+            return batch
+        steps = range(steps_done + 1, steps_done + 1 + ipu.device_iterations)
+        shares = torch.tensor([mixup_coefficient(config.mixup_alpha, config.seed, step) for step in steps])
+        return (*batch, shares.repeat_interleave(ipu.gradient_accumulation * ipu.replicas))
+
+    def record_call(self, monitor: Monitor, executor: Any, metrics: Mapping[str, Tensor]) -> None:
+        values = {name: value.numpy() for name, value in metrics.items()}
+        monitor.record_metrics(self.optimizer.param_groups[0]["lr"], values, backend.numerics_stats(executor))
         monitor.record_runtime(backend.runtime_state(executor))
 
-    def training_loader(self, epoch: int) -> Any:
-        ipu = self.config.ipu
-        rows = training_rows(len(self.data.train), self.config.seed, epoch)
-        rows = rows[: self.steps.calls_in(epoch) * ipu.combined_batch]
-        return loader(self.data.train, rows, self.training_options, ipu.micro_batch, ipu.async_loading)
+    def training_loader(self, epoch: int, first_call: int = 0) -> Any:
+        ipu, seed = self.config.ipu, self.config.seed
+        rows = training_rows(len(self.data.train), seed, epoch)
+        rows = rows[first_call * ipu.combined_batch : self.steps.calls_in(epoch) * ipu.combined_batch]
+        return self._loader("train", rows, self.training_options, ipu.micro_batch, ipu.async_loading, (seed, epoch))
 
     def evaluation_loader(self) -> Any:
         ipu = self.config.ipu
         rows = evaluation_rows(len(self.data.val), ipu.micro_batch * ipu.replicas * ipu.evaluation_iterations)
-        return loader(self.data.val, rows, self.inference_options, ipu.micro_batch, asynchronous=False)
+        return self._loader("val", rows, self.inference_options, self._evaluation_micro_batch, False, draw=None)
+
+    @contextlib.contextmanager
+    def closing_loaders(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            while self._open_loaders:
+                self._open_loaders.popitem()[1].terminate()
+
+    def _loader(
+        self, split: str, rows: np.ndarray, options: Any, micro_batch: int, ahead: bool, draw: tuple[int, int] | None
+    ) -> Any:
+        """It closes the split's previous loader."""
+        if split in self._open_loaders:
+            self._open_loaders.pop(split).terminate()
+        make: Any = loader if isinstance(self.data, ImageData) else own_loader
+        self._open_loaders[split] = make(getattr(self.data, split), rows, options, micro_batch, ahead, draw=draw)
+        return self._open_loaders[split]
 
 
-def _options(config: Config, device_iterations: int, accumulation: int, training: bool) -> Any:
-    poptorch = backend.poptorch()
-    options = poptorch.Options()
-    options.deviceIterations(device_iterations).replicationFactor(config.ipu.replicas)
-    options.outputMode(poptorch.OutputMode.All).autoRoundNumIPUs(True).randomSeed(config.seed)
-    options.Training.gradientAccumulation(accumulation)
-    precision.set_options(options, config.precision, training)
-    return options
+def _objective(model: nn.Module, data: Data, config: Config) -> Objective:
+    if defines(model, "training_step"):
+        return OwnModule(model, data, config)
+    return Classifier(model, data, config) if config.task.target == CLASSIFICATION else OwnTask(model, data, config)
 
 
-def _count_layers(model: nn.Module, config: Config) -> int:
-    layers = getattr(model, "layers", None)
-    if isinstance(layers, (nn.Sequential, nn.ModuleList)):
-        return len(layers)
-    if config.ipu.stages > 1:
-        raise InputError(
-            f"ipu.stages={config.ipu.stages} needs a model whose `layers` is an nn.Sequential or nn.ModuleList, "
-            f"which {config.model.target} lacks. Use ipu=single."
-        )
-    return 0
+def _optimizer(model: Any, config: Config) -> Any:
+    settings = precision.optimizer_settings(config)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if not trained:
+        raise InputError(f"{config.model.target} has no parameters to train. It must create them in its constructor.")
+    if config.optimizer.target != OWN_OPTIMIZER:
+        return build(config.optimizer, trained, **settings)
+    if not defines(model, "configure_optimizers"):
+        raise InputError(f"optimizer=own needs a LightningModule with configure_optimizers, not {config.model.target}.")
+    optimizer = build(config.optimizer, model.configure_optimizers(), **settings)
+    # An IPU would also update those that the optimiser was not given.
+    given = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    for parameter in trained:
+        parameter.requires_grad_(id(parameter) in given)
+    return optimizer

@@ -1,0 +1,7 @@
+defaults:
+  - vit_pretrain
+  - _self_
+
+micro_batch: 17
+reduction: mean
+recomputation: layers

@@ -1,0 +1,5 @@
+defaults:
+  - vit_b16
+  - _self_
+
+pretrained: google/vit-base-patch16-224

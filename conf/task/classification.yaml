@@ -1,0 +1,2 @@
+# Cross entropy and accuracy.
+_target_: ipu_core.trainers.Classifier

@@ -1,0 +1,147 @@
+"""A user's own pair of `torch.utils.data.Dataset`s."""
+
+from __future__ import annotations
+
+import random
+from typing import Any, Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset, IterableDataset, default_collate
+
+from ipu_core import backend
+from ipu_core.config import InputError
+
+
+class OwnSplit:
+    def __init__(self, dataset: Any, name: str) -> None:
+        if isinstance(dataset, IterableDataset) or not all(hasattr(dataset, f"__{m}__") for m in ("len", "getitem")):
+            raise InputError(
+                f"The {name} data must have __len__ and __getitem__, by which a run orders and counts its samples, "
+                f"but is a {type(dataset).__name__}."
+            )
+        if not len(dataset):
+            raise InputError(f"The {name} data has no samples.")
+        self.dataset = dataset
+        self._name = name
+        self.first = self._batch_of_one(0, draw=None)
+        self._layout = _layout(self.first)
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def sample(self, row: int, draw: tuple[int, int] | None) -> Any:
+        """With a leading dimension of 1. Whatever is random in it follows from `draw` and `row`."""
+        sample = self._batch_of_one(row, draw)
+        if _layout(sample) != self._layout:
+            raise InputError(
+                f"Sample {row} of the {self._name} data is {_layout(sample)}, but sample 0 is {self._layout}. "
+                "An IPU compiles for one shape and type, so pad or crop in __getitem__."
+            )
+        return sample
+
+    def _batch_of_one(self, row: int, draw: tuple[int, int] | None) -> Any:
+        _seed_generators([row, 0] if draw is None else [row, 1, *draw])
+        sample = self.dataset[row]
+        try:
+            return _tensors_only(default_collate([sample]))
+        except TypeError as error:
+            raise InputError(
+                f"Sample {row} of the {self._name} data holds more than tensors, arrays and numbers, which are all "
+                f"that an IPU takes: {error}"
+            ) from error
+
+
+class OwnData:
+    """Samples reach the task as they are."""
+
+    def __init__(self, train: Any, val: Any, source: str) -> None:
+        self.train, self.val = OwnSplit(train, "training"), OwnSplit(val, "validation")
+        self.source = source
+        self.classes = [str(name) for name in getattr(train, "classes", ())]
+        val_classes = [str(name) for name in getattr(val, "classes", self.classes)]
+        if val_classes != self.classes:
+            raise InputError(f"The training data's classes are {self.classes}, but the validation's {val_classes}.")
+
+    @property
+    def model_arguments(self) -> dict[str, Any]:
+        """What a model may ask for by naming it in its constructor."""
+        known: dict[str, Any] = {"classes": len(self.classes)} if self.classes else {}
+        inputs = self.train.first[0] if isinstance(self.train.first, tuple) else None
+        is_image = isinstance(inputs, Tensor) and inputs.dim() == 4 and inputs.shape[2] == inputs.shape[3]
+        if inputs is not None and is_image and inputs.is_floating_point():
+            known.update(channels=inputs.shape[1], image_size=inputs.shape[2])
+        return {**known, **getattr(self.train.dataset, "model_arguments", {})}
+
+
+class _Samples(Dataset):
+    def __init__(self, split: OwnSplit, draw: tuple[int, int] | None) -> None:
+        self._split = split
+        self._draw = draw
+
+    def __len__(self) -> int:
+        return len(self._split)
+
+    def __getitem__(self, row: int) -> Any:
+        return self._split.sample(row, self._draw)
+
+
+def own_loader(
+    split: OwnSplit,
+    rows: np.ndarray,
+    options: Any,
+    micro_batch: int,
+    asynchronous: bool,
+    draw: tuple[int, int] | None = None,
+) -> Any:
+    """A loader for one pass over `rows`. Training gives `draw`, which is (seed, epoch)."""
+    poptorch = backend.poptorch()
+    return poptorch.DataLoader(
+        options,
+        _Samples(split, draw),
+        batch_size=micro_batch,
+        sampler=rows.tolist(),
+        collate_fn=_join,
+        auto_distributed_partitioning=False,
+        mode=poptorch.DataLoaderMode.Async if asynchronous else poptorch.DataLoaderMode.Sync,
+        async_options={"load_indefinitely": False} if asynchronous else None,
+    )
+
+
+def _seed_generators(key: Sequence[int]) -> None:
+    np.random.seed(key)
+    for_torch, for_python = np.random.randint(2**62, size=2, dtype=np.int64).tolist()
+    torch.default_generator.manual_seed(for_torch)
+    random.seed(for_python)
+
+
+def _rebuilt(like: Any, children: Any) -> Any:
+    return type(like)(*children) if hasattr(like, "_fields") else tuple(children)
+
+
+def _tensors_only(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _tensors_only(child) for name, child in value.items()}
+    if isinstance(value, (list, tuple)):
+        return _rebuilt(value, map(_tensors_only, value))
+    if not isinstance(value, Tensor):
+        raise TypeError(f"found {type(value).__name__}")
+    return value.float() if value.dtype == torch.float64 else value  # An IPU has no float64.
+
+
+def _layout(sample: Any) -> Any:
+    if isinstance(sample, dict):
+        return {name: _layout(child) for name, child in sample.items()}
+    if isinstance(sample, tuple):
+        return tuple(map(_layout, sample))
+    return f"{str(sample.dtype).partition('.')[2]}{list(sample.shape[1:])}"
+
+
+def _join(samples: Sequence[Any]) -> Any:
+    first = samples[0]
+    if isinstance(first, dict):
+        return {name: _join([sample[name] for sample in samples]) for name in first}
+    if isinstance(first, tuple):
+        return _rebuilt(first, map(_join, zip(*samples)))
+    return torch.cat(list(samples))

@@ -1,0 +1,82 @@
+"""The plain PyTorch model of a run, before any placement or precision."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, Collection, Mapping, NamedTuple
+
+from torch import Tensor, nn
+
+from ipu_core.config import Config, InputError, groups
+from ipu_core.config.schema import TARGETS, VIT
+from ipu_core.data import ImageData
+from ipu_core.models.checkpoint import Checkpoint, open_checkpoint
+from ipu_core.models.hub import local_folder
+from ipu_core.models.pretrained import fitted_arguments, load_pretrained
+
+from .components import Data, build_with_offer, seed_generators
+
+# Keys of the `model` group that the ViT itself knows nothing of.
+_LOADING_KEYS = ("pretrained", "normalization")
+_USUAL_NORMALIZATION = {"mean": [0.5], "std": [0.5]}
+
+
+class Network(NamedTuple):
+    model: nn.Module
+    notes: list[str]  # How pretrained weights were adapted, for the plan.
+
+
+def build_network(config: Config, data: Data, weights: Mapping[str, Tensor] | None = None) -> Network:
+    """Seeded, pretrained and frozen as the config says. Given a run's `weights`, it fetches nothing."""
+    component, checkpoint = config.model, None
+    if component.target == VIT:
+        arguments = component.arguments
+        if arguments["pretrained"] and weights is None:
+            checkpoint = open_checkpoint(arguments["pretrained"])
+            arguments = fitted_arguments(arguments, checkpoint)
+        own = {name: value for name, value in arguments.items() if name not in _LOADING_KEYS}
+        component = dataclasses.replace(component, arguments=own)
+    if isinstance(data, ImageData):
+        offered = {"channels": data.channels, "image_size": data.image_size, "classes": len(data.classes)}
+    else:
+        offered = {name: value for name, value in data.model_arguments.items() if name not in component.arguments}
+    seed_generators(config.seed)
+    model: Any = build_with_offer(component, offered)
+    if not isinstance(model, nn.Module):
+        raise InputError(f"model._target_={component.target} must give an nn.Module, not a {type(model).__name__}.")
+    if weights is not None:
+        model.load_state_dict(weights)
+    return Network(model, load_pretrained(model, checkpoint, data.classes) if checkpoint else [])  # type: ignore[arg-type]
+
+
+def settle_pretrained(
+    config: Config, resolved: Mapping[str, Any], overridden: Collection[str] = ()
+) -> tuple[dict[str, Any], list[str]]:
+    """Write what a checkpoint decides into the config, so that the run's config.yaml needs no checkpoint.
+
+    Returns that config, and notes for the plan. `overridden` names the keys set on the command line.
+    """
+    name = config.model.arguments["pretrained"] if config.model.target == VIT else None
+    if not name:
+        return dict(resolved), []
+    checkpoint = open_checkpoint(name)
+    model = {**resolved["model"], **fitted_arguments(config.model.arguments, checkpoint)}
+    data, notes = dict(resolved["data"]), [str(checkpoint.file)]
+    if model["normalization"] == "auto":
+        notes += [_settle_pixels(data, key, checkpoint, overridden) for key in ("mean", "std")]
+    model.update(pretrained=str(local_folder(name) or name), normalization="data")
+    return {**resolved, "model": model, "data": data}, notes
+
+
+def _settle_pixels(data: dict[str, Any], key: str, checkpoint: Checkpoint, overridden: Collection[str]) -> str:
+    values = (checkpoint.normalization or _USUAL_NORMALIZATION)[key]
+    theirs = values[0] if len(set(values)) == 1 else values
+    whose = "the checkpoint's" if checkpoint.normalization else "the usual one, as the checkpoint states none"
+    target = data["_target_"]
+    if key not in TARGETS["data"].get(target, ()):
+        return f"pixels are left to {target}; a {key} of {theirs} is {whose}"
+    if f"data.{key}" in overridden or data[key] not in groups.shipped_values("data", target, key):
+        return f"data.{key}={data[key]} as you set it; {theirs} is {whose}"
+    replaced = "" if data[key] in (theirs, None) else f" (model.normalization=data keeps {data[key]})"
+    data[key] = theirs
+    return f"data.{key}={theirs} is {whose}{replaced}"

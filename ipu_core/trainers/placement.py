@@ -1,0 +1,96 @@
+"""Applying the `ipu` group to a PyTorch model and its options, from outside."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from typing import Any
+
+from torch import nn
+
+from ipu_core import backend
+from ipu_core.config import Config, InputError
+from ipu_core.config.schema import Ipu
+
+from . import precision
+from .classifier import Classifier
+from .objective import Objective
+
+
+def new_options(config: Config, device_iterations: int, training: bool) -> Any:
+    poptorch, ipu = backend.poptorch(), config.ipu
+    options = poptorch.Options()
+    options.deviceIterations(device_iterations).replicationFactor(ipu.replicas)
+    options.outputMode(poptorch.OutputMode.All).autoRoundNumIPUs(True).randomSeed(config.seed)
+    precision.set_options(options, config.precision, training)
+    if ipu.memory_proportion is not None:
+        shares = ipu.memory_proportion
+        each_stage = shares if isinstance(shares, list) else [shares] * ipu.stages
+        options.setAvailableMemoryProportion({f"IPU{number}": float(each) for number, each in enumerate(each_stage)})
+    if ipu.executable_cache:
+        options.enableExecutableCaching(os.path.expanduser(ipu.executable_cache))
+    if training:
+        _set_training_options(options, ipu)
+    return options
+
+
+def _set_training_options(options: Any, ipu: Ipu) -> None:
+    poptorch = backend.poptorch()
+    options.Training.gradientAccumulation(ipu.gradient_accumulation)
+    if ipu.reduction == "sum":
+        options.Training.accumulationAndReplicationReductionType(poptorch.ReductionType.Sum)
+    if ipu.optimizer_state == "off_chip" or ipu.optimizer_sharding:
+        location = poptorch.TensorLocationSettings().useOnChipStorage(ipu.optimizer_state == "on_chip")
+        options.TensorLocations.setOptimizerLocation(location.useReplicatedTensorSharding(ipu.optimizer_sharding))
+
+
+def count_layers(model: nn.Module, config: Config) -> int:
+    layers = getattr(model, "layers", None)
+    if isinstance(layers, (nn.Sequential, nn.ModuleList)):
+        return len(layers)
+    ipu = config.ipu
+    if ipu.stages > 1 or ipu.recomputation != "stages":
+        setting = f"ipu.stages={ipu.stages}" if ipu.stages > 1 else f"ipu.recomputation={ipu.recomputation}"
+        raise InputError(
+            f"{setting} needs a model whose `layers` is an nn.Sequential or nn.ModuleList, "
+            f"which {config.model.target} lacks. Use ipu=single."
+        )
+    return 0
+
+
+def place(objective: Objective, layers_per_ipu: list[int]) -> None:
+    """Mark where each IPU's share begins. The stem comes before any mark, and so is on IPU 0."""
+    if len(layers_per_ipu) == 1:
+        return
+    model: Any = objective.model
+    parts = [*model.layers, getattr(model, "head", objective.loss if isinstance(objective, Classifier) else None)]
+    for ipu, first in enumerate(itertools.accumulate(layers_per_ipu[:-1]), start=1):
+        if parts[first] is None:
+            raise InputError(f"IPU {ipu} would hold only the model's `head`, but it has none. Use fewer ipu.stages.")
+        if parts.count(parts[first]) > 1:
+            raise InputError(
+                f"IPU {ipu} would begin at layer {first}, a module that the model uses more than once. "
+                "Give that layer a module of its own, or choose another ipu.layers_per_ipu."
+            )
+        backend.poptorch().BeginBlock(parts[first], ipu_id=ipu)
+
+
+def mark_recomputation(model: Any, recomputation: str, layers_per_ipu: list[int]) -> None:
+    """`half_layers` adds a checkpoint inside the middle layer of each IPU."""
+    if recomputation == "stages":
+        return
+    kept = list(model.layers)
+    if recomputation == "half_layers":
+        if not all(hasattr(layer, "halfway") for layer in model.layers):
+            raise InputError(
+                "ipu.recomputation=half_layers needs layers with a `halfway` module, as a ViT's have. "
+                "Use ipu.recomputation=layers."
+            )
+        firsts = itertools.accumulate([0, *layers_per_ipu])
+        kept += [model.layers[first + count // 2].halfway for first, count in zip(firsts, layers_per_ipu) if count]
+    for module in kept:
+        module.register_forward_hook(_checkpoint)
+
+
+def _checkpoint(module: nn.Module, inputs: Any, output: Any) -> Any:
+    return backend.poptorch().recomputationCheckpoint(output)

@@ -1,0 +1,149 @@
+"""`model.pretrained`, against the `transformers` library."""
+
+import json
+import os
+import shutil
+
+import pytest
+import torch
+from helpers import TINY_DATA, TINY_VIT, Run, assert_close
+from omegaconf import OmegaConf
+from safetensors.torch import load_file, save_file
+from test_config import config_of
+
+from ipu_core import trainers
+from ipu_core.config import load_config
+from ipu_core.config.steps import Steps
+from ipu_core.data import synthetic
+from ipu_core.trainers.components import build_data
+from ipu_core.trainers.network import build_network
+
+GOOGLE = "google/vit-base-patch16-224"
+MEAN, STD = [0.4, 0.5, 0.6], [0.2, 0.3, 0.4]
+TINY = [*TINY_DATA, *TINY_VIT, "model.patch_size=5", "max_steps=2"]
+
+
+@pytest.fixture(scope="module")
+def transformers():
+    return pytest.importorskip("transformers")
+
+
+@pytest.fixture
+def theirs(transformers, tmp_path):
+    """A small classifier, saved in `tmp_path / "vit"`."""
+    sizes = dict(num_hidden_layers=2, hidden_size=16, num_attention_heads=4, intermediate_size=16, patch_size=5)
+    labels = dict(enumerate("9876543210"))
+    config = transformers.ViTConfig(**sizes, image_size=20, layer_norm_eps=0.01, id2label=labels)
+    model = transformers.ViTForImageClassification(config).eval()
+    for parameter in model.parameters():
+        parameter.data.normal_(std=0.3)
+    model.save_pretrained(tmp_path / "vit")
+    (tmp_path / "vit/preprocessor_config.json").write_text(json.dumps({"image_mean": MEAN, "image_std": STD}))
+    return model
+
+
+def ours(folder, *overrides):
+    config = config_of(*TINY, f"model.pretrained={folder}", *overrides)
+    return build_network(config, build_data(config)).model.eval()
+
+
+@torch.no_grad()
+def test_googles_checkpoint_gives_the_logits_of_transformers(transformers):
+    sizes = "data.image_size=224 data.classes=1000 data.train_samples=1 data.val_samples=1"
+    config = config_of("model=vit_b16", f"model.pretrained={GOOGLE}", "data=synthetic", *sizes.split())
+    images = torch.nn.functional.interpolate(torch.rand(1, 3, 14, 14) * 2 - 1, 224, mode="bilinear")
+    logits = build_network(config, synthetic(1, 1, 3, 224, 1000, 0.5, 0.5)).model.eval()(images)
+    assert_close(logits, transformers.ViTForImageClassification.from_pretrained(GOOGLE)(images).logits, 1e-4)
+
+
+@pytest.mark.parametrize(("channels", "size"), [(3, 20), (3, 35), (1, 10)])
+def test_a_checkpoint_is_fitted_to_the_datas_images_and_class_order(channels, size, theirs, tmp_path):
+    images = torch.randn(2, channels, size, size)
+    model = ours(tmp_path / "vit", f"data.channels={channels}", f"data.image_size={size}")
+    assert_close(model(images), theirs(images.expand(-1, 3, -1, -1), interpolate_pos_encoding=True).logits.flip(1))
+
+
+def test_a_checkpoint_without_a_classifier(theirs, transformers, tmp_path):
+    bare = transformers.ViTModel(theirs.config).eval()
+    bare.save_pretrained(tmp_path / "bare")
+    model, images = ours(tmp_path / "bare"), torch.randn(2, 3, 20, 20)
+    assert_close(model.head.norm(model.layers(model.embedding(images))), bare(images).last_hidden_state)
+    assert not model(images).any()
+
+
+@pytest.mark.parametrize("trainer", ["PopTorchTrainer", "LightningTrainer"])
+def test_a_frozen_run_trains_a_new_head_and_reopens_without_the_checkpoint(trainer, theirs, tmp_path):
+    settings = [f"model.pretrained={tmp_path}/vit", "model.freeze=true", "data.classes=4", "ipu=pipeline2"]
+    run = Run(tmp_path / "run", *TINY, *settings, f"trainer._target_=ipu_core.trainers.{trainer}")
+    start = ours(tmp_path / "vit", "data.classes=4").state_dict()
+    changed = {name for name, value in run.weights.items() if not torch.equal(value, start[name])}
+    assert changed == {"head.classifier.weight", "head.classifier.bias"}
+    assert run.column("train_loss")[0] == pytest.approx(torch.tensor(4.0).log().item())
+
+    shutil.rmtree(tmp_path / "vit")
+    config = load_config(OmegaConf.to_container(OmegaConf.load(run.folder / "config.yaml")))
+    assert (config.model.arguments["norm_eps"], config.data.arguments["std"]) == (0.01, STD)
+    data = build_data(config)
+    scores = getattr(trainers, trainer)(config, data, Steps(config, len(data.train)), run.weights).evaluate()
+    assert scores == {name: run.summary[name] for name in ("val_loss", "val_accuracy", "val_samples")}
+
+
+@pytest.mark.parametrize(
+    ("override", "mean", "std"),
+    [("seed=0", MEAN, STD), ("data.std=0.25", MEAN, 0.25), ("model.normalization=data", 0.5, 0.25)],
+)
+def test_the_checkpoints_normalization_gives_way_to_the_users(override, mean, std, theirs, tmp_path):
+    run = Run(tmp_path / "run", *TINY, f"model.pretrained={tmp_path}/vit", "optimizer.lr=0", override)
+    assert (run.summary["preprocessing"]["mean"], run.summary["preprocessing"]["std"]) == (mean, std)
+    val = synthetic(300, 37, 3, 20, 10, 0.5, 0.25).val
+    images = (torch.tensor(val.images) / 255 - torch.tensor(mean).view(-1, 1, 1)) / torch.tensor(std).view(-1, 1, 1)
+    loss = torch.nn.functional.cross_entropy(theirs(images).logits.flip(1), torch.tensor(val.labels))
+    assert run.summary["val_loss"] == pytest.approx(loss.item(), abs=1e-5)
+
+
+def test_a_run_of_ours_is_a_checkpoint(tmp_path):
+    first = Run(tmp_path / "first", *TINY, "data.mean=0.3", "model.head=tanh")
+    second = Run(tmp_path / "second", *TINY, f"model.pretrained={first.folder}", "model.head=tanh", "optimizer.lr=0")
+    assert second.summary["val_loss"] == first.summary["val_loss"]
+
+
+class MakesAFolder:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+def test_faults_are_refused_by_name(theirs, tmp_path, capsys):
+    folder = tmp_path / "vit"
+    weights, settings = folder / "model.safetensors", folder / "config.json"
+    tensors = {name: value.clone() for name, value in load_file(weights).items()}
+
+    def refused(message, *overrides):
+        assert Run(tmp_path / "run", *TINY, f"model.pretrained={folder}", *overrides).code == 2
+        assert message in capsys.readouterr().err
+
+    refused("It needs model.layers=2 model.heads=4.", "model.layers=3", "model.heads=2")
+    refused("It needs model.norm_eps=0.01", "model.norm_eps=1e-6")
+    refused("needs model.patch_size=5", "model.patch_size=null", "data.image_size=32")
+    refused("3 channels, but the data's have 2", "data.channels=2", "model.normalization=data")
+    refused("neither a folder nor", f"model.pretrained={tmp_path}/absent")
+    refused("neither a config.json nor", f"model.pretrained={tmp_path}")
+    save_file({name: value for name, value in tensors.items() if "cls_token" not in name}, weights)
+    refused("lacks tensor embedding.class_token")
+    save_file({**tensors, "distillation_token": torch.ones(1)}, weights)
+    refused("unknown tensor distillation_token")
+    weights.write_bytes(weights.read_bytes()[:-9])
+    refused(f"cannot read {weights}")
+    weights.unlink()
+    refused("has no model.safetensors")
+    torch.save({"x": MakesAFolder(str(tmp_path / "ran"))}, folder / "pytorch_model.bin")
+    refused("cannot read")
+    assert not (tmp_path / "ran").exists()
+    torch.save(tensors, folder / "pytorch_model.bin")
+    assert_close(ours(folder).embedding.class_token.data, theirs.vit.embeddings.cls_token.data, 0)
+    settings.write_text(json.dumps({"model_type": "bert"}))
+    refused("model_type=bert")
+    settings.write_text("[")
+    refused(f"cannot read {settings}")

@@ -38,10 +38,11 @@ class Preprocessing:
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> Preprocessing:
-        complete = isinstance(values, Mapping) and set(values) == set(PREPROCESSING)
+        """A run saves `mean` and `std` beside these, and it is the model that applies those."""
+        complete = isinstance(values, Mapping) and set(values) - {"mean", "std"} == set(PREPROCESSING)
         if not complete or not all(rule.accepts(values[name]) for name, rule in PREPROCESSING.items()):
             raise InputError(f"The saved preprocessing is damaged, or from a later version: {values}")
-        return cls(**values)
+        return cls(**{name: values[name] for name in PREPROCESSING})
 
     def load(self, path: str | os.PathLike[str]) -> np.ndarray:
         """uint8: channel, height, width. An `InputError` names a file that cannot be used, and the cause."""

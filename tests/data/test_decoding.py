@@ -181,6 +181,7 @@ def test_the_quick_reading_of_a_header_agrees_with_pillow():
 
 def test_preprocessing_survives_json_and_damage_is_refused():
     saved = json.loads(json.dumps(Preprocessing(3, 224, 256, 0).to_json()))
+    assert Preprocessing.from_json(saved) == Preprocessing.from_json({**saved, "mean": 0, "std": 1})
     assert Preprocessing.from_json(saved) == Preprocessing(3, 224, 256, 0)
     for damaged in ({}, [], {**saved, "channels": "3"}, {**saved, "blur": 1}, {**saved, "eval_resize": 8}):
         with pytest.raises(InputError):

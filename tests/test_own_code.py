@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from ipu_core.cli import main
 from ipu_core.config.steps import Steps
 from ipu_core.data.order import training_rows
-from ipu_core.trainers import PopTorchTrainer
+from ipu_core.trainers import LightningTrainer, PopTorchTrainer
 from ipu_core.trainers.components import build_data
 
 
@@ -255,3 +255,32 @@ def test_refusals(settings, message, tmp_path, capsys):
     errors = capsys.readouterr().err
     assert message in errors
     assert "Traceback" not in errors
+
+
+class Brightness(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Conv2d(3, 1, 20)
+
+    def training_step(self, batch, batch_idx):
+        return {"loss": self.net(batch[0]).float().square().mean()}
+
+    def validation_step(self, batch, batch_idx):
+        return {"loss": self.net(batch[0]).float().square().mean(), "red": batch[0][:, 0].mean()}
+
+    def configure_optimizers(self):
+        return torch.optim.Adam([self.net.weight])
+
+
+def test_a_module_on_our_images_trains_what_it_chose_and_can_be_evaluated_alone(tmp_path):
+    settings = f"model._target_={__name__}.Brightness trainer=lightning optimizer=own precision=mixed max_steps=2"
+    overrides = [*TINY_DATA, *settings.split(), "data.mean=[0.1,0.5,0.5]"]
+    run, config = Run(tmp_path / "run", *overrides), config_of(*overrides)
+    data = build_data(config)
+    assert run.summary["val_red"] == pytest.approx((data.val.images[:, 0].mean() / 255 - 0.1) / 0.25, abs=1e-5)
+    assert run.column("loss_scale") == [256, 256]
+    torch.manual_seed(0)
+    start = Brightness().state_dict()
+    assert [name for name in start if not torch.equal(start[name], run.weights[name])] == ["net.weight"]
+    scores = LightningTrainer(config, data, Steps(config, 300), run.weights).evaluate()
+    assert scores == {name: run.summary[name] for name in ("val_loss", "val_red", "val_samples")}

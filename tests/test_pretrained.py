@@ -147,3 +147,11 @@ def test_faults_are_refused_by_name(theirs, tmp_path, capsys):
     refused("model_type=bert")
     settings.write_text("[")
     refused(f"cannot read {settings}")
+
+
+def test_being_offline_without_the_checkpoint_is_said(tmp_path, monkeypatch, capsys):
+    constants = pytest.importorskip("huggingface_hub.constants")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    assert Run(tmp_path / "run", *TINY, f"model.pretrained={GOOGLE}").code == 2
+    assert "config.json cannot be fetched from the Hugging Face Hub" in capsys.readouterr().err

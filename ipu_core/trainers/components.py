@@ -30,7 +30,7 @@ def factory_of(component: Component) -> functools.partial[Any]:
 
 def check_arguments(component: Component, factory: functools.partial[Any], *args: Any, **supplied: Any) -> None:
     try:
-        inspect.signature(factory.func).bind(*args, **{**factory.keywords, **supplied})
+        _signature(factory.func).bind(*args, **{**factory.keywords, **supplied})
     except TypeError as error:
         raise InputError(f"{_name(component)} cannot take its arguments: {error}.") from error
 
@@ -43,7 +43,7 @@ def build(component: Component, *args: Any, **supplied: Any) -> Any:
 def build_with_offer(component: Component, offered: Mapping[str, Any]) -> Any:
     """Supply only what the target asks for."""
     factory = factory_of(component)
-    parameters = inspect.signature(factory.func).parameters
+    parameters = _signature(factory.func).parameters
     takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     return _call(component, factory, **{name: offered[name] for name in offered if takes_all or name in parameters})
 
@@ -52,7 +52,7 @@ def build_data(config: Config) -> Data:
     """From a target that gives both splits, or from one that is called for each with `split`."""
     component, factory = config.data, factory_of(config.data)
     seed_generators(config.seed)
-    split = inspect.signature(factory.func).parameters.get("split")
+    split = _signature(factory.func).parameters.get("split")
     if split and "split" not in factory.keywords and (split.default is split.empty or split.default == "train"):
         made = tuple(_call(component, factory, split=name) for name in ("train", "val"))
     else:
@@ -77,6 +77,13 @@ def seed_generators(seed: int) -> None:
 def _call(component: Component, factory: functools.partial[Any], /, *args: Any, **supplied: Any) -> Any:
     check_arguments(component, factory, *args, **supplied)
     return factory(*args, **supplied)
+
+
+def _signature(target: Any) -> inspect.Signature:
+    if inspect.isclass(target) and issubclass(target, torch.utils.data.Dataset):
+        # Python 3.8 would give that of `Generic.__new__`, which takes anything.
+        return inspect.signature(functools.partial(target.__init__, None))
+    return inspect.signature(target)
 
 
 def _name(component: Component) -> str:

@@ -61,6 +61,24 @@ def test_the_wheel_is_whole_and_does_the_main_job(source, tmp_path):
     summary = train_installed(wheel, tmp_path, "model=vit", "ipu=pipeline4")
     assert summary["val_accuracy"] >= 0.78
     assert summary["val_samples"] == 1000
+    check_the_users_own_code(tmp_path / "environment/bin", tmp_path / "own")
+
+
+def check_the_users_own_code(commands, folder):
+    shutil.copytree(ROOT / "experiments/own_model", folder, ignore=shutil.ignore_patterns("runs", "sweeps"))
+    run(commands / "python", "make_text.py", cwd=folder)
+    sweep = [
+        "-m",
+        "experiment=text,text_module",
+        "ipu=pipeline2",
+        "precision=mixed",
+        "epochs=3",
+        "hydra.sweep.dir=both",
+    ]
+    run(commands / "ipu-core", "train", *sweep, cwd=folder)
+    task, module = (json.loads((folder / f"both/{job}/summary.json").read_text()) for job in (0, 1))
+    assert task["val_accuracy"] > 0.6
+    assert module["val_loss"] == pytest.approx(task["val_loss"], abs=0.02)
 
 
 def test_installing_from_a_git_url(source, tmp_path):

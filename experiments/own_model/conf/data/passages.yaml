@@ -1,0 +1,3 @@
+_target_: text.Passages
+file: sums.txt
+length: 32

@@ -1,0 +1,5 @@
+defaults:
+  - transformer
+  - _self_
+
+_target_: text_module.TextModule

@@ -1,0 +1,1 @@
+_target_: text.next_character

@@ -51,7 +51,7 @@ struct RoundingJob {
   const RoundingPlan* plan;
   const uint64_t* keys;
   uint64_t site;
-  bool counted;
+  bool counted, nan_on_overflow;
   int64_t tiles_per_task;
 };
 
@@ -61,7 +61,7 @@ struct PartialsJob {
   const IpuProduct* product;
   const uint64_t* keys;
   uint64_t site;
-  bool counted;
+  bool counted, nan_on_overflow;
   int64_t block_rows, block_count, panel_count;
 };
 
@@ -173,16 +173,16 @@ void ipu_plan_rounding(void* plan, int rank, const int64_t* shape, const int64_t
 }
 
 void ipu_round_half(float* data, const void* opaque_plan, const uint64_t* keys, uint64_t site,
-                    IpuTally* tally, int threads) {
+                    int nan_on_overflow, IpuTally* tally, int threads) {
   const auto* plan = static_cast<const RoundingPlan*>(opaque_plan);
   const int64_t tiles_per_task = least(divide_up(plan->tile_count, threads), kMaxTilesPerTask);
-  const RoundingJob job = {data, plan, keys, site, tally != nullptr, tiles_per_task};
+  const RoundingJob job = {data, plan, keys, site, tally != nullptr, nan_on_overflow != 0, tiles_per_task};
   const int64_t task_count = divide_up(plan->tile_count, tiles_per_task);
   run_tasks(path.rounding, &job, task_count, plan->element_count, tally, threads);
 }
 
 void ipu_half_partials(const float* left, const float* right, float* output, const IpuProduct* product,
-                       const uint64_t* keys, uint64_t site, IpuTally* tally, int threads) {
+                       const uint64_t* keys, uint64_t site, int nan_on_overflow, IpuTally* tally, int threads) {
   const int64_t outputs = product->batch_count * product->row_count * product->column_count;
   if (!outputs) return;
   const int64_t panel_count = divide_up(product->column_count, kPanelColumns);
@@ -190,7 +190,7 @@ void ipu_half_partials(const float* left, const float* right, float* output, con
   const int64_t blocks_wanted = divide_up(threads, product->batch_count * panel_count);
   const int64_t block_rows = least(divide_up(product->row_count, blocks_wanted * 8) * 8, kBlockRows);
   const int64_t block_count = divide_up(product->row_count, block_rows);
-  const PartialsJob job = {
-      left, right, output, product, keys, site, tally != nullptr, block_rows, block_count, panel_count};
+  const PartialsJob job = {left, right, output, product, keys, site, tally != nullptr, nan_on_overflow != 0,
+                           block_rows, block_count, panel_count};
   run_tasks(path.partials, &job, product->batch_count * block_count * panel_count, outputs, tally, threads);
 }

@@ -53,10 +53,11 @@ IPU_EXPORT int64_t ipu_plan_bytes();
 IPU_EXPORT void ipu_plan_rounding(void* plan, int rank, const int64_t* shape, const int64_t* strides,
                                   int key_per_slice);
 
-// In both, null `keys` means round to nearest even, and `tally` may be null.
+// In both, null `keys` means round to nearest even, and `tally` may be null. An overflow saturates, or with
+// `nan_on_overflow` (the chip's `nanoo` bit) gives NaN. Either way it counts as saturated.
 IPU_EXPORT void ipu_round_half(float* data, const void* plan, const uint64_t* keys, uint64_t site,
-                               IpuTally* tally, int threads);
+                               int nan_on_overflow, IpuTally* tally, int threads);
 IPU_EXPORT void ipu_half_partials(const float* left, const float* right, float* output,
                                   const IpuProduct* product, const uint64_t* keys, uint64_t site,
-                                  IpuTally* tally, int threads);
+                                  int nan_on_overflow, IpuTally* tally, int threads);
 }

@@ -13,7 +13,7 @@ constexpr int kTileValues = kTileRows * kPanelColumns;
 // Remembers what befell each output on its way, so that it is tallied once however often it is rounded.
 struct History {
   enum : uint32_t { kFlushed = 1, kSaturated = 2 };
-  bool wanted;
+  bool wanted, nan_on_overflow;
   uint32_t* flags;
 
   IPU_INLINE void mark(int vector, Ints lanes, uint32_t flag) {
@@ -88,7 +88,7 @@ __attribute__((noinline)) void run_chain(const PartialsJob& job, const Chain& ch
     rows[r] = job.left + block.batch->left + block.rows[least(first_row + r, block.row_count - 1)].left;
   }
   const int first = first_row * kPanelColumns;
-  History history = {job.counted, block.flags + first};
+  History history = {job.counted, job.nan_on_overflow, block.flags + first};
   alignas(64) float partials[kTileValues];
   IPU_UNROLL for (int i = 0; i < kTileValues; i += kLanes) store(partials + i, Bits{});
 
@@ -122,7 +122,7 @@ void round_totals(const PartialsJob& job, Block& block) {
   for (int i = 0; i < block.row_count * kPanelColumns; i += kPanelColumns) {
     Bits values[kRowVectors];
     IPU_UNROLL for (int v = 0; v < kRowVectors; ++v) values[v] = load(block.totals + i + v * kLanes);
-    History history = {job.counted, block.flags + i};
+    History history = {job.counted, job.nan_on_overflow, block.flags + i};
     round_vectors<Stochastic, kRowVectors>(values, block.totals + i, {block.counters, i, start}, history);
   }
 }

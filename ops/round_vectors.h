@@ -8,6 +8,7 @@ constexpr int32_t kLeastNormalHalf = 0x38800000;  // 2^-14
 constexpr int32_t kLargeHalf = 0x45FFE000;        // 8188
 constexpr int32_t kLargestHalf = 0x477FE000;      // 65504
 constexpr int32_t kInfinity = 0x7F800000;
+constexpr int32_t kQuietNan = 0x7FC00000;
 constexpr uint32_t kMagnitude = 0x7FFFFFFF;
 constexpr uint32_t kDroppedBits = 0x1FFF;
 
@@ -62,7 +63,8 @@ IPU_INLINE Bits round_any(Bits value, Bits random, Events& events, int vector) {
     const Ints nan = Ints(magnitude) > kInfinity;
     const Ints beyond = rounded > kLargestHalf;
     if (events.wanted) events.note_large(vector, beyond & ~nan, (rounded > kLargeHalf) & ~nan, nan);
-    rounded = nan ? Ints(magnitude) : beyond ? Ints{} + kLargestHalf : rounded;
+    const int32_t overflowed = events.nan_on_overflow ? kQuietNan : kLargestHalf;
+    rounded = nan ? Ints(magnitude) : beyond ? Ints{} + overflowed : rounded;
   }
   return Bits(rounded) | (value ^ magnitude);
 }

@@ -2,7 +2,7 @@
 
 // Comparisons give -1 in a true lane, so subtracting them counts.
 struct LaneTally {
-  bool wanted;
+  bool wanted, nan_on_overflow;
   Ints saturated, flushed, large, nan;
 
   IPU_INLINE void note_flushed(int, Ints is_flushed) { flushed -= is_flushed; }
@@ -44,7 +44,7 @@ void round_tiles(const RoundingJob& job, int64_t task, IpuTally& tally) {
   const RoundingPlan& plan = *job.plan;
   const int64_t first = task * job.tiles_per_task;
   const int64_t end = least(first + job.tiles_per_task, plan.tile_count);
-  LaneTally lanes = {job.counted, {}, {}, {}, {}};
+  LaneTally lanes = {job.counted, job.nan_on_overflow, {}, {}, {}, {}};
   TileCursor tile(plan, first);
   float buffer[kTileSize];
   for (int64_t t = first; t < end; ++t, tile.advance()) {

@@ -1,16 +1,23 @@
 """The IPU's float16 arithmetic, on half values held in float32 tensors."""
 
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from ipu_core.numerics.build import BuildError, library_path
-from ipu_core.numerics.convolution import (
-    conv_half_partials,
-    conv_input_grad_half_partials,
-    conv_weight_grad_half_partials,
-)
 from ipu_core.numerics.keys import Keys, fold
-from ipu_core.numerics.native import available_paths, use_path
-from ipu_core.numerics.partials import matmul_half_partials
-from ipu_core.numerics.rounding import round_half_
-from ipu_core.numerics.tally import Tally
+
+if TYPE_CHECKING:
+    from ipu_core.numerics.convolution import (
+        conv_half_partials,
+        conv_input_grad_half_partials,
+        conv_weight_grad_half_partials,
+    )
+    from ipu_core.numerics.native import available_paths, use_path
+    from ipu_core.numerics.partials import matmul_half_partials
+    from ipu_core.numerics.rounding import round_half_
+    from ipu_core.numerics.tally import Tally
 
 __all__ = [
     "BuildError",
@@ -26,3 +33,22 @@ __all__ = [
     "round_half_",
     "use_path",
 ]
+
+_ON_TORCH = {
+    "Tally": "tally",
+    "available_paths": "native",
+    "conv_half_partials": "convolution",
+    "conv_input_grad_half_partials": "convolution",
+    "conv_weight_grad_half_partials": "convolution",
+    "matmul_half_partials": "partials",
+    "round_half_": "rounding",
+    "use_path": "native",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # On demand, so that a TensorFlow program need not import torch.
+    if name not in _ON_TORCH:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_ON_TORCH[name]}"), name)
+    return value

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Iterator
+from typing import Iterator, Sequence
 
 from ipu_core.paths import cache_dir, shipped_folder
 
@@ -19,6 +19,7 @@ _COMMON_FLAGS = ("-std=c++17", "-fPIC", "-shared", "-fvisibility=hidden")
 # The source file, then the flags. Instruction sets are chosen at run time, so a cache can be shared.
 _LIBRARIES = {
     "numerics": ("numerics.cpp", *_COMMON_FLAGS, "-O2", "-ffp-contract=fast"),
+    "tensorflow_ops": ("tensorflow_ops.cpp", *_COMMON_FLAGS, "-O2", "-ffp-contract=fast"),
     "custom_ops": ("leaky_relu.cpp", *_COMMON_FLAGS, "-O3", "-fno-trapping-math"),
 }
 
@@ -34,20 +35,20 @@ def source_dir() -> Path:
     return folder
 
 
-def library_path(name: str) -> Path:
-    """Return the path of the library "numerics" or "custom_ops", building it if the cache lacks it."""
+def library_path(name: str, framework_flags: Sequence[str] = ()) -> Path:
+    """Return the path of one of our libraries, building it if the cache lacks it."""
     if name not in _LIBRARIES:
         raise ValueError(f"Unknown library {name!r}. Choose from: {', '.join(_LIBRARIES)}.")
     source, *flags = _LIBRARIES[name]
     source_path = source_dir() / source
     compiler = _compiler()
-    library = cache_dir().absolute() / f"{name}-{_fingerprint(source_path, compiler, flags)}.so"
+    library = cache_dir().absolute() / f"{name}-{_fingerprint(source_path, compiler, [*flags, *framework_flags])}.so"
     try:
         if not library.exists():
             library.parent.mkdir(parents=True, exist_ok=True)
             with _one_builder(library.with_suffix(".lock")):
                 if not library.exists():
-                    _compile([*compiler, *flags, str(source_path)], library)
+                    _compile([*compiler, *flags, str(source_path), *framework_flags], library)
     except OSError as error:
         raise BuildError(
             f"Cannot write to the cache {library.parent}: {error}. Set IPU_CORE_CACHE to a writable folder."
@@ -65,7 +66,7 @@ def _compiler() -> list[str]:
 def _fingerprint(source: Path, compiler: list[str], flags: list[str]) -> str:
     machine = (sys.platform, platform.machine(), platform.libc_ver())
     digest = hashlib.sha256(repr((compiler, _run([*compiler, "--version"]), flags, machine)).encode())
-    for path in (source, *sorted(source.parent.glob("*.h"))):
+    for path in (source, source.with_name("numerics.cpp"), *sorted(source.parent.glob("*.h"))):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
 

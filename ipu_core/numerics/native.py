@@ -22,8 +22,8 @@ _SIGNATURES = {
     "ipu_use_openmp": (None, [c_void_p]),
     "ipu_plan_bytes": (c_int64, []),
     "ipu_plan_rounding": (None, [c_void_p, c_int, c_void_p, c_void_p, c_int]),
-    "ipu_round_half": (None, [c_void_p, c_void_p, c_void_p, c_uint64, c_void_p, c_int]),
-    "ipu_half_partials": (None, [c_void_p] * 5 + [c_uint64, c_void_p, c_int]),
+    "ipu_round_half": (None, [c_void_p, c_void_p, c_void_p, c_uint64, c_int, c_void_p, c_int]),
+    "ipu_half_partials": (None, [c_void_p] * 5 + [c_uint64, c_int, c_void_p, c_int]),
 }
 _loading = threading.Lock()
 _forced_path: str | None = None

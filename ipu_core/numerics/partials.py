@@ -20,7 +20,6 @@ Operands must be finite and on the half grid. That is not checked, since it woul
 
 from __future__ import annotations
 
-import functools
 from typing import Iterable
 
 import torch
@@ -28,7 +27,8 @@ import torch
 from ipu_core.numerics import torch_partials
 from ipu_core.numerics.keys import Keys
 from ipu_core.numerics.native import kernels
-from ipu_core.numerics.product import Product, axis, split_into_passes
+from ipu_core.numerics.plans import plan_matmul
+from ipu_core.numerics.product import Product
 from ipu_core.numerics.rounding import raise_no_data
 from ipu_core.numerics.tally import Tally
 
@@ -40,7 +40,7 @@ def matmul_half_partials(
 ) -> torch.Tensor:
     """Return `a @ b` with half partials, for two matrices or two equally long batches of them."""
     check_operands(a, b, keys)
-    product, shape = _plan_matmul(a.shape, a.stride(), b.shape, b.stride())
+    product, shape = plan_matmul(a.shape, a.stride(), b.shape, b.stride())
     return multiply([product], a, b, a.new_empty(size=shape), keys, site, tally)
 
 
@@ -78,6 +78,7 @@ def multiply(
             product.address,
             keys and keys.address,
             site,
+            False,
             tally and tally.address,
             1 if product.multiplications < _THREADED_MULTIPLICATIONS else torch.get_num_threads(),
         )
@@ -89,25 +90,3 @@ def _address(x: torch.Tensor) -> int:
     if not address and x.numel():
         raise_no_data(x)
     return address
-
-
-@functools.lru_cache(maxsize=1024)
-def _plan_matmul(
-    a_shape: tuple[int, ...], a_strides: tuple[int, ...], b_shape: tuple[int, ...], b_strides: tuple[int, ...]
-) -> tuple[Product, tuple[int, ...]]:
-    ranks = (len(a_shape), len(b_shape))
-    if ranks not in ((2, 2), (3, 3)) or a_shape[:-2] != b_shape[:-2] or a_shape[-1] != b_shape[-2]:
-        raise ValueError(
-            f"Cannot multiply shapes {list(a_shape)} and {list(b_shape)}: "
-            "expected [M, K] and [K, N], or [B, M, K] and [B, K, N]."
-        )
-    batch, (rows, length), columns = a_shape[:-2], a_shape[-2:], b_shape[-1]
-    size = rows * columns
-    product = Product(
-        batches=axis(batch, left=a_strides, right=b_strides, output=[size], logical=[size]),
-        rows=axis([rows], left=[a_strides[-2]], output=[columns], logical=[columns]),
-        columns=axis([columns], right=[b_strides[-1]], output=[1], logical=[1]),
-        terms=axis([length], left=[a_strides[-1]], right=[b_strides[-2]]),
-        passes=split_into_passes(length),
-    )
-    return product, (*batch, rows, columns)

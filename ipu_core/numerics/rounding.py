@@ -43,6 +43,7 @@ def round_half_(x: torch.Tensor, keys: Keys | None = None, site: int = 0, tally:
             plan,
             keys and keys.address,
             site,
+            False,  # PopTorch has no switch for NaN on overflow.
             tally and tally.address,
             1 if size < _THREADED_ELEMENTS else torch.get_num_threads(),
         )

@@ -1,0 +1,154 @@
+"""The one place that chooses between Graphcore's SDK and our portable implementation of its APIs."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import importlib
+import importlib.util
+import shutil
+import subprocess
+import tempfile
+from typing import Any
+
+import torch
+
+from ipu_core import numerics
+from ipu_core.config import InputError
+from ipu_core.paths import shipped_folder
+from ipu_core.portable import device as emulation
+from ipu_core.portable import poptorch as portable_poptorch
+
+from . import tensorflow as _tensorflow
+
+
+@dataclasses.dataclass(frozen=True)
+class Device:
+    kind: str  # "ipu", "cuda" or "cpu"
+    reason: str
+    gpu_name: str | None = None
+
+    @property
+    def emulated(self) -> bool:
+        return self.kind != "ipu"
+
+    def __str__(self) -> str:
+        if self.kind == "ipu":
+            return f"ipu, through Graphcore's SDK ({self.reason})"
+        detail = self.gpu_name or f"threads: {torch.get_num_threads()}"
+        return f"{self.kind} ({detail}), as IPU emulation ({self.reason})"
+
+
+_selected = Device("cpu", "the default")
+
+
+def select(requested: str, tensorflow: bool = False) -> Device:
+    """Settle `device=`. From here on, the functions below give that device's APIs."""
+    global _selected
+    _selected = _choose(requested, tensorflow)
+    if _selected.emulated and tensorflow:
+        _tensorflow.emulate_on(_selected.kind, torch.get_num_threads())
+    elif _selected.emulated:
+        emulation.set_device(_selected.kind)
+    return _selected
+
+
+def poptorch() -> Any:
+    return portable_poptorch if _selected.emulated else importlib.import_module("poptorch")
+
+
+def tensorflow_ipu() -> Any:
+    """The module `tensorflow.python.ipu`."""
+    return _tensorflow.ipu(_selected.emulated)
+
+
+def tensorflow_system() -> Any:
+    """The emulated IPUs' random state and counts of rounding. None on the SDK, which exposes neither."""
+    return _tensorflow.portable_system() if _selected.emulated else None
+
+
+def ipu_strategy() -> Any:
+    """Lightning's `IPUStrategy` class, with the "ipu" accelerator registered."""
+    if _selected.emulated:
+        return importlib.import_module("ipu_core.portable.lightning").IPUStrategy
+    strategy = getattr(importlib.import_module("pytorch_lightning.strategies"), "IPUStrategy", None)
+    if strategy is None:
+        raise InputError(
+            "trainer=lightning on an IPU needs a Lightning that has its own IPUStrategy. "
+            "Install 'pytorch-lightning==2.0.*', or use trainer=poptorch."
+        )
+    return strategy
+
+
+def runtime_state(executor: Any) -> dict[str, Any]:
+    """What decides the bits of an emulated run beyond its config. The SDK exposes nothing of the kind."""
+    return {"threads": torch.get_num_threads(), **executor._runtime_state()} if _selected.emulated else {}
+
+
+def numerics_stats(executor: Any) -> list[dict[str, float]]:
+    """For each update of the last call: the loss scale, and the shares of values that saturated or flushed.
+
+    Empty for a float32 model, and on the SDK, which does not count them.
+    """
+    return executor._numerics_stats() if _selected.emulated else []
+
+
+def load_custom_ops() -> None:
+    """Build the C++ ops of ops/ if need be, for the host or for PopART, and load them."""
+    try:
+        if _selected.emulated:
+            torch.ops.load_library(str(numerics.library_path("custom_ops")))
+        else:
+            _load_popart_ops()
+    except numerics.BuildError as error:
+        raise InputError(f"This model needs the C++ custom ops, which could not be built. {error}") from error
+
+
+@functools.lru_cache(maxsize=None)
+def _load_popart_ops() -> None:
+    # Made afresh, since the library is tied to whichever SDK is enabled now.
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = shutil.copytree(shipped_folder("ops"), f"{scratch}/ops", ignore=shutil.ignore_patterns("build"))
+        try:
+            subprocess.run(["make", "-C", folder, "build/popart_ops.so"], capture_output=True, text=True, check=True)
+        except (OSError, subprocess.CalledProcessError) as error:
+            raise numerics.BuildError(f"Is the Poplar SDK enabled? {getattr(error, 'stderr', error)}") from error
+        torch.ops.load_library(f"{folder}/build/popart_ops.so")
+
+
+def _choose(requested: str, tensorflow: bool) -> Device:
+    if requested == "cpu":
+        return Device("cpu", "device=cpu")
+    gpu_name = _tensorflow.gpu_name if tensorflow else _gpu_name
+    if requested == "cuda":
+        if gpu_name() is None:
+            framework = "TensorFlow" if tensorflow else f"torch {torch.__version__}"
+            raise InputError(f"device=cuda, but {framework} sees no GPU. Use device=cpu.")
+        return Device("cuda", "device=cuda", gpu_name())
+    obstacle = _tensorflow.obstacle_to_ipu() if tensorflow else _obstacle_to_ipu()
+    if obstacle is None:
+        return Device("ipu", f"device={requested}")
+    if requested == "ipu":
+        raise InputError(
+            f"device=ipu needs Graphcore's SDK and an IPU, but {obstacle}. Install and enable the Poplar SDK, "
+            "or use device=auto to emulate the IPU."
+        )
+    if gpu_name():
+        return Device("cuda", f"device=auto: {obstacle}", gpu_name())
+    return Device("cpu", f"device=auto: {obstacle}, and there is no GPU")
+
+
+def _gpu_name() -> str | None:
+    return torch.cuda.get_device_name() if torch.cuda.is_available() else None
+
+
+def _obstacle_to_ipu() -> str | None:
+    if importlib.util.find_spec("poptorch") is None:
+        return "the SDK is not installed"
+    try:
+        sdk = importlib.import_module("poptorch")
+    except (ImportError, OSError) as error:
+        return f"the SDK's poptorch fails to import ({error})"
+    if not hasattr(sdk, "ipuHardwareIsAvailable"):
+        return f"the poptorch found is not the SDK's ({sdk!r})"
+    return None if sdk.ipuHardwareIsAvailable() else "the SDK finds no IPU"

@@ -1,0 +1,1 @@
+"""Graphcore's TensorFlow on stock TensorFlow. `ipu` stands in for `tensorflow.python.ipu`."""

@@ -1,0 +1,122 @@
+"""`IPUConfig`: how many IPUs there are, and how they do arithmetic."""
+
+from __future__ import annotations
+
+import copy
+import difflib
+import enum
+from typing import Any
+
+from .._system import system
+
+
+class StochasticRoundingBehaviour(enum.Enum):
+    OFF = 0
+    ON = 1
+    REPLICA_IDENTICAL_ONLY = 2
+
+    @staticmethod
+    def from_bool(value: bool) -> StochasticRoundingBehaviour:
+        return StochasticRoundingBehaviour.ON if value else StochasticRoundingBehaviour.OFF
+
+
+class DeviceConnectionType(enum.Enum):
+    ALWAYS = 0
+    ON_DEMAND = 1
+    PRE_COMPILE = 2
+    NEVER = 3
+
+
+class _Category:
+    """Its fields are those it is made with, and each keeps the type of its default."""
+
+    def __init__(self, **fields: Any) -> None:
+        vars(self).update(copy.deepcopy(fields))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise self._unknown(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in vars(self):
+            raise self._unknown(name)
+        if isinstance(vars(self)[name], _Category):
+            raise ValueError(f"{name} is a category of IPUConfig. Set its fields, one by one.")
+        vars(self)[name] = _checked(name, value, vars(self)[name])
+
+    def _unknown(self, name: str) -> ValueError:
+        (nearest,) = difflib.get_close_matches(name, vars(self), n=1, cutoff=0)
+        return ValueError(f"IPUConfig has no field {name!r} here. Did you mean {nearest!r}?")
+
+
+class IPUConfig(_Category):
+    def __init__(self) -> None:
+        flags = dict.fromkeys(("inv", "div0", "oflo", "nanoo", "set_all"), False)
+        super().__init__(
+            auto_select_ipus=[],
+            select_ipus=[],
+            floating_point_behaviour=_Category(esr=StochasticRoundingBehaviour.OFF, **flags),
+            matmuls=_Category(poplar_options={}),
+            convolutions=_Category(poplar_options={}),
+            experimental=_Category(enable_prng_stability=False),
+            device_connection=_Category(type=DeviceConnectionType.ALWAYS),
+            # These three tune the hardware, and change no emulated result.
+            norms=_Category(use_stable_statistics=False),
+            allow_recompute=False,
+            compilation_poplar_options={},
+        )
+
+    def configure_ipu_system(self, device: str = "cpu") -> None:
+        if self.auto_select_ipus and _as_tuple(self.select_ipus):
+            raise ValueError("Set auto_select_ipus or select_ipus, not both.")
+        connection = self.device_connection.type
+        if connection in (DeviceConnectionType.PRE_COMPILE, DeviceConnectionType.NEVER):
+            raise NotImplementedError(f"{connection} compiles executables for real IPUs, which needs Graphcore's SDK.")
+        ipus = _as_tuple(self.auto_select_ipus) or (1,) * len(_as_tuple(self.select_ipus))
+        if min(ipus, default=1) < 1:
+            raise ValueError(f"auto_select_ipus={self.auto_select_ipus}: a device needs at least one IPU.")
+        floats, everything = self.floating_point_behaviour, self.floating_point_behaviour.set_all
+        rounding = StochasticRoundingBehaviour.ON if everything else floats.esr
+        system.change(
+            ipus=ipus,
+            stochastic=rounding is not StochasticRoundingBehaviour.OFF,
+            stochastic_only_if_identical=rounding is StochasticRoundingBehaviour.REPLICA_IDENTICAL_ONLY,
+            stable_replicas=self.experimental.enable_prng_stability,
+            nan_on_overflow=floats.nanoo or everything,
+            trap_invalid=floats.inv or everything,
+            trap_division=floats.div0 or everything,
+            trap_overflow=floats.oflo or everything,
+            half_matmul_partials=_has_half_partials(self.matmuls.poplar_options),
+            half_convolution_partials=_has_half_partials(self.convolutions.poplar_options),
+        )
+
+
+def configure_ipu_system(config: IPUConfig, device: str = "cpu") -> None:
+    config.configure_ipu_system(device)
+
+
+def _checked(name: str, value: Any, previous: Any) -> Any:
+    if name == "esr" and isinstance(value, bool):
+        return StochasticRoundingBehaviour.from_bool(value)
+    if name.endswith("select_ipus"):
+        wanted, fits = "an int or a list of ints", all(type(each) is int for each in _as_tuple(value))
+    elif isinstance(previous, dict):
+        wanted = "a dict of strings to strings"
+        fits = isinstance(value, dict) and all(isinstance(each, str) for pair in value.items() for each in pair)
+    else:
+        wanted, fits = f"a {type(previous).__name__}", isinstance(value, type(previous))
+    if not fits:
+        raise TypeError(f"IPUConfig's {name} must be {wanted}, not {value!r}.")
+    return value
+
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, (list, tuple)) else (value,)
+
+
+def _has_half_partials(options: dict[str, str]) -> bool:
+    partials = options.get("partialsType", "float")
+    if partials not in ("half", "float"):
+        raise ValueError(f'partialsType must be "half" or "float", not {partials!r}.')
+    return partials == "half"

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ipu_core.config import Config
 from ipu_core.config.schema import Precision
 
-_FIRST_AUTOMATIC_SCALE = 256.0
+FIRST_AUTOMATIC_SCALE = 256.0
 
 
 def cast_weights(model: nn.Module, precision: Precision) -> None:
@@ -66,7 +66,7 @@ def optimizer_settings(config: Config) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     if precision.loss_scale != 1:
         automatic = precision.loss_scale == "auto"
-        settings["loss_scaling"] = _FIRST_AUTOMATIC_SCALE if automatic else float(precision.loss_scale)
+        settings["loss_scaling"] = FIRST_AUTOMATIC_SCALE if automatic else float(precision.loss_scale)
     if precision.accumulators == "float16":
         settings["accum_type"] = torch.float16
     if precision.momentum == "float16":

@@ -1,0 +1,143 @@
+"""`trainer=tensorflow`: a Keras model in `ipu.loops.repeat`, or in a pipeline.
+
+The model starts from its PyTorch twin's weights and ends in them, so a run's files do not depend on its trainer.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import inspect
+import re
+from typing import Any, Callable, Iterator, Mapping
+
+import numpy as np
+import safetensors.torch
+import tensorflow as tf
+import torch
+
+from ipu_core import backend
+from ipu_core.config import Config, InputError
+from ipu_core.config.steps import Steps
+from ipu_core.data import ImageData
+from ipu_core.data.loading import batches
+from ipu_core.data.order import evaluation_rows, training_rows
+from ipu_core.data.workers import worker_count
+from ipu_core.models import keras as twins
+from ipu_core.planner import split_layers
+
+from .components import Data
+from .mixup import mixup_coefficient
+from .monitor import Diverged, Monitor
+from .network import build_network
+from .precision import cast_weights
+from .scores import score
+from .tensorflow_programs import Loops, Program, configure_ipus
+
+
+class TensorFlowTrainer:
+    def __init__(
+        self, config: Config, data: Data, steps: Steps, weights: Mapping[str, torch.Tensor] | None = None
+    ) -> None:
+        if not isinstance(data, ImageData):
+            raise InputError(
+                f"trainer=tensorflow cannot read the Datasets of {config.data.target}. Use trainer=poptorch."
+            )
+        self.config = config
+        self.data = data
+        self.steps = steps
+        self._twin, self.pretrained_notes = build_network(config, data, weights)
+        cast_weights(self._twin, config.precision)
+        self.model = _keras_model(config, data)
+        self.model.set_torch_weights({name: value.numpy() for name, value in self._twin.state_dict().items()})
+        self.layers_per_ipu = split_layers(config.ipu, len(self.model.parts) - 2)
+
+        sizes = {name: (each.numel(), each.requires_grad) for name, each in self._twin.named_parameters()}
+        trained = [name for name, (_, is_trained) in sizes.items() if is_trained]
+        self.parameter_count = sum(size for size, _ in sizes.values())
+        self.trained_parameter_count = sum(sizes[name][0] for name in trained)
+        configure_ipus(config)
+        self._loops = Loops(config, data, self.model, trained, self.layers_per_ipu)
+        self._system = backend.tensorflow_system()
+
+    def fit(self, monitor: Monitor) -> None:
+        with contextlib.ExitStack() as programs, self._trapping(monitor):
+            monitor.begin_compile()
+            training = programs.enter_context(self._program(self._loops.training, counting=True))
+            evaluation = programs.enter_context(self._program(self._loops.evaluation))
+            monitor.end_compile()
+            for epoch in range(self.steps.epochs):
+                monitor.begin_epoch(epoch)
+                with contextlib.closing(self._training_batches(epoch)) as calls:
+                    for images, labels in calls:
+                        monitor.data_arrived()
+                        self._train(training, images, labels, monitor)
+                monitor.record_scores(self._score(evaluation))
+
+    def evaluate(self) -> dict[str, Any]:
+        with self._program(self._loops.evaluation) as evaluation:
+            return self._score(evaluation)
+
+    def serialized_weights(self) -> bytes:
+        self._twin.load_state_dict({name: torch.tensor(value) for name, value in self.model.torch_weights().items()})
+        return safetensors.torch.save(self._twin.state_dict())
+
+    def _train(self, program: Program, images: np.ndarray, labels: np.ndarray, monitor: Monitor) -> None:
+        config, per_call = self.config, self.steps.per_call
+        rate = config.optimizer.arguments["lr"] * self.steps.rate_factor(monitor.step)
+        steps = range(monitor.step + 1, monitor.step + 1 + per_call)
+        mixup = (
+            [mixup_coefficient(config.mixup_alpha, config.seed, step) for step in steps] if config.mixup_alpha else 1
+        )
+        _, losses, accuracies, scales = program(images, labels, rate, mixup)
+        shares = self._system.take_shares(per_call) if self._system else []
+        numerics = [
+            {"loss_scale": float(scale[0]), **each} for scale, each in zip(scales.reshape(per_call, -1), shares)
+        ]
+        monitor.record_metrics(rate, {"loss": losses, "accuracy": accuracies}, numerics)
+        if self._system:
+            monitor.record_runtime({"threads": tf.config.threading.get_intra_op_parallelism_threads()})
+
+    def _score(self, program: Program) -> dict[str, Any]:
+        ipu, val = self.config.ipu, self.data.val
+        call = ipu.micro_batch * ipu.replicas * ipu.evaluation_iterations
+        with contextlib.closing(batches(val, evaluation_rows(len(val), call), call)) as calls:
+            logits = [program(images, labels)[0].reshape(call, -1) for images, labels in calls]
+        return score(np.concatenate(logits)[: len(val)], val.labels)
+
+    def _training_batches(self, epoch: int, first_call: int = 0) -> Any:
+        ipu, seed, split = self.config.ipu, self.config.seed, self.data.train
+        if ipu.async_loading:
+            split = dataclasses.replace(split, workers=max(1, worker_count(split.workers)))
+        rows = training_rows(len(split), seed, epoch)
+        rows = rows[first_call * ipu.combined_batch : self.steps.calls_in(epoch) * ipu.combined_batch]
+        return batches(split, rows, ipu.combined_batch, draw=(seed, epoch))
+
+    def _program(self, build: Callable[..., Any], counting: bool = False) -> contextlib.closing[Program]:
+        with self._system.counting_rounding() if self._system and counting else contextlib.nullcontext():
+            return contextlib.closing(Program(build, self.config.ipu.micro_batch, self.data))
+
+    @contextlib.contextmanager
+    def _trapping(self, monitor: Monitor) -> Iterator[None]:
+        try:
+            yield
+        except tf.errors.OpError as error:
+            trap = re.search(r"floating[- ]point exception[^\]\n]*", error.message, re.IGNORECASE)
+            if self.config.precision.exceptions and trap:
+                raise Diverged(f"{trap[0]} It came in the call after step {monitor.step}.") from error
+            raise
+
+
+def _keras_model(config: Config, data: ImageData) -> twins.Staged:
+    """The keys that the twin does not take concern only the initial weights, and which of them are trained."""
+    kind = getattr(twins, config.model.target.rpartition(".")[2])
+    arguments = {
+        name: value for name, value in config.model.arguments.items() if name in inspect.signature(kind).parameters
+    }
+    precision, policies = config.precision, tf.keras.mixed_precision
+    previous = policies.global_policy()
+    policies.set_global_policy(precision.compute if precision.compute == precision.weights else "mixed_float16")
+    try:
+        return kind(data.channels, data.image_size, len(data.classes), **arguments)
+    finally:
+        policies.set_global_policy(previous)

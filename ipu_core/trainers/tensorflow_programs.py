@@ -1,0 +1,214 @@
+"""What the TensorFlow trainer runs on the IPUs: a loop or a pipeline from an infeed to an outfeed."""
+
+from __future__ import annotations
+
+import itertools
+import queue
+from typing import Any, Callable, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from ipu_core import backend
+from ipu_core.config import Config
+from ipu_core.data import ImageData
+from ipu_core.models.keras import Staged
+
+from .tensorflow_optimizer import Optimizer
+
+_DEVICE = "/device:IPU:0"
+
+
+def configure_ipus(config: Config) -> None:
+    ipu, precision = backend.tensorflow_ipu(), config.precision
+    options = {"partialsType": precision.partials}
+    if config.ipu.memory_proportion is not None:
+        options["availableMemoryProportion"] = str(config.ipu.memory_proportion)
+    system = ipu.config.IPUConfig()
+    system.auto_select_ipus = config.ipu.ipus
+    system.matmuls.poplar_options = system.convolutions.poplar_options = options
+    system.allow_recompute = config.ipu.stages > 1
+    system.floating_point_behaviour.esr = ipu.config.StochasticRoundingBehaviour.from_bool(
+        precision.stochastic_rounding
+    )
+    for name in ("inv", "div0", "oflo", "nanoo"):
+        setattr(system.floating_point_behaviour, name, precision.exceptions)
+    system.experimental.enable_prng_stability = True  # Replicas round their updates alike, but draw their own dropout.
+    system.configure_ipu_system()
+    ipu.utils.reset_ipu_seed(config.seed)
+
+
+class Program:
+    """Takes a call's samples, and gives what its micro batches put out, with the replica varying fastest.
+
+    `build(rate, infeed, outfeed)` makes the loop. An element of the infeed is images, labels and a mixup share.
+    """
+
+    def __init__(self, build: Callable[..., Any], micro_batch: int, data: ImageData) -> None:
+        ipu = backend.tensorflow_ipu()
+        self._micro_batch = micro_batch
+        self._waiting: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        signature = (
+            tf.TensorSpec((None, micro_batch, data.channels, data.image_size, data.image_size), tf.uint8),
+            tf.TensorSpec((None, micro_batch), tf.int32),
+            tf.TensorSpec((None,), tf.float32),
+        )
+        calls = tf.data.Dataset.from_generator(
+            lambda take=self._waiting.get: iter(take, None), output_signature=signature
+        )
+        infeed = ipu.ipu_infeed_queue.IPUInfeedQueue(calls.unbatch().with_options(_without_threads()))
+        _ = infeed.initializer
+        self._outfeed = ipu.ipu_outfeed_queue.IPUOutfeedQueue()
+
+        def on_ipu(rate: tf.Tensor) -> None:
+            with ipu.scopes.ipu_scope(_DEVICE):
+                ipu.ipu_compiler.compile(lambda rate: build(rate, infeed, self._outfeed), [rate])
+
+        self._function = tf.function(
+            lambda wanted, rate: tf.cond(wanted, lambda: on_ipu(rate), lambda: None),
+            input_signature=(tf.TensorSpec((), tf.bool), tf.TensorSpec((), tf.float32)),
+            autograph=False,
+        )
+        self._function(False, 0.0)  # TensorFlow optimises a graph on its first run, which is not to count as training.
+
+    def __call__(self, images: np.ndarray, labels: np.ndarray, rate: float = 0.0, mixup: Any = 1.0) -> list[np.ndarray]:
+        labels = labels.astype(np.int32).reshape(-1, self._micro_batch)
+        shares = np.repeat(np.float32(mixup), len(labels) // np.size(mixup))
+        self._waiting.put((images.reshape(*labels.shape, *images.shape[1:]), labels, shares))
+        self._function(True, rate)
+        return [each.numpy() for each in self._outfeed.dequeue()]
+
+    def close(self) -> None:
+        self._waiting.put(None)
+
+
+class Loops:
+    """Builds the training loop and the evaluation loop, each from the same stages."""
+
+    def __init__(
+        self, config: Config, data: ImageData, model: Staged, trained: Sequence[str], layers_per_ipu: list[int]
+    ) -> None:
+        self._config = config
+        self._data = data
+        self._model = model
+        self._ipu = backend.tensorflow_ipu()
+        ends = [1 + layers for layers in itertools.accumulate(layers_per_ipu[:-1])]
+        self._bounds = list(zip([0, *ends], [*ends, len(model.parts)]))
+
+        # A half accumulator keeps a running mean, and replicas are averaged. The optimiser makes up the rest.
+        ipu = config.ipu
+        self._keeps_mean = ipu.reduction == "mean" and config.precision.accumulators == "float16"
+        factor = ipu.replicas if ipu.reduction == "sum" else 1 if self._keeps_mean else 1 / ipu.gradient_accumulation
+        variables = model.named_variables()
+        self.optimizer = Optimizer(config, {name: variables[name] for name in trained}, factor)
+
+    def training(self, rate: tf.Tensor, infeed: Any, outfeed: Any) -> Any:
+        """Puts out each micro batch's rate, loss, accuracy and loss scale."""
+        ipu, layout = self._ipu, self._config.ipu
+        stages, count = self._stages(training=True), layout.gradient_accumulation
+        methods = ipu.gradient_accumulation.GradientAccumulationReductionMethod
+        accumulation = dict(
+            offload_weight_update_variables=layout.optimizer_state == "off_chip",
+            replicated_optimizer_state_sharding=layout.optimizer_sharding,
+            reduction_method=methods.RUNNING_MEAN if self._keeps_mean else methods.SUM,
+        )
+
+        def optimizer_at(rate: tf.Tensor) -> Any:
+            self.optimizer.rate = rate
+            return ipu.optimizers.CrossReplicaOptimizer(self.optimizer) if layout.replicas > 1 else self.optimizer
+
+        if layout.stages > 1:
+            pipelining = ipu.pipelining_ops
+            schedules = pipelining.PipelineSchedule
+            return pipelining.pipeline(
+                computational_stages=stages,
+                gradient_accumulation_count=count,
+                gradient_accumulation_dtype=self.optimizer.accumulator_dtype,
+                repeat_count=layout.device_iterations,
+                inputs=[rate],
+                infeed_queue=infeed,
+                outfeed_queue=outfeed,
+                optimizer_function=lambda rate, loss, *_: pipelining.OptimizerFunctionOutput(optimizer_at(rate), loss),
+                pipeline_schedule=schedules.Interleaved if count % (2 * layout.stages) else schedules.Grouped,
+                **accumulation,
+            )
+
+        def micro_batch(*element: tf.Tensor) -> tuple[Any, Any]:
+            outputs, optimizer = stages[0](rate, *element), optimizer_at(rate)
+            if count > 1 or layout.optimizer_state == "off_chip" or layout.optimizer_sharding:
+                optimizer = ipu.optimizers.GradientAccumulationOptimizerV2(
+                    optimizer, count, dtype=self.optimizer.accumulator_dtype, **accumulation
+                )
+            return outfeed.enqueue(outputs), optimizer.apply_gradients(optimizer.compute_gradients(outputs[1]))
+
+        return ipu.loops.repeat(layout.device_iterations * count, micro_batch, infeed_queue=infeed)
+
+    def evaluation(self, rate: tf.Tensor, infeed: Any, outfeed: Any) -> Any:
+        """Puts out each micro batch's logits. It rounds to nearest, so that the same weights get the same score."""
+        ipu, layout, stages = self._ipu, self._config.ipu, self._stages(training=False)
+        with ipu.scopes.stochastic_rounding(False):
+            if layout.stages > 1:
+                return ipu.pipelining_ops.pipeline(
+                    computational_stages=stages,
+                    gradient_accumulation_count=layout.evaluation_iterations,
+                    inputs=[rate],
+                    infeed_queue=infeed,
+                    outfeed_queue=outfeed,
+                    pipeline_schedule=ipu.pipelining_ops.PipelineSchedule.Interleaved,
+                )
+            return ipu.loops.repeat(
+                layout.evaluation_iterations,
+                lambda *element: outfeed.enqueue(stages[0](rate, *element)),
+                infeed_queue=infeed,
+            )
+
+    def _stages(self, training: bool) -> list[Callable[..., Any]]:
+        mixes = training and bool(self._config.mixup_alpha)
+
+        def stage(start: int, end: int) -> Callable[..., Any]:
+            def run(rate: tf.Tensor, x: tf.Tensor, labels: tf.Tensor, mixup: tf.Tensor) -> tuple[tf.Tensor, ...]:
+                if start == 0:
+                    x = self._pixels(x)
+                    x = tf.cast(_mix(mixup, x, _previous(x)) if mixes else x, self._config.precision.compute)
+                for part in self._model.parts[start:end]:
+                    x = part(x, training=training)
+                if end < len(self._model.parts):
+                    return rate, x, labels, mixup
+                logits = tf.cast(x, tf.float32)
+                if not training:
+                    return (logits,)
+                scores = _loss_and_accuracy(logits, labels)
+                if mixes:
+                    scores = [_mix(mixup, *pair) for pair in zip(scores, _loss_and_accuracy(logits, _previous(labels)))]
+                return (rate, *scores, self.optimizer.loss_scale())
+
+            return run
+
+        return [stage(*bounds) for bounds in self._bounds]
+
+    def _pixels(self, images: tf.Tensor) -> tf.Tensor:
+        mean, std = np.asarray(self._data.mean), np.asarray(self._data.std)
+        channels_last = tf.cast(tf.transpose(images, (0, 2, 3, 1)), tf.float32)
+        return channels_last * np.float32(1 / (255 * std)) - np.float32(mean / std)
+
+
+def _loss_and_accuracy(logits: tf.Tensor, labels: tf.Tensor) -> list[tf.Tensor]:
+    correct = tf.equal(tf.argmax(logits, axis=1, output_type=tf.int32), labels)
+    losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
+    return [tf.reduce_mean(losses), tf.reduce_mean(tf.cast(correct, tf.float32))]
+
+
+def _previous(x: tf.Tensor) -> tf.Tensor:
+    return tf.concat([x[-1:], x[:-1]], axis=0)
+
+
+def _mix(share: tf.Tensor, own: tf.Tensor, other: tf.Tensor) -> tf.Tensor:
+    return share * own + (1 - share) * other
+
+
+def _without_threads() -> Any:
+    """Autotuning would add a thread that waits on the generator, in a pool that may have only one."""
+    options = tf.data.Options()
+    if hasattr(options, "autotune"):
+        options.autotune.enabled = False
+    return options

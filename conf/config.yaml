@@ -20,6 +20,12 @@ max_steps: null # Stop early, without changing the schedule.
 mixup_alpha: 0.0 # Above 0, blend each training image with its neighbour by a share drawn from Beta(alpha, alpha).
 device: auto # auto, ipu, cuda or cpu. The last two emulate the IPU.
 
+weights_from: null # Start a new run from the weights of this run, checkpoint folder or safetensors file.
+
+checkpoint: # There is also one at the end of each epoch, and when the run is stopped.
+  every_steps: 1000 # Or null.
+  keep: 3 # The last so many stay, and the best.
+
 require: # Bounds on the final scores. A run that misses one exits 3.
   min_val_accuracy: null
   max_val_loss: null

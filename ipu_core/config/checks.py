@@ -7,7 +7,7 @@ from typing import Any, Iterator, Mapping
 
 from .errors import InputError
 from .parse import parse
-from .schema import CLASSIFICATION, TENSORFLOW, VIT, Component, Config, Ipu
+from .schema import CLASSIFICATION, TENSORFLOW, VIT, Component, Config, Ipu, Logger
 from .tensorflow_checks import tensorflow_problems
 
 _MAX_IPUS = 64
@@ -21,6 +21,9 @@ def load_config(values: Mapping[str, Any]) -> Config:
     problems = [*model_problems, *_ipu_problems(config.ipu), *_precision_problems(config), *_schedule_problems(config)]
     if config.mixup_alpha and config.task.target != CLASSIFICATION:
         problems.append(f"mixup_alpha blends class labels, which {config.task.target} may lack. Use mixup_alpha=0.")
+    problems += _logger_problems(config.logger)
+    if config.weights_from and config.model.target == VIT and config.model.arguments["pretrained"]:
+        problems.append("weights_from and model.pretrained both name the first weights. Set one of them to null.")
     if config.trainer.target == TENSORFLOW:
         problems += tensorflow_problems(config)
     layers = _layer_count(config.model)
@@ -126,6 +129,12 @@ def _precision_problems(config: Config) -> Iterator[str]:
         yield "precision.accumulators=float16 has nothing to sum: raise ipu.gradient_accumulation or ipu.replicas."
     if precision.momentum == "float16" and config.optimizer.arguments.get("momentum") == 0:
         yield "precision.momentum=float16 has nothing to store, since optimizer.momentum=0."
+
+
+def _logger_problems(logger: Logger) -> Iterator[str]:
+    for name in ("project", "entity", "name", "tags"):
+        if logger.mode is None and getattr(logger, name) is not None:
+            yield f"logger.{name} is for W&B. Add logger=wandb."
 
 
 def _schedule_problems(config: Config) -> Iterator[str]:

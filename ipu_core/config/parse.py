@@ -55,13 +55,14 @@ def _all_keys() -> Iterator[str]:
 
 def _parse_section(schema: Any, values: Mapping[str, Any], prefix: str, problems: list[str]) -> Any:
     fields = {field.name: field.metadata for field in dataclasses.fields(schema)}
-    values = {**_meant_by_absence(schema), **values}
+    given, values = values, {**_meant_by_absence(schema), **values}
     parsed: dict[str, Any] = dict.fromkeys(fields)
     for name in _present(fields, values, prefix, problems):
         value, metadata = values[name], fields[name]
         if "rule" in metadata:
             parsed[name] = value
-            _check(prefix + name, value, metadata["rule"], problems)
+            if name in given:
+                _check(prefix + name, value, metadata["rule"], problems)
         elif not isinstance(value, Mapping):
             problems.append(f"{name} is a group of keys, and cannot be set to {_spell(value)}.")
         elif "section" in metadata:

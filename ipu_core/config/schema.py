@@ -146,6 +146,17 @@ class Schedule:
 @dataclass(frozen=True)
 class Logger:
     progress: str = key(one_of("auto", "bar", "lines", "calls"))
+    mode: str | None = key(one_of("online", "offline").absent_means(None))  # None: no W&B.
+    project: str | None = key(TEXT.absent_means(None))
+    entity: str | None = key((TEXT | NULL).absent_means(None))
+    name: str | None = key((TEXT | NULL).absent_means(None))
+    tags: list[str] | None = key(list_of(TEXT).absent_means(None))
+
+
+@dataclass(frozen=True)
+class Checkpointing:
+    every_steps: int | None = key((whole(1) | NULL).absent_means(1000))
+    keep: int = key(whole(1).absent_means(3))
 
 
 @dataclass(frozen=True)
@@ -165,9 +176,11 @@ class Config:
     optimizer: Component = _component()
     schedule: Schedule = _section(Schedule)
     logger: Logger = _section(Logger)
+    checkpoint: Checkpointing = _section(Checkpointing)
     require: Require = _section(Require)
     seed: int = key(whole(0, 2**32 - 1))
     epochs: int = key(whole(1))
     max_steps: int | None = key(whole(1) | NULL)
     mixup_alpha: float = key(NOT_NEGATIVE.absent_means(0.0))
+    weights_from: str | None = key((TEXT | NULL).absent_means(None))
     device: str = key(one_of("auto", "ipu", "cuda", "cpu"))

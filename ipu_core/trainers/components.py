@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 import random
@@ -10,10 +11,10 @@ from typing import Any, Mapping, Union
 import numpy as np
 import torch
 from hydra.errors import InstantiationException
-from hydra.utils import instantiate
+from hydra.utils import get_object, instantiate
 
 from ipu_core.config import Config, InputError
-from ipu_core.config.schema import Component
+from ipu_core.config.schema import TARGETS, Component
 from ipu_core.data import ImageData
 from ipu_core.data.own import OwnData
 
@@ -22,6 +23,9 @@ Data = Union[ImageData, OwnData]
 
 def factory_of(component: Component) -> functools.partial[Any]:
     """The target with the config's arguments. Calling it lets the target's own errors reach the user unwrapped."""
+    if component.target in TARGETS[component.group]:
+        # Hydra would resolve any ${...} in their text, which may come from someone else's run.
+        return functools.partial(get_object(component.target), **copy.deepcopy(component.arguments))
     try:
         return instantiate({"_target_": component.target, **component.arguments}, _partial_=True, _convert_="all")
     except InstantiationException as error:

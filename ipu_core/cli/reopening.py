@@ -1,0 +1,76 @@
+"""What the commands that take a run share: opening it, laying overrides over its config, and the trust check."""
+
+from __future__ import annotations
+
+import argparse
+import copy
+from pathlib import Path
+from typing import Any, NamedTuple, Sequence
+
+from hydra import compose, initialize_config_dir
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from ipu_core.config import Config, InputError, groups, load_config
+from ipu_core.runs.saved import SavedRun, check_trust, open_run
+
+from . import hydra_errors
+from .own_folder import overlaid_conf
+
+
+class Reopened(NamedTuple):
+    run: SavedRun
+    original: Config  # The run's own.
+    config: Config  # With the overrides.
+    values: dict[str, Any]  # The same, as config.yaml would hold it.
+    typed: set[str]  # The groups and keys that the overrides name.
+
+
+def add_run_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder")
+    parser.add_argument("--trust-code", action="store_true", help="let the run's config build code that is not ours")
+
+
+def reopen(path: Path, overrides: Sequence[str], trust_code: bool) -> Reopened:
+    """`group=option` replaces the run's whole group, and `key=value` one key, as on train's command line."""
+    run = open_run(path)
+    try:
+        original = load_config(run.values)
+    except InputError as error:
+        raise InputError(*(f"In the run's config.yaml: {problem}" for problem in error.problems)) from error
+    hydra_errors.check_option_names(overrides)
+    try:
+        parsed = OverridesParser.create().parse_overrides(list(overrides))
+        chosen = {each.key_or_group: each.input_line for each in parsed if groups.options(each.key_or_group)}
+        values = {**copy.deepcopy(run.values), **_composed_groups(chosen)}
+    except (HydraException, OmegaConfBaseException) as error:
+        raise hydra_errors.explain(error) from error
+    for each in parsed:
+        if each.is_sweep_override() or each.is_delete():
+            raise InputError(f"{each.input_line} must set one value: a saved run cannot be swept, or lose a key.")
+        if each.key_or_group not in chosen:
+            _set(values, each.key_or_group, each.value())
+    config = load_config(values)
+    check_trust(config, trust_code, chosen)
+    return Reopened(run, original, config, values, {each.key_or_group for each in parsed})
+
+
+def _composed_groups(chosen: dict[str, Any]) -> dict[str, Any]:
+    if "experiment" in chosen:
+        raise InputError("An experiment cannot be laid over a saved run. Name the groups or keys to change.")
+    if not chosen:
+        return {}
+    with overlaid_conf(), initialize_config_dir(str(groups.CONF), version_base="1.3"):
+        composed = compose("config", list(chosen.values()))
+        return {group: OmegaConf.to_container(composed[group], resolve=True) for group in chosen}
+
+
+def _set(values: dict[str, Any], key: str, value: Any) -> None:
+    *sections, name = key.split(".")
+    for section in sections:
+        values = values.setdefault(section, {})
+        if not isinstance(values, dict):
+            raise InputError(f"{key} is not a key: {section} is a value.")
+    values[name] = value

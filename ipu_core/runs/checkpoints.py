@@ -1,0 +1,149 @@
+"""A run's checkpoints: a folder each, of safetensors and JSON, that appears whole or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import math
+import os
+import re
+import shutil
+import uuid
+from pathlib import Path
+from typing import Any, Mapping, NamedTuple
+
+from ipu_core.config import InputError
+
+from .storage import flush_folder, storing, write_flushed
+
+FORMAT = 1
+FOLDER = "checkpoints"
+WEIGHTS = "model.safetensors"
+STATE = "state.safetensors"
+PROGRESS = "checkpoint.json"
+CHECKSUMS = "SHA256SUMS"
+
+_NAME = re.compile(r"step_(\d+)(_unscored)?")
+
+
+class Damaged(InputError):
+    pass
+
+
+class Checkpoint(NamedTuple):
+    path: Path
+    weights: bytes
+    state: bytes  # All else that the trainer needs to go on.
+    progress: dict[str, Any]
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    """Reads all of it, and checks each file against its sum."""
+    try:
+        contents = {name: (path / name).read_bytes() for name in (PROGRESS, CHECKSUMS)}
+        listed = contents[CHECKSUMS].splitlines()
+
+        def verify(name: str) -> None:
+            if _checksum_line(name, contents[name]) not in listed:
+                raise Damaged(f"The checkpoint {path} is damaged: {name} does not match its checksum.")
+
+        verify(PROGRESS)
+        progress = json.loads(contents[PROGRESS])
+        check_format(progress["format"], FORMAT, f"The checkpoint {path}")
+        for name in (WEIGHTS, STATE):
+            contents[name] = (path / name).read_bytes()
+            verify(name)
+    except FileNotFoundError as error:
+        raise Damaged(f"The checkpoint {path} is damaged: it lacks {Path(error.filename).name}.") from error
+    except PermissionError as error:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise Damaged(f"The checkpoint {path} is damaged: {error}.") from error
+    return Checkpoint(path, contents[WEIGHTS], contents[STATE], progress)
+
+
+def check_format(found: Any, known: int, what: str) -> None:
+    if type(found) is not int or found > known:
+        raise InputError(f"{what} has format {found}, but this ipu-core reads up to {known}. Upgrade ipu-core.")
+
+
+class Checkpoints:
+    def __init__(self, run: Path) -> None:
+        self.folder = run / FOLDER
+
+    def paths(self) -> list[Path]:
+        """The oldest first. A stop during an evaluation leaves an unscored one, which comes before its step's own."""
+        named = [(_NAME.fullmatch(path.name), path) for path in self.folder.glob("step_*")]
+        return [path for _, _, path in sorted((int(name[1]), not name[2], path) for name, path in named if name)]
+
+    def best(self) -> Path | None:
+        """By validation accuracy, or by loss where there is none. Of equals, the earliest."""
+        merits = {path: _merit(path) for path in self.paths()}
+        return max((path for path in merits if merits[path] > -math.inf), key=merits.__getitem__, default=None)
+
+    def latest(self) -> tuple[Checkpoint | None, dict[Path, Damaged]]:
+        """The newest that is whole, and what is wrong with any after it."""
+        damaged: dict[Path, Damaged] = {}
+        for path in reversed(self.paths()):
+            try:
+                return read_checkpoint(path), damaged
+            except Damaged as error:
+                damaged[path] = error
+        return None, damaged
+
+    def write(self, progress: Mapping[str, Any], weights: bytes, state: bytes, keep: int) -> Path:
+        """Earlier ones beyond the last `keep` and the best go only once this one is on the disk."""
+        path = self.folder / f"step_{progress['step']:08d}{'_unscored' if progress['unscored'] else ''}"
+        contents = {
+            WEIGHTS: weights,
+            STATE: state,
+            PROGRESS: (json.dumps({"format": FORMAT, **progress}, indent=2) + "\n").encode(),
+        }
+        contents[CHECKSUMS] = b"".join(_checksum_line(*each) + b"\n" for each in contents.items())
+        partial = self._scratch()
+        try:
+            with storing(path):
+                partial.mkdir(parents=True)
+                for name, content in contents.items():
+                    write_flushed(partial / name, content)
+                flush_folder(partial)
+                os.rename(partial, path)
+                flush_folder(self.folder)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+        best = self.best()
+        for old in self.paths()[:-keep]:
+            if old != best:
+                with contextlib.suppress(OSError):
+                    old.rename(self._scratch())  # Half deleted under its own name, it would pass for damaged.
+        self.clear_scratch()
+        return path
+
+    def set_aside(self, path: Path) -> None:
+        """Keep a damaged one under another name, since the run will reach its step again."""
+        with storing(path):
+            path.rename(path.with_name(f"damaged_{path.name}_{uuid.uuid4().hex[:6]}"))
+
+    def clear_scratch(self) -> None:
+        for path in self.folder.glob(".*.part"):
+            shutil.rmtree(path, ignore_errors=True)
+
+    def _scratch(self) -> Path:
+        return self.folder / f".{uuid.uuid4().hex}.part"
+
+
+def _checksum_line(name: str, content: bytes) -> bytes:
+    """As `sha256sum --check` reads it."""
+    return f"{hashlib.sha256(content).hexdigest()}  {name}".encode()
+
+
+def _merit(path: Path) -> float:
+    try:
+        progress = json.loads((path / PROGRESS).read_bytes())
+        if progress["scored_step"] != progress["step"]:
+            return -math.inf
+        scores = progress["scores"]
+        return float(-scores["val_loss"] if scores["val_accuracy"] is None else scores["val_accuracy"])
+    except (OSError, ValueError, LookupError, TypeError):
+        return -math.inf

@@ -1,0 +1,51 @@
+"""Writing files so that neither a crash nor a full disk leaves a part of one."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Iterator
+
+
+class StorageError(Exception):
+    """A write failed. Its message says all there is to say, so it is shown without a traceback."""
+
+
+@contextlib.contextmanager
+def storing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """A reader sees the old file or the new one."""
+    partial = path.with_name(f".{path.name}.part")
+    try:
+        with storing(path):
+            write_flushed(partial, content)
+            os.replace(partial, path)
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def write_flushed(path: Path, content: bytes) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        path.unlink()  # In a folder from someone else, it could be a link to another file.
+    with path.open("xb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def flush_folder(path: Path) -> None:
+    """Make its entries last, where the file system can."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -6,5 +6,5 @@ defaults:
 mode: online # Or offline, which needs no account.
 project: ipu-core
 entity: null # null is your default team.
-name: null # null is the name of the run's folder.
+name: null # null is the name of the run's folder, or SWEEP/JOB.
 tags: []

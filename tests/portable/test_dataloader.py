@@ -109,3 +109,12 @@ def test_rebatching_loses_one_tail_and_not_one_for_each_worker():
 def test_a_fault_in_the_background_reaches_the_caller(fault, message):
     with pytest.raises(poptorch.Error, match=message):
         list(poptorch.DataLoader(options(), range(4), mode=Mode.Async, collate_fn=fault))
+
+
+def test_rebatching_regroups_strings_too():
+    rows = [{"number": index, "pair": (torch.tensor(index), f"row {index}")} for index in range(7)]
+    plain, rebatched = (
+        [repr(each) for each in poptorch.DataLoader(options(), rows, 3, drop_last=False, **settings)]
+        for settings in ({}, dict(mode=Mode.AsyncRebatched, rebatched_worker_size=2))
+    )
+    assert rebatched == plain

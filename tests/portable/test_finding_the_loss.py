@@ -88,3 +88,18 @@ def test_identity_loss_on_the_host():
     assert [poptorch.identity_loss(x, each).tolist() for each in ("sum", "mean", "none")] == [4, 2, [1, 3]]
     with pytest.raises(ValueError, match="max"):
         poptorch.identity_loss(x, "max")
+
+
+@pytest.mark.parametrize("kind", [torch.tensor, tuple])
+def test_ctc_is_a_marker(kind):
+    scores, labels = torch.randn(5, 2, 4), torch.tensor([[1, 2], [3, 3]])
+
+    def loss_of(w, reduction="mean"):
+        return nn.CTCLoss(reduction=reduction)((w * scores).log_softmax(2), labels, kind([5, 4]), kind([2, 1]))
+
+    weight = torch.tensor([3.0], requires_grad=True)
+    expected = loss_of(weight)
+    expected.backward()
+    assert train(loss_of) == pytest.approx((expected.item(), weight.grad.item()), abs=1e-5)
+    with pytest.raises(poptorch.Error, match="none"):
+        train(lambda w: loss_of(w, "none"))

@@ -195,3 +195,25 @@ def test_they_also_step_on_the_host(cls, settings):
         executor(x, y)
         plain_call(host, optimizer, x, y)
     assert_same_weights(model, host)
+
+
+def test_arguments_have_the_sdks_order_and_include_torchs():
+    weights = [torch.nn.Parameter(torch.ones(1))]
+    lamb = optim.LAMB(weights, 0.1, (0.8, 0.9), 1e-6, 0.0, False, 4.0, 10.0, torch.half)
+    assert (lamb.bias_correction, lamb.loss_scaling, lamb.accum_type) == (False, 4, torch.half)
+    assert (lamb.param_groups[0]["max_weight_norm"], lamb.first_order_momentum_accum_type) == (10, torch.float)
+    assert optim.Adam(weights, foreach=False).defaults["foreach"] is False
+    with pytest.raises(AssertionError, match="accum_type"):
+        optim.SGD(weights, 0.1, accum_type=torch.double)
+    with pytest.raises(ValueError, match="maximize"):
+        Fixture(optim.SGD, lr=0.1, maximize=True)
+
+
+def test_device_state_appears_on_compiling_and_a_misplaced_setting_warns(caplog):
+    model = mlp()
+    optimizer = optim.AdamW([{"params": model.parameters(), "loss_scaling": 8.0}])
+    executor = poptorch.trainingModel(model, optimizer=optimizer)
+    assert "loss_scaling has no effect in a parameter group" in caplog.text
+    assert optimizer.state_dict()["ipu_state"] is None
+    executor.compile(*batch(2))
+    assert torch.equal(optimizer.state_dict()["ipu_state"]["Accl1___net.0.bias"], torch.zeros(8))

@@ -136,3 +136,17 @@ def test_recomputation_checkpoints_are_identities():
     assert poptorch.recomputationCheckpoint([x, y]) == [x, y]
     with pytest.raises(ValueError, match="only tensors"):
         poptorch.recomputationCheckpoint(3)
+
+
+def test_marks_are_shown():
+    model = nn.Sequential(nn.ReLU(), nn.Sequential(poptorch.BeginBlock(nn.Tanh(), "last", ipu_id=1)))
+    expected = repr(model).replace("Tanh()", "BeginBlock(user_id=last, ipu_id=1) Tanh()")
+    assert poptorch.module_repr(model) == repr(poptorch.inferenceModel(model)) == expected
+
+
+def test_phases_take_their_settings():
+    strategy = poptorch.SerialPhasedExecution(poptorch.Phase("a", "b"), poptorch.Phase(poptorch.Stage("c")))
+    strategy.phase(0).ipus(1)
+    strategy.setTensorsLiveness(poptorch.Liveness.OffChipAfterFwd).useSeparateBackwardPhase()
+    assert [strategy.stage(name)._ipu for name in "abc"] == [1, 1, None]
+    assert strategy.hardware == {"tensors_liveness": 1, "separate_backward_phase": True}

@@ -1,79 +1,137 @@
 """A portable PopTorch: Graphcore's API and the IPU's rules, emulated on any torch device."""
 
-from . import enums, ops, optim, options, poptorch_core
+from . import enums, ops, optim, options, poptorch_core, testing
+from ._blocks import module_repr
 from ._dataloader import DataLoader
 from ._executor import PoplarExecutor, inferenceModel, trainingModel
+from ._hardware import ipuHardwareIsAvailable, ipuHardwareVersion, load
 from ._hooks import registerPostCompileHook, registerPreCompileHook
-from ._logging import logger
+from ._logging import logger, setLogLevel
+from ._nested import ICustomArgParser, registerCustomArgParser
 from ._prefetch import AsynchronousDataAccessor
-from ._strategies import (
+from .enums import (
+    AutoStage,
+    CommGroupType,
+    ConnectionType,
+    DataLoaderMode,
+    HalfFloatCastingBehavior,
+    Liveness,
+    MatMulSerializationMode,
+    MeanReductionStrategy,
+    MultiConvPlanType,
+    OutputMode,
+    OverlapMode,
+    ReductionType,
+    SharingStrategy,
+    SyncPattern,
+)
+from .ops import (
+    CPU,
+    Attribute,
+    BeginBlock,
+    Block,
+    BlockFunction,
+    MultiConv,
+    NameScope,
+    cond,
+    custom_op,
+    dynamic_slice,
+    dynamic_update,
+    for_loop,
+    identity_loss,
+    ipu_print_tensor,
+    isRunningOnIpu,
+    nop,
+    recomputationCheckpoint,
+    removeBlocks,
+    serializedMatMul,
+    set_available_memory,
+    set_overlap_for_input,
+    set_overlap_for_output,
+)
+from .options import (
+    ConfigFileError,
+    Options,
     ParallelPhasedExecution,
     Phase,
     PipelinedExecution,
     SerialPhasedExecution,
     ShardedExecution,
     Stage,
+    TensorLocationSettings,
 )
-from .enums import (
-    AutoStage,
-    ConnectionType,
-    DataLoaderMode,
-    MeanReductionStrategy,
-    OutputMode,
-    ReductionType,
-    SharingStrategy,
-)
-from .ops import (
-    BeginBlock,
-    Block,
-    BlockFunction,
-    custom_op,
-    for_loop,
-    identity_loss,
-    isRunningOnIpu,
-    recomputationCheckpoint,
-    removeBlocks,
-)
-from .options import Options, TensorLocationSettings
-from .poptorch_core import Error
+from .poptorch_core import Error, RecoverableError, UnrecoverableError
+
+__version__ = "3.4.0+emulated"
 
 __all__ = [
+    "CPU",
     "AsynchronousDataAccessor",
+    "Attribute",
     "AutoStage",
     "BeginBlock",
     "Block",
     "BlockFunction",
+    "CommGroupType",
+    "ConfigFileError",
     "ConnectionType",
     "DataLoader",
     "DataLoaderMode",
     "Error",
+    "HalfFloatCastingBehavior",
+    "ICustomArgParser",
+    "Liveness",
+    "MatMulSerializationMode",
     "MeanReductionStrategy",
+    "MultiConv",
+    "MultiConvPlanType",
+    "NameScope",
     "Options",
     "OutputMode",
+    "OverlapMode",
     "ParallelPhasedExecution",
     "Phase",
     "PipelinedExecution",
     "PoplarExecutor",
+    "RecoverableError",
     "ReductionType",
     "SerialPhasedExecution",
     "ShardedExecution",
     "SharingStrategy",
     "Stage",
+    "SyncPattern",
     "TensorLocationSettings",
+    "UnrecoverableError",
+    "cond",
     "custom_op",
+    "dynamic_slice",
+    "dynamic_update",
     "enums",
     "for_loop",
     "identity_loss",
     "inferenceModel",
+    "ipuHardwareIsAvailable",
+    "ipuHardwareVersion",
+    "ipu_print_tensor",
     "isRunningOnIpu",
+    "load",
     "logger",
+    "module_repr",
+    "nop",
     "ops",
     "optim",
     "options",
     "poptorch_core",
     "recomputationCheckpoint",
+    "registerCustomArgParser",
     "registerPostCompileHook",
     "registerPreCompileHook",
     "removeBlocks",
+    "serializedMatMul",
+    "setLogLevel",
+    "set_available_memory",
+    "set_overlap_for_input",
+    "set_overlap_for_output",
+    "testing",
     "trainingModel",
 ]

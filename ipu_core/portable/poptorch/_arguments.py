@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ._logging import logger
-from ._nested import Path, fill, map_tensors, refuse_hidden_tensors, walk
+from ._nested import Path, fill, parsers, refuse_hidden_tensors, skeleton, tensors_in, walk
 from .poptorch_core import Error
 
 
@@ -25,6 +25,8 @@ class _TensorSpec(NamedTuple):
 def _describe(value: Any) -> Any:
     if isinstance(value, Tensor):
         return _TensorSpec(tuple(value.shape), value.dtype)
+    if parsers and type(value) in parsers:
+        return f"a {type(value).__name__} of {len(tensors_in(value))} tensors"
     if isinstance(value, dict):
         return f"a dict with the keys {sorted(value, key=str)}"
     if isinstance(value, (list, tuple)):
@@ -54,7 +56,7 @@ class Arguments:
         self._expected = {path: _describe(value) for path, value in walk(bound) if path}
         tensors = {path: value for path, value in walk(bound) if isinstance(value, Tensor)}
         self._tensor_paths = list(tensors)
-        self._structure = map_tensors(lambda _: torch.empty(0), bound)
+        self._structure = skeleton(bound)
         self.micro_batch: list[Tensor] = []  # Shapes and dtypes only.
         for path, tensor in tensors.items():
             rows = len(tensor) if tensor.dim() else 1

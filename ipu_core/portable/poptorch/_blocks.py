@@ -51,6 +51,9 @@ class _BeginBlockHook:
     def __call__(self, module: nn.Module, inputs: Any) -> None:
         Block.start(self.user_id, self.ipu_id)
 
+    def __repr__(self) -> str:
+        return f"BeginBlock(user_id={self.user_id}, ipu_id={self.ipu_id})"
+
 
 class _Callable(nn.Module):
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -82,6 +85,23 @@ def removeBlocks(module: nn.Module) -> None:
     for child in module.modules():
         for key in _marks(child):
             del child._forward_pre_hooks[key]
+
+
+def module_repr(module: nn.Module) -> str:
+    """As `repr`, with each mark of `BeginBlock` in front of its module."""
+    shown = object.__new__(type(module))
+    children = {name: None if child is None else _Shown(child) for name, child in module._modules.items()}
+    vars(shown).update(vars(module), _modules=children)
+    marks = "".join(f"{module._forward_pre_hooks[key]!r} " for key in _marks(module))
+    return marks + nn.Module.__repr__(shown)
+
+
+class _Shown:
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+
+    def __repr__(self) -> str:
+        return module_repr(self._module)
 
 
 def BlockFunction(user_id: str | None = None, ipu_id: int | None = None) -> Callable[..., Any]:

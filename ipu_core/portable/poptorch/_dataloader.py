@@ -8,8 +8,8 @@ import torch
 from torch.utils import data
 
 from ._logging import logger
-from ._nested import fill, map_tensors, tensors_in, walk
 from ._prefetch import AsynchronousDataAccessor
+from ._rebatching import Rebatched
 from .enums import DataLoaderMode
 from .options import Options
 from .poptorch_core import Error
@@ -34,9 +34,12 @@ class DataLoader(data.DataLoader):
         batch_sampler: Iterable[list[int]] | None = None,
         **kwargs: Any,
     ) -> None:
+        if not isinstance(options, Options):
+            raise AssertionError(f"The first argument must be a poptorch.Options, but got a {type(options).__name__}")
+        mode = DataLoaderMode(mode)
         options._freeze()
         self._options = options
-        count = options.device_iterations * options.Training.gradient_accumulation * options.replication_factor
+        count = options._input_micro_batches()
         partitioned = auto_distributed_partitioning and options.Distributed.numProcesses > 1
         iterable = isinstance(dataset, data.IterableDataset)
         self._combined: int | None = None
@@ -67,7 +70,7 @@ class DataLoader(data.DataLoader):
             if mode is DataLoaderMode.AsyncRebatched and self._combined:
                 size = min(rebatched_worker_size or self._combined, self._combined)
                 pieces = {**kwargs, "batch_size": size, "drop_last": False}
-                source = _Rebatched(
+                source = Rebatched(
                     data.DataLoader(dataset, num_workers=num_workers, **pieces), self._combined, drop_last
                 )
             self._accessor = AsynchronousDataAccessor(source, **(async_options or {}))
@@ -131,36 +134,3 @@ class _Partition:
         start = self._start + (0 if self._epoch % 2 else self._shift)
         self._epoch += 1
         yield from order[start : start + self._length].tolist()
-
-
-class _Rebatched:
-    """Regroups pieces of any size into batches of `size` rows."""
-
-    def __init__(self, pieces: Iterable[Any], size: int, drop_last: bool) -> None:
-        self._pieces = pieces
-        self._size = size
-        self._drop_last = drop_last
-
-    def __iter__(self) -> Iterator[Any]:
-        waiting: list[Any] = []
-        rows = 0
-        for piece in self._pieces:
-            waiting.append(piece)
-            rows += _rows(piece)
-            if rows >= self._size:
-                joined = _join(waiting)
-                yield map_tensors(lambda tensor: tensor[: self._size], joined)
-                waiting, rows = [map_tensors(lambda tensor: tensor[self._size :], joined)], rows - self._size
-        if rows and not self._drop_last:
-            yield _join(waiting)
-
-
-def _rows(piece: Any) -> int:
-    leaves = [leaf for _, leaf in walk(piece) if not isinstance(leaf, (dict, list, tuple))]
-    if not leaves or not all(isinstance(leaf, torch.Tensor) for leaf in leaves):
-        raise Error("DataLoaderMode.AsyncRebatched can regroup only tensors. Use DataLoaderMode.Async.")
-    return len(leaves[0])
-
-
-def _join(pieces: list[Any]) -> Any:
-    return fill(pieces[0], [torch.cat(column) for column in zip(*map(tensors_in, pieces))])

@@ -33,6 +33,12 @@ class ModuleState:
         """What the module holds now. Calls such as `module.half()` replace its buffers."""
         return [slot.table[slot.key] for slot in self._first_slots]
 
+    def buffer_index(self, name: str) -> int:
+        buffers = self.names[self.parameter_count :]
+        if name not in buffers:
+            raise Error(f"The model has no buffer named {name!r}. It has {buffers}.")
+        return self.names.index(name)
+
     @contextlib.contextmanager
     def replaced_by(self, stand_ins: Sequence[Tensor]) -> Iterator[None]:
         originals = [table[key] for table, key, _ in self._slots]

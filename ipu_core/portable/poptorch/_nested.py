@@ -1,10 +1,12 @@
-"""Tensors inside tuples, lists, named tuples and dicts."""
+"""Tensors inside tuples, lists, named tuples, dicts and the types that have a registered parser."""
 
 from __future__ import annotations
 
+import abc
 import copy
-from typing import Any, Callable, Iterator, Tuple
+from typing import Any, Callable, Iterable, Iterator, Tuple
 
+import torch
 from torch import Tensor, nn
 
 from .poptorch_core import Error
@@ -12,10 +14,33 @@ from .poptorch_core import Error
 Path = Tuple[Any, ...]
 
 
+class ICustomArgParser(abc.ABC):
+    """Takes the tensors out of a type, and puts others in their places."""
+
+    @abc.abstractmethod
+    def yieldTensors(self, struct: Any) -> Iterable[Tensor]: ...
+
+    @abc.abstractmethod
+    def reconstruct(self, structure: Any, tensor_iterator: Iterator[Tensor]) -> Any:
+        """A new object like `structure`, with the next tensors of the iterator in the order of `yieldTensors`."""
+
+
+parsers: dict[type, ICustomArgParser] = {}
+
+
+def registerCustomArgParser(arg_data_type: type, arg_parser: ICustomArgParser) -> None:
+    """Let inputs and outputs hold tensors in objects of exactly this type."""
+    if not isinstance(arg_parser, ICustomArgParser):
+        raise Error(f"The parser must be an instance of a subclass of ICustomArgParser, but got {arg_parser!r}.")
+    parsers[arg_data_type] = arg_parser
+
+
 def walk(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """Every container and leaf with the keys that lead to it, parents first."""
     yield path, value
-    if isinstance(value, (dict, list, tuple)):
+    if parsers and type(value) in parsers:
+        yield from (((*path, key), each) for key, each in enumerate(parsers[type(value)].yieldTensors(value)))
+    elif isinstance(value, (dict, list, tuple)):
         for key, child in value.items() if isinstance(value, dict) else enumerate(value):
             yield from walk(child, (*path, key))
 
@@ -27,15 +52,21 @@ def tensors_in(value: Any) -> list[Tensor]:
 def refuse_hidden_tensors(value: Any, what: str) -> None:
     """Tensors inside any other kind of object would be taken for constants."""
     for _, leaf in walk(value):
-        is_opaque = not isinstance(leaf, (Tensor, nn.Module, dict, list, tuple))
+        is_opaque = not isinstance(leaf, (Tensor, nn.Module, dict, list, tuple)) and type(leaf) not in parsers
         if is_opaque and tensors_in(getattr(leaf, "__dict__", None)):
-            raise Error(f"{what} has tensors inside a {type(leaf).__name__}. Use a tuple, a list or a dict.")
+            raise Error(
+                f"{what} has tensors inside a {type(leaf).__name__}. "
+                "Use a tuple, a list or a dict, or registerCustomArgParser()."
+            )
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     """The same structure with each tensor replaced, in the order of `walk`."""
     if isinstance(value, Tensor):
         return function(value)
+    if parsers and type(value) in parsers:
+        parser = parsers[type(value)]
+        return parser.reconstruct(value, iter([function(each) for each in parser.yieldTensors(value)]))
     if isinstance(value, dict):
         mapped = copy.copy(value)  # Subclasses have constructors of their own.
         for key, child in value.items():
@@ -45,6 +76,11 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
         children = [map_tensors(function, child) for child in value]
         return type(value)(*children) if hasattr(value, "_fields") else type(value)(children)
     return value
+
+
+def skeleton(value: Any) -> Any:
+    """The structure alone, for `fill`. Its tensors keep their shapes, which a custom type may check."""
+    return map_tensors(lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"), value)
 
 
 def fill(structure: Any, tensors: list[Tensor]) -> Any:

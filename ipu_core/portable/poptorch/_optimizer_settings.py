@@ -12,6 +12,7 @@ from torch import Tensor
 
 from . import optim
 from ._logging import logger
+from ._optimizer_base import PER_GROUP
 from ._runtime import rules
 from .poptorch_core import Error
 
@@ -33,6 +34,7 @@ _STRUCTURAL = (
     "max_grad_norm",
 )
 _TORCH_CONSTANTS = ("betas", "alpha")
+_HOST_ONLY = ("foreach", "fused", "capturable", "differentiable")  # They choose among torch's implementations.
 
 
 def accepted_class(optimizer: torch.optim.Optimizer) -> type:
@@ -45,18 +47,27 @@ def accepted_class(optimizer: torch.optim.Optimizer) -> type:
     )
 
 
-def check_optimizer(optimizer: torch.optim.Optimizer) -> None:
+def check_optimizer(optimizer: torch.optim.Optimizer, relaxed: bool) -> None:
     cls = accepted_class(optimizer)
     if cls is not type(optimizer):
         logger.warning(f"{type(optimizer).__name__} runs as {cls.__name__}: the device ignores its overrides.")
     for name in ("amsgrad", "maximize"):
         if any(group.get(name) for group in optimizer.param_groups):
             raise ValueError(f"PopTorch does not support {name}=True.")
+    for name in () if relaxed else _CLASSES[cls]._EXTRAS:
+        if name not in PER_GROUP and any(name in group for group in optimizer.param_groups):
+            logger.warning(f"{name} has no effect in a parameter group. Pass it to a poptorch.optim constructor.")
 
 
 @functools.lru_cache(maxsize=None)
 def _argument_defaults(cls: type) -> dict[str, Any]:
     return {name: each.default for name, each in inspect.signature(cls).parameters.items()}
+
+
+@functools.lru_cache(maxsize=None)
+def _group_settings(kind: Any) -> list[str]:
+    others = {"params", *_HOST_ONLY, *kind._EXTRAS}
+    return [*(name for name in _argument_defaults(kind) if name not in others), *PER_GROUP]
 
 
 class OptimizerSettings:
@@ -68,9 +79,9 @@ class OptimizerSettings:
         self._name = "AdamW" if optimizer.defaults.get("decoupled_weight_decay") else kind.__name__
         shared = {"max_grad_norm": math.inf}
         shared.update({name: getattr(optimizer, name, default) for name, default in kind._EXTRAS.items()})
-        names = [*_argument_defaults(kind), *optim._PER_GROUP]
+        names = _group_settings(kind)
         self.groups: list[dict[str, Any]] = [
-            {**shared, **{name: _plain(group[name]) for name in names if name in group and name != "params"}}
+            {**shared, **{name: _plain(group[name]) for name in names if name in group}}
             for group in (*optimizer.param_groups, optimizer.defaults)
         ]
         self._members = [[id(each) for each in group["params"]] for group in optimizer.param_groups]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import itertools
-from typing import Iterator, NamedTuple
+from typing import Callable, ContextManager, Iterator, NamedTuple
 
 from torch import Tensor, fx
 
@@ -22,9 +22,11 @@ class LossMark(NamedTuple):
 
 
 class Recording:
-    def __init__(self, graph: fx.Graph, training: bool) -> None:
+    def __init__(self, graph: fx.Graph, training: bool, real_weights: Callable[[], ContextManager[None]]) -> None:
         self.graph = graph
         self.training = training
+        self.real_weights = real_weights  # Gives the model back its own tensors for a while.
+        self.in_multi_conv = False
         self.calls: list[object] = []  # What the graph's opaque operators stand for.
         self.blocks: list[BlockMark] = []
         self.losses: list[LossMark] = []

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple, Sequence, Union
 
-from .enums import AutoStage
+from .enums import AutoStage, Liveness
 from .poptorch_core import Error
 
 
@@ -41,11 +41,14 @@ class Phase:
 
     def __init__(self, *stages: StageLike) -> None:
         self.stages = [_as_stage(stage) for stage in stages]
+        self._only_block_ids = all(isinstance(stage, str) for stage in stages)
 
     def stage(self, idx: int) -> Stage:
         return self.stages[idx]
 
     def ipus(self, *ipus: int) -> Phase:
+        if self._only_block_ids and len(ipus) == 1:  # Bare ids may be meant as the blocks of one stage.
+            ipus *= len(self.stages)
         if len(ipus) != len(self.stages):
             raise AssertionError(f"This phase has {len(self.stages)} stages, but got {len(ipus)} IPUs")
         for stage, ipu in zip(self.stages, ipus):
@@ -107,6 +110,7 @@ class _PhasedExecution(ExecutionStrategy):
     def __init__(self, *phases: Phase | StageLike) -> None:
         self._phases = [self._as_phase(phase) for phase in phases]
         super().__init__([stage for phase in self._phases for stage in phase.stages])
+        self.hardware: dict[str, object] = {}  # Settings that cannot change a result.
 
     @staticmethod
     def _as_phase(phase: Phase | StageLike) -> Phase:
@@ -117,9 +121,19 @@ class _PhasedExecution(ExecutionStrategy):
     def phase(self, phase: int) -> Phase:
         return self._phases[phase]
 
+    def useSeparateBackwardPhase(self, use: bool = True) -> _PhasedExecution:
+        self.hardware["separate_backward_phase"] = use
+        return self
+
 
 class SerialPhasedExecution(_PhasedExecution):
     """Phases run one after another, with their tensors off chip in between."""
+
+    def setTensorsLiveness(self, liveness: Liveness) -> SerialPhasedExecution:
+        if not isinstance(liveness, Liveness):
+            raise AssertionError(f"The liveness must be a poptorch.Liveness, but got {liveness!r}")
+        self.hardware["tensors_liveness"] = liveness
+        return self
 
 
 class ParallelPhasedExecution(_PhasedExecution):

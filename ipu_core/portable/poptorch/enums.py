@@ -44,3 +44,46 @@ class ConnectionType(enum.IntEnum):
     Always = 0
     OnDemand = 1
     Never = 2
+
+
+class CommGroupType(enum.IntEnum):
+    All = 0
+    Consecutive = 1
+    Orthogonal = 2
+    NoGrouping = 3
+
+
+class SyncPattern(enum.IntEnum):
+    Full = 0
+    SinglePipeline = 1
+    ReplicaAndLadder = 2
+
+
+class Liveness(enum.IntEnum):
+    AlwaysLive = 0
+    OffChipAfterFwd = 1
+    OffChipAfterFwdNoOverlap = 2
+    OffChipAfterEachPhase = 3
+
+
+class MultiConvPlanType(enum.IntEnum):
+    Parallel = 0
+    Serial = 1
+
+
+class HalfFloatCastingBehavior(enum.IntEnum):
+    FloatDowncastToHalf = 0
+    HalfUpcastToFloat = 1
+
+
+class MatMulSerializationMode(enum.Enum):
+    InputChannels = "input_channels"
+    ReducingDim = "reducing_dim"
+    OutputChannels = "output_channels"
+    Disabled = "none"
+
+
+class OverlapMode(enum.Enum):
+    NoOverlap = "no_overlap"
+    OverlapAccumulationLoop = "overlap_accumulation_loop"
+    OverlapDeviceIterationLoop = "overlap_device_iteration_loop"

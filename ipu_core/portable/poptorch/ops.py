@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 from typing import Any, Callable, Sequence
 
 import torch
@@ -10,22 +11,47 @@ from torch import Tensor
 
 from .. import host_ops
 from . import _recording
+from ._annotations import (
+    Attribute,
+    MultiConv,
+    NameScope,
+    nop,
+    set_available_memory,
+    set_overlap_for_input,
+    set_overlap_for_output,
+)
 from ._blocks import BeginBlock, Block, BlockFunction, removeBlocks
 from ._compiler.custom_ops import record_custom_op
-from ._compiler.loops import record_loop
+from ._compiler.loops import record_branch, record_loop
+from ._host_calls import CPU, ipu_print_tensor
+from ._indexing import dynamic_slice, dynamic_update
 from ._logging import logger
+from .enums import MatMulSerializationMode
 from .poptorch_core import Error
 
 __all__ = [
+    "CPU",
+    "Attribute",
     "BeginBlock",
     "Block",
     "BlockFunction",
+    "MultiConv",
+    "NameScope",
+    "cond",
     "custom_op",
+    "dynamic_slice",
+    "dynamic_update",
     "for_loop",
     "identity_loss",
+    "ipu_print_tensor",
     "isRunningOnIpu",
+    "nop",
     "recomputationCheckpoint",
     "removeBlocks",
+    "serializedMatMul",
+    "set_available_memory",
+    "set_overlap_for_input",
+    "set_overlap_for_output",
 ]
 
 
@@ -60,18 +86,70 @@ def for_loop(count: int, body: Callable[..., Any], inputs: list[Tensor]) -> list
     if not isinstance(count, int) or count < 0:
         raise ValueError(f"for_loop takes a count of 0 or more, not {count!r}")
 
-    def iteration(*tensors: Tensor) -> list[Tensor]:
-        outputs = body(*tensors)
-        outputs = list(outputs) if isinstance(outputs, (list, tuple)) else [outputs]
-        if not all(isinstance(each, Tensor) for each in outputs):
-            raise ValueError("A for_loop's body must return a tensor, or a list of tensors")
-        return outputs
-
+    iteration = _giving_a_list(body, "A for_loop's body")
     recording = _recording.current()
     if recording:
         return record_loop(recording, count, iteration, inputs)
     logger.warning("Outside an executor, for_loop runs its body only once, as it does in the SDK.")
     return iteration(*inputs)
+
+
+def cond(
+    condition: Tensor,
+    then_body: Callable[..., Any],
+    then_inps: list[Tensor],
+    else_body: Callable[..., Any],
+    else_inps: list[Tensor],
+) -> list[Tensor]:
+    """The outputs of the chosen branch, in an inference model. Both are traced, and only that one runs."""
+    for inputs in (then_inps, else_inps):
+        if not isinstance(inputs, list) or not all(isinstance(each, Tensor) for each in inputs):
+            raise ValueError("cond takes the inputs of each branch as a list of tensors")
+    then_body, else_body = (_giving_a_list(body, "A branch of cond") for body in (then_body, else_body))
+    recording = _recording.current()
+    if not recording or not isinstance(condition, Tensor):
+        return then_body(*then_inps) if condition else else_body(*else_inps)
+    if condition.numel() != 1:
+        raise Error(f"The condition of cond must hold one element, but has shape {tuple(condition.shape)}.")
+    chosen = condition.reshape(()).bool()
+    first = record_branch(recording, chosen, then_body, then_inps)
+    second = record_branch(recording, ~chosen, else_body, else_inps)
+    kinds = [[(tuple(each.shape), each.dtype) for each in outputs] for outputs in (first, second)]
+    if kinds[0] != kinds[1]:
+        raise Error(f"The branches of cond must return tensors alike, but give {kinds[0]} and {kinds[1]}.")
+    return [torch.where(chosen, *pair) for pair in zip(first, second)]
+
+
+def _giving_a_list(body: Callable[..., Any], what: str) -> Callable[..., list[Tensor]]:
+    def call(*tensors: Tensor) -> list[Tensor]:
+        outputs = body(*tensors)
+        outputs = list(outputs) if isinstance(outputs, (list, tuple)) else [outputs]
+        if not all(isinstance(each, Tensor) for each in outputs):
+            raise ValueError(f"{what} must return a tensor, or a list of tensors")
+        return outputs
+
+    return call
+
+
+def serializedMatMul(
+    lhs: Tensor, rhs: Tensor, mode: MatMulSerializationMode, factor: int = 0, keep_precision: bool = False
+) -> Tensor:
+    """`lhs @ rhs` in `factor` pieces. Only pieces of the summed dimension, added in half, change the result."""
+    if not isinstance(mode, MatMulSerializationMode):
+        raise AssertionError(f"mode must be a MatMulSerializationMode, but got {mode!r}")
+    if mode is MatMulSerializationMode.Disabled or factor < 2 or not isRunningOnIpu():
+        return torch.matmul(lhs, rhs)
+    size = {
+        MatMulSerializationMode.InputChannels: lhs.shape[:-1].numel(),
+        MatMulSerializationMode.ReducingDim: lhs.shape[-1],
+        MatMulSerializationMode.OutputChannels: rhs.shape[-1],
+    }[mode]
+    if size % factor:
+        raise Error(f"serializedMatMul cannot split {mode.name} of size {size} into {factor} equal pieces.")
+    if mode is not MatMulSerializationMode.ReducingDim or keep_precision or {lhs.dtype, rhs.dtype} != {torch.half}:
+        return torch.matmul(lhs, rhs)
+    pieces = map(torch.matmul, lhs.chunk(factor, -1), rhs.chunk(factor, max(0, rhs.dim() - 2)))
+    return functools.reduce(torch.add, pieces)
 
 
 def custom_op(

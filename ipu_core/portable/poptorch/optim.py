@@ -7,112 +7,21 @@ Passing None for an argument selects its default, and makes it a constant of the
 from __future__ import annotations
 
 import math
-from typing import Any, Callable, ClassVar, Iterable
+from typing import Any, Callable, ClassVar
 
 import torch
 
 from ._logging import logger
+from ._optimizer_base import Optimizer, VariableAttributes
 from ._runtime import rules
+
+__all__ = ["LAMB", "SGD", "Adam", "AdamW", "Optimizer", "RMSprop", "VariableAttributes"]
 
 _COMMON = {"loss_scaling": 1.0, "accum_type": torch.float32}
 _MOMENTUM_TYPES = {
     "first_order_momentum_accum_type": torch.float32,
     "second_order_momentum_accum_type": torch.float32,
 }
-_PER_GROUP = ("velocity_scaling", "max_weight_norm")
-
-
-class VariableAttributes:
-    """Which settings `setOptimizer` may change once the model is compiled."""
-
-    def __init__(self, variable: Iterable[str], known: Iterable[str]) -> None:
-        self._variable = set(variable)
-        self._known = set(known)
-
-    def isConstant(self, attr: str) -> bool:
-        return attr not in self._variable
-
-    def markAsConstant(self, attr: str) -> None:
-        self._variable.discard(self._checked(attr))
-
-    def markAsVariable(self, attr: str) -> None:
-        self._variable.add(self._checked(attr))
-
-    def _checked(self, attr: str) -> str:
-        if attr not in self._known:
-            raise AssertionError(f"Unknown attribute {attr!r}. This optimiser has {sorted(self._known)}")
-        return attr
-
-
-class Optimizer(torch.optim.Optimizer):
-    """What PopTorch adds to a torch optimiser: more settings, constants, and state on the device."""
-
-    # The settings beyond torch's, with their defaults. All but `_PER_GROUP` are attributes of the optimiser.
-    _EXTRAS: ClassVar[dict[str, Any]] = {}
-
-    def _configure(self, params: Any, arguments: dict[str, Any], extras: dict[str, Any]) -> None:
-        unknown = sorted(set(extras) - set(self._EXTRAS))
-        if unknown:
-            raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument {unknown[0]!r}")
-        given = {name: value for name, value in {**arguments, **extras}.items() if value is not None}
-        super().__init__(params, **{name: value for name, value in given.items() if name in arguments})
-        for name, default in self._EXTRAS.items():
-            value = given.get(name, default)
-            if name.endswith("accum_type") and value not in (torch.float16, torch.float32):
-                raise AssertionError(f"{name} must be torch.float16 or torch.float32, not {value!r}")
-            if name in _PER_GROUP:
-                self.defaults[name] = value
-                for group in self.param_groups:
-                    group.setdefault(name, value)
-            else:
-                setattr(self, name, value)
-        self.variable_attrs = VariableAttributes(given, [*arguments, *self._EXTRAS])
-        self._saved_state: dict[str, torch.Tensor] | None = None  # Waiting to be sent to the device.
-        self._read_device_state: Callable[[], dict[str, torch.Tensor]] | None = None
-
-    def _ipu_state(self) -> dict[str, torch.Tensor] | None:
-        if self._saved_state is None and self._read_device_state:
-            return self._read_device_state()
-        return self._saved_state
-
-    def state_dict(self) -> dict[str, Any]:
-        state = self._ipu_state()
-        settings = {name: getattr(self, name) for name in self._EXTRAS if name not in _PER_GROUP}
-        numbers = {name: torch.tensor(value) for name, value in settings.items() if isinstance(value, (int, float))}
-        return {**super().state_dict(), "ipu_state": state, "ipu_param": None if state is None else numbers}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if "ipu_state" not in state_dict or "ipu_param" not in state_dict:
-            raise RuntimeError("This is not the state of a PopTorch optimiser: it lacks ipu_state or ipu_param.")
-        super().load_state_dict({key: state_dict[key] for key in ("state", "param_groups")})
-        self._saved_state = state_dict["ipu_state"]
-
-    def __getstate__(self) -> dict[str, Any]:
-        # torch's keeps only its own attributes.
-        names = ["variable_attrs", *(name for name in self._EXTRAS if name not in _PER_GROUP)]
-        ours = {name: getattr(self, name) for name in names}
-        return {
-            **super().__getstate__(),
-            **ours,
-            "_saved_state": self._ipu_state(),
-            "_read_device_state": None,
-        }
-
-    def _step_on_host(self, rule: rules.Rule, closure: Callable[[], Any] | None, **settings: Any) -> Any:
-        """For the rules that torch does not have."""
-        with torch.enable_grad():
-            loss = closure() if closure else None
-        for group in self.param_groups:
-            for parameter in group["params"]:
-                if parameter.grad is None:
-                    continue
-                state = self.state[parameter]
-                state["step"] = state.get("step", 0) + 1
-                weights = parameter.detach().flatten().clone()
-                bucket = rules.Bucket(weights, [len(weights)], parameter.grad.flatten().clone(), state)
-                rule.apply(bucket, bucket.gradient, {**group, **settings}, int(state["step"]))
-                parameter.detach().copy_(weights.view(parameter.shape))
-        return loss
 
 
 class SGD(Optimizer, torch.optim.SGD):
@@ -132,15 +41,24 @@ class SGD(Optimizer, torch.optim.SGD):
         dampening: float | None = None,
         weight_decay: float | None = None,
         nesterov: bool | None = None,
-        **extras: Any,
+        maximize: bool | None = None,
+        foreach: bool | None = None,
+        differentiable: bool | None = None,
+        loss_scaling: float | None = None,
+        velocity_scaling: float | None = None,
+        use_combined_accum: bool | None = None,
+        accum_type: torch.dtype | None = None,
+        velocity_accum_type: torch.dtype | None = None,
+        max_grad_norm: float | None = None,
     ) -> None:
-        arguments = dict(lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay, nesterov=nesterov)
-        self._configure(params, arguments, extras)
-        if extras.get("velocity_scaling") not in (None, 1) and not extras.get("use_combined_accum"):
+        self._configure(locals())
+        if velocity_scaling not in (None, 1) and not use_combined_accum:
             logger.warning("velocity_scaling is ignored without use_combined_accum=True.")
 
 
-class _AdamArguments(Optimizer):
+class Adam(Optimizer, torch.optim.Adam):
+    _EXTRAS: ClassVar[dict[str, Any]] = {**_COMMON, **_MOMENTUM_TYPES, "max_grad_norm": math.inf}
+
     def __init__(
         self,
         params: Any,
@@ -149,18 +67,44 @@ class _AdamArguments(Optimizer):
         eps: float | None = None,
         weight_decay: float | None = None,
         amsgrad: bool | None = None,
-        **extras: Any,
+        foreach: bool | None = None,
+        maximize: bool | None = None,
+        capturable: bool | None = None,
+        differentiable: bool | None = None,
+        fused: bool | None = None,
+        loss_scaling: float | None = None,
+        accum_type: torch.dtype | None = None,
+        first_order_momentum_accum_type: torch.dtype | None = None,
+        second_order_momentum_accum_type: torch.dtype | None = None,
+        max_grad_norm: float | None = None,
     ) -> None:
-        arguments = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad)
-        self._configure(params, arguments, extras)
+        self._configure(locals())
 
 
-class Adam(_AdamArguments, torch.optim.Adam):
-    _EXTRAS: ClassVar[dict[str, Any]] = {**_COMMON, **_MOMENTUM_TYPES, "max_grad_norm": math.inf}
-
-
-class AdamW(_AdamArguments, torch.optim.AdamW):
+class AdamW(Optimizer, torch.optim.AdamW):
     _EXTRAS: ClassVar[dict[str, Any]] = {**Adam._EXTRAS, "bias_correction": True}
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float | None = None,
+        betas: tuple[float, float] | None = None,
+        eps: float | None = None,
+        weight_decay: float | None = None,
+        amsgrad: bool | None = None,
+        maximize: bool | None = None,
+        foreach: bool | None = None,
+        capturable: bool | None = None,
+        differentiable: bool | None = None,
+        fused: bool | None = None,
+        loss_scaling: float | None = None,
+        bias_correction: bool | None = None,
+        accum_type: torch.dtype | None = None,
+        first_order_momentum_accum_type: torch.dtype | None = None,
+        second_order_momentum_accum_type: torch.dtype | None = None,
+        max_grad_norm: float | None = None,
+    ) -> None:
+        self._configure(locals())
 
 
 class RMSprop(Optimizer, torch.optim.RMSprop):
@@ -176,10 +120,16 @@ class RMSprop(Optimizer, torch.optim.RMSprop):
         weight_decay: float | None = None,
         momentum: float | None = None,
         centered: bool | None = None,
-        **extras: Any,
+        foreach: bool | None = None,
+        maximize: bool | None = None,
+        differentiable: bool | None = None,
+        loss_scaling: float | None = None,
+        accum_type: torch.dtype | None = None,
+        first_order_momentum_accum_type: torch.dtype | None = None,
+        second_order_momentum_accum_type: torch.dtype | None = None,
+        use_tf_variant: bool | None = None,
     ) -> None:
-        arguments = dict(lr=lr, alpha=alpha, eps=eps, weight_decay=weight_decay, momentum=momentum, centered=centered)
-        self._configure(params, arguments, extras)
+        self._configure(locals())
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         return self._step_on_host(rules.RMSprop(), closure, use_tf_variant=self.use_tf_variant, has_velocity=True)
@@ -218,10 +168,13 @@ class LAMB(Optimizer, _LambDefaults):
         eps: float | None = None,
         weight_decay: float | None = None,
         bias_correction: bool | None = None,
-        **extras: Any,
+        loss_scaling: float | None = None,
+        max_weight_norm: float | None = None,
+        accum_type: torch.dtype | None = None,
+        first_order_momentum_accum_type: torch.dtype | None = None,
+        second_order_momentum_accum_type: torch.dtype | None = None,
     ) -> None:
-        arguments = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
-        self._configure(params, arguments, {**extras, "bias_correction": bias_correction})
+        self._configure(locals())
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         return self._step_on_host(rules.LAMB(), closure, bias_correction=self.bias_correction)

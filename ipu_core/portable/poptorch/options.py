@@ -1,135 +1,54 @@
-"""`poptorch.Options` and its parts."""
+"""`poptorch.Options`, and the classes that its setters take."""
 
 from __future__ import annotations
 
 import copy
 import os
-from typing import Any
+from typing import Any, ClassVar, NamedTuple, Sequence
 
 import torch
 
+from . import _option_files
 from ._logging import logger
+from ._option_files import ConfigFileError
+from ._option_groups import (
+    DistributedOptions,
+    JitOptions,
+    PrecisionOptions,
+    TensorLocationOptions,
+    TensorLocationSettings,
+    TrainingOptions,
+)
+from ._popart_options import PopartOptions
 from ._settings import Settings
-from ._strategies import ExecutionStrategy, PipelinedExecution
-from .enums import ConnectionType, MeanReductionStrategy, OutputMode, ReductionType
+from ._strategies import (
+    ExecutionStrategy,
+    ParallelPhasedExecution,
+    Phase,
+    PipelinedExecution,
+    SerialPhasedExecution,
+    ShardedExecution,
+    Stage,
+)
+from .enums import CommGroupType, ConnectionType, OutputMode, SyncPattern
+
+__all__ = [
+    "ConfigFileError",
+    "Options",
+    "ParallelPhasedExecution",
+    "Phase",
+    "PipelinedExecution",
+    "SerialPhasedExecution",
+    "ShardedExecution",
+    "Stage",
+    "TensorLocationSettings",
+]
 
 
-class _TrainingOptions(Settings):
-    def __init__(self) -> None:
-        super().__init__(
-            gradient_accumulation=1,
-            accumulation_and_replication_reduction_type=ReductionType.Mean,
-            mean_reduction_strategy=MeanReductionStrategy.Post,
-            automatic_loss_scaling=False,
-            hardware={},
-        )
-
-    def gradientAccumulation(self, gradient_accumulation: int) -> _TrainingOptions:
-        return self._set(gradient_accumulation=gradient_accumulation)
-
-    def accumulationAndReplicationReductionType(self, reduction_type: ReductionType) -> _TrainingOptions:
-        if reduction_type is not ReductionType.Mean and reduction_type is not ReductionType.Sum:
-            raise ValueError(f"The reduction must be ReductionType.Mean or .Sum, not {reduction_type!r}")
-        return self._set(accumulation_and_replication_reduction_type=reduction_type)
-
-    def setMeanAccumulationAndReplicationReductionStrategy(
-        self, mean_reduction_strategy: MeanReductionStrategy
-    ) -> _TrainingOptions:
-        return self._set(mean_reduction_strategy=mean_reduction_strategy)
-
-    def setAutomaticLossScaling(self, enabled: bool) -> _TrainingOptions:
-        return self._set(automatic_loss_scaling=enabled)
-
-    def setConvolutionDithering(self, enabled: bool) -> _TrainingOptions:
-        return self._record(convolution_dithering=enabled)
-
-
-class _PrecisionOptions(Settings):
-    def __init__(self) -> None:
-        super().__init__(stochastic_rounding=False, partials_type=torch.float, floating_point_exceptions=False)
-
-    def enableStochasticRounding(self, enabled: bool) -> _PrecisionOptions:
-        return self._set(stochastic_rounding=enabled)
-
-    def enableFloatingPointExceptions(self, enabled: bool) -> _PrecisionOptions:
-        return self._set(floating_point_exceptions=enabled)
-
-    def setPartialsType(self, dtype: torch.dtype) -> _PrecisionOptions:
-        if dtype not in (torch.float, torch.half):
-            raise ValueError(f"Partials must be torch.float or torch.half, not {dtype!r}")
-        return self._set(partials_type=dtype)
-
-    def halfFloatCasting(self, half_float_casting: Any) -> _PrecisionOptions:
-        logger.warning("Precision.halfFloatCasting is deprecated and does nothing.")
-        return self
-
-    def runningStatisticsAlwaysFloat(self, value: bool) -> _PrecisionOptions:
-        logger.warning("Precision.runningStatisticsAlwaysFloat is deprecated and does nothing.")
-        return self
-
-
-class _DistributedOptions(Settings):
-    def __init__(self) -> None:
-        super().__init__(processId=0, numProcesses=1)
-        self.setEnvVarNames("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK")
-
-    def configureProcessId(self, process_id: int, num_processes: int) -> _DistributedOptions:
-        return self._set(processId=process_id, numProcesses=num_processes)
-
-    def setEnvVarNames(self, var_num_processes: str, var_process_id: str) -> _DistributedOptions:
-        return self.configureProcessId(
-            int(os.environ.get(var_process_id, 0)), int(os.environ.get(var_num_processes, 1))
-        )
-
-    def disable(self) -> _DistributedOptions:
-        return self.configureProcessId(0, 1)
-
-
-class TensorLocationSettings(Settings):
-    """Where a kind of tensor is kept. It changes memory use on an IPU, never a result."""
-
-    def __init__(self) -> None:
-        super().__init__(hardware={})
-
-    def useOnChipStorage(self, use: bool = True) -> TensorLocationSettings:
-        return self._record(on_chip=use)
-
-    def useReplicatedTensorSharding(self, use: bool = True) -> TensorLocationSettings:
-        return self._record(replicated_tensor_sharding=use)
-
-    def useIOTilesToLoad(self, use: bool = True) -> TensorLocationSettings:
-        return self._record(io_tiles_to_load=use)
-
-    def useIOTilesToStore(self, use: bool = True) -> TensorLocationSettings:
-        return self._record(io_tiles_to_store=use)
-
-    def minElementsForOffChip(self, min_elements: int) -> TensorLocationSettings:
-        return self._record(min_elements_for_off_chip=min_elements)
-
-    def minElementsForReplicatedTensorSharding(self, min_elements: int) -> TensorLocationSettings:
-        return self._record(min_elements_for_replicated_tensor_sharding=min_elements)
-
-
-class _TensorLocationOptions(Settings):
-    def __init__(self) -> None:
-        super().__init__(hardware={})
-
-    def numIOTiles(self, num_tiles: int) -> _TensorLocationOptions:
-        if num_tiles != 0 and (num_tiles % 2 or not 32 <= num_tiles <= 192):
-            raise AssertionError(f"numIOTiles must be 0, or even and from 32 to 192, not {num_tiles}")
-        return self._record(io_tiles=num_tiles)
-
-    def setActivationLocation(self, location: TensorLocationSettings) -> _TensorLocationOptions:
-        return self._record(activations=location.hardware)
-
-    def setWeightLocation(self, location: TensorLocationSettings) -> _TensorLocationOptions:
-        return self._record(weights=location.hardware)
-
-    def setOptimizerLocation(self, location: TensorLocationSettings) -> _TensorLocationOptions:
-        return self._record(optimizer=location.hardware)
-
-    def setAccumulatorLocation(self, location: TensorLocationSettings) -> _TensorLocationOptions:
-        return self._record(accumulators=location.hardware)
+class Anchor(NamedTuple):
+    tensor: str
+    output_mode: OutputMode | None  # None follows the model's.
+    output_return_period: int
 
 
 class Options(Settings):
@@ -137,6 +56,15 @@ class Options(Settings):
 
     Options that only tune the hardware are recorded in `hardware`.
     """
+
+    _RECORDED: ClassVar[dict[str, Any]] = {
+        "available_memory_proportion": {},
+        "log_cycle_count": False,
+        "log_dir": ".",
+        "model_name": "",
+        "relax_optimizer_checks": False,
+        "sync_pattern": SyncPattern.Full,
+    }
 
     def __init__(self) -> None:
         super().__init__(
@@ -149,13 +77,38 @@ class Options(Settings):
             execution_strategy=PipelinedExecution(),
             auto_round_num_ipus=False,
             connection_type=ConnectionType.Always,
-            ipu_model=False,
+            ipu_model="1" in map(os.environ.get, ("POPTORCH_IPU_MODEL", "POPTORCH_SMALL_IPU_MODEL")),
+            input_group_size=1,
+            input_cgt=CommGroupType.Consecutive,
+            synthetic_data_mode=0,  # As in `popart.SyntheticDataMode`.
+            anchored_tensors={},
+            updatable_named_buffers=[],
+            popart={},
             hardware={},
-            Training=_TrainingOptions(),
-            Precision=_PrecisionOptions(),
-            Distributed=_DistributedOptions(),
-            TensorLocations=_TensorLocationOptions(),
+            Training=TrainingOptions(),
+            Precision=PrecisionOptions(),
+            Distributed=DistributedOptions(),
+            TensorLocations=TensorLocationOptions(),
+            Jit=JitOptions(),
         )
+        if os.environ.get("POPTORCH_CACHE_DIR"):
+            self.enableExecutableCaching(os.environ["POPTORCH_CACHE_DIR"])
+        if os.environ.get("POPTORCH_DEFAULT_OPTIONS"):
+            _option_files.apply_json(self, os.environ["POPTORCH_DEFAULT_OPTIONS"], "POPTORCH_DEFAULT_OPTIONS")
+
+    @property
+    def _Popart(self) -> PopartOptions:
+        return PopartOptions(self)
+
+    def loadFromFile(self, filepath: str | os.PathLike[str]) -> Options:
+        """Run a file that has one call of a setter on each line. It is Python code, as in the SDK."""
+        _option_files.apply_file(self, filepath)
+        return self
+
+    def from_json(self, string: str) -> Options:
+        """Call setters from a JSON object of dotted names, each with an argument or a list of them."""
+        _option_files.apply_json(self, string, "The options' JSON")
+        return self
 
     def clone(self) -> Options:
         """A copy that is not frozen."""
@@ -168,13 +121,41 @@ class Options(Settings):
         return self._set(replication_factor=replication_factor)
 
     def outputMode(self, output_mode: OutputMode, output_return_period: int | None = None) -> Options:
+        _check_period(output_mode, output_return_period)
         if output_mode is OutputMode.EveryN:
-            if not isinstance(output_return_period, int) or output_return_period < 1:
-                raise AssertionError(f"OutputMode.EveryN needs a positive period, not {output_return_period}")
             self._set(output_return_period=output_return_period)
         elif output_return_period is not None:
             logger.warning("output_return_period applies only to OutputMode.EveryN.")
         return self._set(output_mode=output_mode)
+
+    def defaultOutputMode(self) -> bool:
+        return self.output_mode is OutputMode.Default
+
+    def anchorTensor(
+        self, short_name: str, long_name: str, output_mode: OutputMode | None = None, output_return_period: int = 1
+    ) -> None:
+        """Keep a tensor of `getTensorNames()` from each call, for `getAnchoredTensor(short_name)`."""
+        if not isinstance(output_mode, (OutputMode, type(None))):
+            raise AssertionError(f"output_mode must be an OutputMode, but got {output_mode!r}")
+        _check_period(output_mode, output_return_period)
+        anchor = Anchor(long_name, output_mode, output_return_period)
+        self._set(anchored_tensors={**self.anchored_tensors, short_name: anchor})
+
+    def inputReplicaGrouping(self, input_group_size: int, input_group_type: CommGroupType) -> Options:
+        """Give each micro batch to a group of replicas: neighbours, or with `Orthogonal` ones at a stride."""
+        if input_group_type not in (CommGroupType.Consecutive, CommGroupType.Orthogonal):
+            raise ValueError(f"Input groups are CommGroupType.Consecutive or .Orthogonal, not {input_group_type!r}")
+        if isinstance(input_group_size, int) and input_group_size < 1:
+            raise ValueError(f"An input group has at least one replica, not {input_group_size}")
+        return self._set(input_group_size=input_group_size, input_cgt=input_group_type)
+
+    def enableSyntheticData(self, enabled: object) -> Options:
+        """Replace the inputs by normal noise, so that outputs mean nothing."""
+        return self._set(synthetic_data_mode=2 if enabled else 0)
+
+    def updatableNamedBuffers(self, buffers: Sequence[str]) -> Options:
+        """Name the buffers that `copyNamedBuffersToDevice()` sends."""
+        return self._set(updatable_named_buffers=buffers if isinstance(buffers, str) else list(buffers))
 
     def randomSeed(self, random_seed: int) -> Options:
         """Seed the device, and torch on the host too."""
@@ -204,7 +185,7 @@ class Options(Settings):
 
     def setAvailableMemoryProportion(self, available_memory_proportion: dict[str, float]) -> Options:
         for key in available_memory_proportion:
-            if not key.startswith("IPU"):
+            if not str(key).startswith("IPU"):
                 raise AssertionError(f"Keys must name an IPU, such as 'IPU0', not {key!r}")
         return self._record(available_memory_proportion=dict(available_memory_proportion))
 
@@ -225,7 +206,37 @@ class Options(Settings):
         return self._record(model_name=name)
 
     def logDir(self, log_dir: str) -> Options:
-        return self._record(log_dir=log_dir)
+        return self._record(log_dir=os.fspath(log_dir))
 
     def showCompilationProgressBar(self, show: bool = True) -> Options:
         return self._record(compilation_progress_bar=show)
+
+    def syncPattern(self, sync_pattern: SyncPattern) -> Options:
+        return self._record(sync_pattern=sync_pattern)
+
+    def maxRepeatLogs(self, max_lines: int | None) -> Options:
+        return self._record(max_repeat_logs=max_lines)
+
+    def logCycleCount(self, log_cycle_count: bool) -> Options:
+        return self._record(log_cycle_count=log_cycle_count)
+
+    def disableModuleNamescope(self) -> Options:
+        return self._record(module_namescope=False)
+
+    def relaxOptimizerAttributesChecks(self, relax: bool = True) -> Options:
+        return self._record(relax_optimizer_checks=relax)
+
+    def _input_micro_batches(self) -> int:
+        """How many micro batches one call takes from the host."""
+        groups, remainder = divmod(self.replication_factor, self.input_group_size)
+        if remainder:
+            raise ValueError(
+                f"inputReplicaGrouping({self.input_group_size}) must divide "
+                f"replicationFactor({self.replication_factor})."
+            )
+        return self.device_iterations * self.Training.gradient_accumulation * groups
+
+
+def _check_period(mode: OutputMode | None, period: int | None) -> None:
+    if mode is OutputMode.EveryN and (not isinstance(period, int) or period < 1):
+        raise AssertionError(f"OutputMode.EveryN needs a positive period, not {period}")

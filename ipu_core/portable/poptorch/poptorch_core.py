@@ -1,4 +1,6 @@
-"""PopTorch's exception."""
+"""PopTorch's exceptions."""
+
+from __future__ import annotations
 
 
 class Error(Exception):
@@ -11,8 +13,24 @@ class Error(Exception):
         self.location = location
 
 
+class RecoverableError(Error):
+    """A fault of the hardware that a reset cures. Emulation has none."""
+
+
+class UnrecoverableError(Error):
+    """A fault of the hardware that no reset cures. Emulation has none."""
+
+
+class TooEarly(Error, AssertionError):
+    """Something was asked of a model before it had compiled or run. PopTorch raises either class for that."""
+
+
 class FloatingPointTrap(Error, RuntimeError):
     """Raised where the chip would halt, once `Precision.enableFloatingPointExceptions` is on."""
 
     def __init__(self, cause: str) -> None:
         super().__init__(f"Floating-point exception: {cause}.", type="poplar_application_runtime_error")
+        self.cause = cause
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return type(self), (self.cause,)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Callable, Sequence
 
 import torch
@@ -21,6 +22,15 @@ class _HostCall(Call):
         self.input_dtypes = [each.dtype for each in inputs]
 
 
+def record_host_call(
+    recording: Recording, run: Callable[[list[Tensor]], Any], inputs: Sequence[Tensor], like: Sequence[Tensor]
+) -> list[Tensor]:
+    """Have the graph call `run` on real tensors, for results shaped and typed as `like`. It has no gradient."""
+    call = _HostCall(run, inputs, like)
+    recording.calls.append(call)
+    return call.record(inputs)
+
+
 def record_custom_op(
     recording: Recording, op: HostOp, inputs: list[Tensor], examples: list[Tensor], attributes: dict[str, Any]
 ) -> list[Tensor]:
@@ -30,10 +40,7 @@ def record_custom_op(
     floating = [index for index, each in enumerate(inputs) if each.is_floating_point()]
     first_output, first_gradient = len(inputs), len(inputs) + len(examples)
 
-    def record(run: Callable[[list[Tensor]], Any], tensors: Sequence[Tensor], like: Sequence[Tensor]) -> list[Tensor]:
-        call = _HostCall(run, tensors, like)
-        recording.calls.append(call)
-        return call.record(tensors)
+    record = functools.partial(record_host_call, recording)
 
     def run_backward(tensors: list[Tensor]) -> list[Any]:
         parts = tensors[:first_output], tensors[first_output:first_gradient], tensors[first_gradient:]

@@ -12,7 +12,10 @@ from torch.overrides import TorchFunctionMode
 from .._nested import map_tensors, tensors_in
 from .._recording import Recording
 from ..poptorch_core import Error
+from .ctc import ctc_loss
+from .layers import cumulative_batch_norm
 from .losses import LOSS_FUNCTIONS
+from .old_torch import traceable
 
 # Layers compute in their input's dtype, whatever their weights'. Stock torch mostly refuses a mix.
 _FOLLOW_INPUT = {
@@ -20,6 +23,7 @@ _FOLLOW_INPUT = {
     *(F.linear, F.prelu, F.layer_norm, F.group_norm, F.batch_norm, F.instance_norm),
     *(F.bilinear, F.multi_head_attention_forward),
     *(torch.gru_cell, torch.lstm_cell, torch.rnn_relu_cell, torch.rnn_tanh_cell),
+    *(torch.gru, torch.lstm, torch.rnn_relu, torch.rnn_tanh),
     *LOSS_FUNCTIONS,
 }
 _KEEP_RUNNING_STATISTICS = (F.batch_norm, F.instance_norm)
@@ -34,11 +38,20 @@ _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 class IpuFunctions(TorchFunctionMode):
-    def __init__(self, recording: Recording, state: list[Tensor], stand_ins: list[Tensor], fake_mode: Any) -> None:
+    def __init__(
+        self,
+        recording: Recording,
+        state: list[Tensor],
+        stand_ins: list[Tensor],
+        fake_mode: Any,
+        counters: list[tuple[Tensor, Tensor]],
+    ) -> None:
         super().__init__()
         self._recording = recording
         self._fake_mode = fake_mode
         self._stand_ins = dict(zip(map(id, state), stand_ins))
+        # From the running mean of each batch norm that has no momentum, to its count of batches.
+        self._counters = {id(self._stand_ins[id(mean)]): self._stand_ins[id(count)] for mean, count in counters}
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func == _SET_DATA:
@@ -49,16 +62,30 @@ class IpuFunctions(TorchFunctionMode):
         if any(id(tensor) in self._stand_ins for tensor in operands):
             # A weight reached through a plain list, say, and not through its module.
             args, kwargs = map_tensors(lambda tensor: self._stand_ins.get(id(tensor), tensor), (args, kwargs))
-        args, kwargs = _with_matching_dtypes(func, args, kwargs or {})
+        args, kwargs = _with_matching_dtypes(func, *_on_the_tracing_device(func, args, kwargs or {}))
         if func in LOSS_FUNCTIONS:
-            return self._recording.mark_loss(_call_loss(func, args, kwargs))
-        result = func(*args, **kwargs)
+            return self._recording.mark_loss(_call_loss(self._recording, func, args, kwargs))
+        if func is F.batch_norm and id(args[1]) in self._counters and kwargs["training"]:
+            return cumulative_batch_norm(self._counters[id(args[1])], *args, **kwargs)
+        result = traceable(func)(*args, **kwargs)
         for tensor in tensors_in(result):
-            if tensor.numel() == 0:
+            # `cat` skips a `torch.tensor([])`, from which some libraries build up a tensor.
+            if tensor.numel() == 0 and func is not torch.tensor:
                 raise Error(f"{func.__name__} gives shape {tuple(tensor.shape)}: the IPU has no zero-sized tensors.")
             if tensor.dtype == torch.bfloat16 or tensor.is_complex():
                 raise Error(f"{func.__name__} gives {tensor.dtype}, which the IPU has no arithmetic for.")
         return result
+
+
+def _on_the_tracing_device(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Code that was written for PopTorch may name the "ipu" device."""
+
+    def replaced(value: Any) -> Any:
+        return "cpu" if isinstance(value, (str, torch.device)) and str(value).partition(":")[0] == "ipu" else value
+
+    if "device" in kwargs:
+        kwargs = {**kwargs, "device": replaced(kwargs["device"])}
+    return tuple(map(replaced, args)) if func is Tensor.to else args, kwargs
 
 
 def _with_matching_dtypes(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -73,13 +100,13 @@ def _with_matching_dtypes(func: Callable[..., Any], args: Any, kwargs: dict[str,
     return map_tensors(lambda t: t.to(dtype) if t.is_floating_point() and id(t) not in kept else t, (args, kwargs))
 
 
-def _call_loss(func: Callable[..., Tensor], args: Any, kwargs: dict[str, Any]) -> Tensor:
+def _call_loss(recording: Recording, func: Callable[..., Tensor], args: Any, kwargs: dict[str, Any]) -> Tensor:
     if func in (F.nll_loss, F.cross_entropy):
         scores, target = args
         if not target.is_floating_point():
             if kwargs.get("weight") is not None:
                 raise Error(f"PopTorch does not support class weights in {func.__name__}.")
             args = scores, target.long()  # The IPU's labels are int32, which torch refuses.
-    if func is F.ctc_loss and kwargs.get("reduction") == "none":
-        raise Error('PopTorch does not support ctc_loss with reduction="none".')
-    return func(*args, **kwargs)
+    if func is F.ctc_loss:
+        return ctc_loss(recording, *args, **kwargs)
+    return traceable(func)(*args, **kwargs)

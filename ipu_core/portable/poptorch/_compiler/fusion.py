@@ -6,11 +6,13 @@ fused follows from the graph and the options alone, never from the memory that h
 
 from __future__ import annotations
 
+import contextlib
 import warnings
-from typing import Callable, Sequence
+from typing import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
+from torch._C import _functorch
 
 from .._logging import logger
 from .graphs import aten, is_random, is_view, kind_of, operations, results
@@ -41,6 +43,16 @@ def best_count(trace: Trace, independent: int) -> int:
 
 def run_fused(function: Callable[..., list[Tensor]], inputs: Sequence[Tensor]) -> list[Tensor]:
     return torch.vmap(function, randomness="different")(*inputs)
+
+
+@contextlib.contextmanager
+def without_repeated_warnings() -> Iterator[None]:
+    """Some of vmap's warnings bypass Python, and so `can_run`. They would come again at every step."""
+    _functorch._set_vmap_fallback_warning_enabled(False)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        _functorch._set_vmap_fallback_warning_enabled(True)  # type: ignore[attr-defined]
 
 
 def can_run(fused_step: Callable[[], object]) -> bool:

@@ -59,7 +59,7 @@ _KEEP_STATISTICS = {
 }
 
 
-def add_rounding(graph: fx.Graph, arithmetic: Arithmetic, gradients: set[fx.Node], half_partials: bool) -> None:
+def add_rounding(graph: fx.Graph, arithmetic: Arithmetic, gradients: set[fx.Node], half_partials: set[Any]) -> None:
     """A node's site is its place in the graph as traced, so no later tuning changes its random bits."""
     nodes = operations(graph)
     inexact = {node for node in nodes if _needs_rounding(node)}
@@ -70,7 +70,8 @@ def add_rounding(graph: fx.Graph, arithmetic: Arithmetic, gradients: set[fx.Node
         kind = kind_of(node)
         name = str(kind_of(node.args[0] if node.target is operator.getitem else node) or "a custom op")  # type: ignore[arg-type]
         is_gradient = node in gradients
-        if half_partials and is_half(node) and partials.use_half_partials(node, arithmetic, site, is_gradient):
+        if kind in half_partials and is_half(node):
+            partials.use_half_partials(node, arithmetic, site, is_gradient)
             inexact -= {node, *(user for user in node.users if user.target is operator.getitem)}
         if node in inexact:
             if kind in (aten.rand, aten.rand_like):

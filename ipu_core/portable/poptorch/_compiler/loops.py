@@ -1,15 +1,16 @@
-"""`for_loop`: its body is traced once in line, between two marks, and then cut out to run as a real loop."""
+"""`for_loop` and `cond`: a body is traced once in line, between two marks, and then cut out to run as it is due."""
 
 from __future__ import annotations
 
 from typing import Any, Callable
 
+import torch
 from torch import Tensor, fx
 
 from .._recording import Recording
 from .._runtime.arithmetic import Arithmetic
 from ..poptorch_core import Error
-from .graphs import is_view, operations, remove_dead_code, traced_dtype
+from .graphs import held_dtype, is_view, operations, remove_dead_code, traced_dtype
 from .opaque import Call, call_of, inputs_of
 
 
@@ -18,10 +19,10 @@ class _Entry(Call):
 
 
 class _Exit(Call):
-    def __init__(self, entry: _Entry, results_like: list[Tensor], count: int) -> None:
+    def __init__(self, entry: _Entry, results_like: list[Tensor], count: int | None) -> None:
         super().__init__(results_like)
         self.entry = entry
-        self.count = count
+        self.count = count  # None for a branch, which runs if its first input is true.
 
 
 def is_mark(call: Call | None) -> bool:
@@ -46,6 +47,21 @@ def record_loop(
     return exit.record([*outputs, first_value])
 
 
+def record_branch(
+    recording: Recording, taken: Tensor, body: Callable[..., list[Tensor]], inputs: list[Tensor]
+) -> list[Tensor]:
+    """What `body` gives if `taken`, and otherwise zeros, without running it."""
+    if recording.training:
+        raise Error("cond has no gradient, so it can be used only in an inference model.")
+    inputs = [taken, *_traced(inputs)]
+    entry = _Entry(inputs)
+    condition, *carried = entry.record(inputs)
+    outputs = _traced(body(*carried))
+    exit = _Exit(entry, outputs, count=None)
+    recording.calls += [entry, exit]
+    return exit.record([*outputs, condition])
+
+
 def _traced(tensors: list[Tensor]) -> list[Tensor]:
     return [each.to(traced_dtype(each.dtype)) for each in tensors]
 
@@ -60,7 +76,10 @@ def outline_loops(graph: fx.Graph, arithmetic: Arithmetic, finish: Callable[[fx.
         elif isinstance(call, _Exit):
             entry = entries[call.entry]
             body, captured = _cut_out(entry, node)
-            node.target = _loop(finish(body), call.count, arithmetic, number)
+            if call.count is None:
+                node.target = _branch(finish(body), call.results_like)
+            else:
+                node.target = _loop(finish(body), call.count, arithmetic, number)
             node.args = (inputs_of(entry), captured)
     remove_dead_code(graph)
 
@@ -75,7 +94,10 @@ def _cut_out(entry: fx.Node, exit: fx.Node) -> tuple[fx.Graph, list[fx.Node]]:
             inside[node] = None
         node = node.next
     if any(user not in inside and user is not exit for node in inside for user in node.users):
-        raise Error("A for_loop's body may change no tensor from outside, and pass values on only by returning them.")
+        raise Error(
+            "The body of a for_loop or cond may change no tensor from outside, and pass values on only by "
+            "returning them."
+        )
 
     computed, returned = list(inside)[1:], inputs_of(exit)[:-1]
     used = [*(source for node in computed for source in node.all_input_nodes), *returned]
@@ -98,3 +120,12 @@ def _loop(body: Callable[..., Any], count: int, arithmetic: Arithmetic, site: in
         return [each.clone() for each in carried]  # One may be a buffer that is yet to be overwritten.
 
     return for_loop
+
+
+def _branch(body: Callable[..., Any], results_like: list[Any]) -> Callable[..., list[Tensor]]:
+    def branch(inputs: list[Tensor], captured: list[Tensor]) -> list[Tensor]:
+        if inputs[0]:
+            return body(inputs, *captured)
+        return [torch.zeros(shape, dtype=held_dtype(dtype), device=inputs[0].device) for shape, dtype in results_like]
+
+    return branch

@@ -12,6 +12,7 @@ from ..options import Options
 from .custom_ops import lower_custom_ops
 from .half import add_rounding
 from .loops import outline_loops
+from .partials import half_partials_kinds
 from .trace import Trace
 from .traps import add_traps
 from .tune import tune
@@ -20,7 +21,7 @@ from .tune import tune
 def lower(trace: Trace, options: Options, arithmetic: Arithmetic, device: torch.device) -> Callable[..., list[Tensor]]:
     """Uses up the trace's graph."""
     graph = trace.graph
-    add_rounding(graph, arithmetic, trace.gradient_nodes(), options.Precision.partials_type == torch.half)
+    add_rounding(graph, arithmetic, trace.gradient_nodes(), half_partials_kinds(options))
     lower_custom_ops(graph)
     if arithmetic.traps:
         add_traps(graph)

@@ -5,11 +5,13 @@ from __future__ import annotations
 import functools
 from typing import Any, Callable
 
+import torch
 from torch import Tensor, fx
 
 from ipu_core import numerics
 
 from .._runtime.arithmetic import Arithmetic
+from ..options import Options
 from ..poptorch_core import Error
 from .graphs import aten, kind_of
 
@@ -74,15 +76,23 @@ _METHODS: dict[Any, str] = {
 _UNSUPPORTED = (aten.addbmm, aten._trilinear)
 
 
-def use_half_partials(node: fx.Node, arithmetic: Arithmetic, site: int, is_gradient: bool) -> bool:
-    """Rewrite a node with a half result, if it is a product."""
+def half_partials_kinds(options: Options) -> set[Any]:
+    """The operators whose sums are to be half."""
+    matmuls = options.Precision.partials_type
+    convolutions = options.Precision.convolution_partials_type or matmuls
+    return {
+        kind
+        for kind in (*_METHODS, *_UNSUPPORTED)
+        if (convolutions if "convolution" in _METHODS.get(kind, "") else matmuls) == torch.half
+    }
+
+
+def use_half_partials(node: fx.Node, arithmetic: Arithmetic, site: int, is_gradient: bool) -> None:
+    """Rewrite a product with a half result."""
     kind = kind_of(node)
     if kind in _UNSUPPORTED:
         raise Error(f"The portable PopTorch has no half partials for {kind}. Write it with matmul.")
-    if kind not in _METHODS:
-        return False
     products = _Products(arithmetic, site, is_gradient, getattr(node.meta["val"], "shape", None))
     method: Callable[..., Any] = getattr(products, _METHODS[kind])
     node.target = method
     node.meta["own_layout"] = "convolution" in _METHODS[kind]
-    return True

@@ -4,28 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import os
-import traceback
 from typing import Any, Iterator
 
 import torch
 from torch import Tensor, fx, nn
-from torch._subclasses.fake_tensor import (
-    DataDependentOutputException,
-    DynamicOutputShapeException,
-    FakeTensorMode,
-)
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental import proxy_tensor
 
 from .. import _recording
 from .._arguments import Arguments
 from .._module_state import ModuleState
-from .._nested import map_tensors, refuse_hidden_tensors, tensors_in
+from .._nested import refuse_hidden_tensors, skeleton, tensors_in
 from ..options import Options
 from ..poptorch_core import Error
 from . import graphs
+from .caches import register_cache_parsers
+from .failures import pointing_at_the_users_line
 from .functional import lift_constants, make_functional, mutated_inputs
 from .functions import IpuFunctions
+from .layers import traceable_layers
 from .losses import find_loss
 from .placement import place
 from .side_effects import forgetting_stand_ins
@@ -45,6 +42,7 @@ class Trace:
     constants: list[Tensor]
     inputs: list[Tensor]  # Shapes and dtypes only, as are `state` and `outputs`.
     state: list[Tensor]
+    state_names: list[str]
     outputs: list[Tensor]
     output_structure: Any
     trained: list[int]  # Places in the state of the parameters that have a gradient.
@@ -79,11 +77,14 @@ def trace(model: nn.Module, state: ModuleState, arguments: Arguments, options: O
     def micro_batch(*_: Tensor) -> list[Tensor]:
         graph = _graph_being_traced()
         bound = arguments.with_tensors(fake_inputs)
-        recording = _recording.Recording(graph, training)
-        functions = IpuFunctions(recording, tensors, fake_state, fake_mode)
+        recording = _recording.Recording(graph, training, lambda: state.replaced_by(tensors))
+        functions = IpuFunctions(recording, tensors, fake_state, fake_mode, counters)
         with forgetting_stand_ins(model), state.replaced_by(fake_state), _recording.into(recording), functions:
             returned.append(model(*bound.args, **bound.kwargs))
+        register_cache_parsers(returned[0])
         refuse_hidden_tensors(returned[0], "The output")
+        if any(each.numel() == 0 for each in tensors_in(returned[0])):
+            raise Error("An output is empty, and the IPU has no zero-sized tensors.")
         nodes = list(graph.nodes)
         weights = dict(zip(state.names[: state.parameter_count], nodes))
         place(nodes, recording.blocks, weights, options, training)
@@ -99,8 +100,9 @@ def trace(model: nn.Module, state: ModuleState, arguments: Arguments, options: O
         return results
 
     fakes = [*fake_state, *fake_inputs, fake_scale]
-    with _refusing_data_dependence(), _device_neutral_operations(), torch.set_grad_enabled(training), fake_mode:
-        module = proxy_tensor.make_fx(micro_batch)(*fakes)
+    with traceable_layers(model) as counters, pointing_at_the_users_line():  # noqa: SIM117
+        with _device_neutral_operations(), torch.set_grad_enabled(training), fake_mode:
+            module = proxy_tensor.make_fx(micro_batch)(*fakes)
     constants = lift_constants(module)
     graph = make_functional(module.graph, [*fakes, *_stand_ins(constants, fake_mode, widen=False)], fake_mode)
     graphs.remove_dead_code(graph)
@@ -115,8 +117,9 @@ def trace(model: nn.Module, state: ModuleState, arguments: Arguments, options: O
         constants=constants,
         inputs=_shapes(fake_inputs),
         state=_shapes(fake_state),
+        state_names=state.names,
         outputs=_shapes(tensors_in(returned[0])),
-        output_structure=map_tensors(lambda _: torch.empty(0), returned[0]),
+        output_structure=skeleton(returned[0]),
         trained=trained,
         changed_state=changed_state,
         changed_inputs=[i - len(fake_state) for i in changed if i >= len(fake_state)],
@@ -162,30 +165,3 @@ def _device_neutral_operations() -> Iterator[None]:
             undo.callback(cuda.allow_fp16_bf16_reduction_math_sdp, cuda.fp16_bf16_reduction_math_sdp_allowed())
             cuda.allow_fp16_bf16_reduction_math_sdp(True)
         yield
-
-
-@contextlib.contextmanager
-def _refusing_data_dependence() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if isinstance(error, DynamicOutputShapeException):
-            problem = "gives a tensor whose shape depends on data"
-        elif isinstance(error, DataDependentOutputException) or any(
-            sign in str(error) for sign in ("value out of a tracing tensor", "not supported for tensor subclasses")
-        ):
-            problem = "reads a tensor's value, as .item() and branching on a tensor do"
-        else:
-            raise
-        location = _users_line(error)
-        raise Error(
-            f"forward {problem}, at {location}. The IPU runs forward once, on shapes alone.",
-            location=location,
-        ) from error
-
-
-def _users_line(error: BaseException) -> str:
-    libraries = (os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(__file__)))
-    frames = traceback.extract_tb(error.__traceback__)
-    frame = next((each for each in reversed(frames) if not each.filename.startswith(libraries)), frames[-1])
-    return f"{frame.filename}:{frame.lineno}"

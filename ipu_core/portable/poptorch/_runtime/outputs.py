@@ -19,14 +19,15 @@ _HOST_DTYPES = {torch.int64: torch.int32, torch.float64: torch.float32}
 class OutputPlan:
     """Micro batches are numbered in input order: the replica varies fastest, then accumulation."""
 
-    def __init__(self, options: Options, training: bool) -> None:
-        mode = options.output_mode
+    def __init__(self, options: Options, training: bool, mode: OutputMode | None = None, period: int = 1) -> None:
+        if mode is None:
+            mode, period = options.output_mode, options.output_return_period
         if mode is OutputMode.Default:
             mode = OutputMode.Final if training else OutputMode.All
         self.mode = mode
         self._replicas = options.replication_factor
         self._per_iteration = options.Training.gradient_accumulation * self._replicas
-        self._period = options.output_return_period if mode is OutputMode.EveryN else 1
+        self._period = period if mode is OutputMode.EveryN else 1
         self._micro_batches = options.device_iterations * self._per_iteration
         if options.device_iterations % self._period:
             raise Error(

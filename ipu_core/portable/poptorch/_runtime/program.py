@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from typing import ContextManager, NamedTuple, Sequence
 
 import torch
@@ -13,12 +14,15 @@ from ipu_core.numerics import round_half_
 from .._compiler import fusion, graphs
 from .._compiler.graphs import held_dtype
 from .._compiler.lower import lower
+from .._compiler.partials import half_partials_kinds
 from .._compiler.trace import Trace
 from .._logging import logger
 from .._optimizer_settings import OptimizerSettings
 from ..options import Options
 from ..poptorch_core import Error
+from .anchors import Anchors
 from .arithmetic import Arithmetic
+from .inputs import Inputs
 from .loss_scale import AutomaticLossScale
 from .outputs import OutputPlan, Outputs
 from .random_state import RandomState
@@ -45,12 +49,16 @@ class Program:
         self._micro_batches = options.device_iterations * per_iteration
         # A round is the run of micro batches that see the same weights.
         self._round = per_iteration if training else self._micro_batches
+        self._per_iteration = per_iteration
         self.inference_calls = 0
+        self._step_times: list[float] = []  # When each step of the last call began, and when the call ended.
 
         seed = torch.initial_seed() if options.random_seed is None else options.random_seed
         operations = graphs.operations(trace.graph)
         self.random = RandomState(seed, device) if any(map(graphs.is_random, operations)) else None
         self.arithmetic = Arithmetic(options, seed)
+        self._inputs = Inputs(trace, options, seed, device)
+        self.anchors = Anchors(trace, options, training is not None, self.arithmetic, device)
         self._uses_half = any(map(graphs.is_half, operations))
         if self._uses_half:
             round_half_(torch.zeros(1, device=device))  # The kernels' first build belongs to compile time.
@@ -68,7 +76,7 @@ class Program:
         self._loss_scale = torch.ones((), device=device)
 
         # The kernels for half partials, and the checks for exceptions, take one micro batch.
-        half_partials = self._uses_half and options.Precision.partials_type == torch.half
+        half_partials = self._uses_half and half_partials_kinds(options)
         fusable = not half_partials and not self.arithmetic.traps and fusion.is_fusable(trace)
         self.fused = (fused or fusion.best_count(trace, self._round)) if fusable else 1
         self._function = lower(trace, options, self.arithmetic, device)
@@ -85,21 +93,35 @@ class Program:
             for index in self._trace.changed_state:
                 state[index].copy_(first[index])
 
+    def write_tensor(self, index: int, tensor: Tensor) -> None:
+        for state in self.replica_states:
+            state[index].copy_(tensor.detach())
+
     def read_state(self) -> dict[int, Tensor]:
         """What the program may have changed, by place in the state. Buffers are those of replica 0."""
         return {i: self.replica_states[0][i] for i in (*self._trace.trained, *self._trace.changed_state)}
 
     def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        with torch.inference_mode(False), torch.no_grad(), self._random_stream():
+        quiet = fusion.without_repeated_warnings() if self.fused > 1 else contextlib.nullcontext()
+        with torch.inference_mode(False), torch.no_grad(), self._random_stream(), quiet:
             self.statistics = []
-            batches = [self._upload(index, each) for index, each in enumerate(inputs)]
+            self._step_times = []
+            batches = self._inputs.upload(inputs)
+            self.anchors.begin_call()
             outputs = Outputs(self._output_plan, self._trace.outputs, self.arithmetic, self._device)
             for start in range(0, self._micro_batches, self._round):
                 self._run_round(batches, start, outputs)
             results = outputs.on_host()
-        for index in self._trace.changed_inputs:
-            inputs[index].detach().copy_(batches[index].view(inputs[index].shape))
+            self.anchors.end_call()
+        self._inputs.write_back(batches, inputs)
+        self._step_times.append(time.perf_counter())
         return results
+
+    def iteration_seconds(self) -> list[float]:
+        """How long each device iteration of the last call took. Fused micro batches share their step's time."""
+        times = self._step_times
+        each = [(end - start) / self.fused for start, end in zip(times, times[1:]) for _ in range(self.fused)]
+        return [sum(each[first : first + self._per_iteration]) for first in range(0, len(each), self._per_iteration)]
 
     def _run_round(self, batches: list[Tensor], start: int, outputs: Outputs) -> None:
         updater, output_count = self.updater, len(self._trace.outputs)
@@ -107,10 +129,14 @@ class Program:
         if updater:
             self._loss_scale.fill_(updater.loss_scale)
         for first in range(start, start + self._round, self.fused):
+            self._step_times.append(time.perf_counter())
             count = updater.steps if updater else self.inference_calls
             self.arithmetic.begin_micro_batches(count, first - start, self.fused)
             results = self._step(batches, first)
             outputs.add(results[:output_count], first, self.fused)
+            if self.anchors.wanted:
+                state = self.replica_states[first % len(self.replica_states)]
+                self.anchors.add_step(state, results[output_count:], first, self.fused)
             if updater:
                 updater.accumulate(results[output_count:], first - start, self.fused)
         if not updater:
@@ -118,6 +144,8 @@ class Program:
             return
         loss_scale = updater.loss_scale
         updater.update()
+        if self.anchors.wanted:
+            self.anchors.add_update(self.replica_states[0], start, self._round)
         if self._uses_half:
             self.statistics.append({"loss_scale": loss_scale, **self.arithmetic.shares()})
 
@@ -143,13 +171,6 @@ class Program:
 
     def _zeros(self, like: Tensor, *leading: int) -> Tensor:
         return torch.zeros((*leading, *like.shape), dtype=held_dtype(like.dtype), device=self._device)
-
-    def _upload(self, index: int, tensor: Tensor) -> Tensor:
-        like = self._trace.inputs[index]
-        if tensor.dtype == torch.int64:
-            tensor = tensor.int()  # The IPU is sent only the low 32 bits.
-        tensor = tensor.detach().to(self._device, held_dtype(like.dtype), copy=index in self._trace.changed_inputs)
-        return tensor.contiguous().view(self._micro_batches, *like.shape)
 
     def _allocate_state(self, replicas: int) -> list[list[Tensor]]:
         trained = dict(zip(self._trace.trained, self.updater.weights)) if self.updater else {}

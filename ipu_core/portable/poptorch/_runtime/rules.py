@@ -42,6 +42,9 @@ class Bucket:
 class Rule(abc.ABC):
     """An update comes in two halves, since clipping needs the norm over every bucket in between."""
 
+    def allocate(self, bucket: Bucket, settings: Hyperparameters) -> None:  # noqa: B027
+        """Make the state that can be shown before the first update. Any other is made as it is first used."""
+
     def prepare(self, bucket: Bucket, settings: Hyperparameters) -> Tensor:
         """Turn the loss-scaled gradient into the value that `max_grad_norm` clips."""
         scale = settings["loss_scaling"]
@@ -58,6 +61,10 @@ def _add_decay(gradient: Tensor, bucket: Bucket, decay: float) -> Tensor:
 
 class SGD(Rule):
     """Unlike torch's, dampening acts on the first step too, and the velocity is stored loss-scaled."""
+
+    def allocate(self, bucket: Bucket, settings: Hyperparameters) -> None:
+        if settings["has_velocity"]:
+            bucket.state("Accl")
 
     def prepare(self, bucket: Bucket, settings: Hyperparameters) -> Tensor:
         if not settings["has_velocity"]:
@@ -112,20 +119,26 @@ def _adam_direction(bucket: Bucket, gradient: Tensor, settings: Hyperparameters,
     return torch.div(mean, denominator.add_(mean_bias * settings["eps"]), out=gradient)
 
 
-class Adam(Rule):
+class _TwoMoments(Rule):
+    def allocate(self, bucket: Bucket, settings: Hyperparameters) -> None:
+        bucket.state("Accl1")
+        bucket.state("Accl2")
+
+
+class Adam(_TwoMoments):
     def apply(self, bucket: Bucket, gradient: Tensor, settings: Hyperparameters, step: int) -> None:
         _add_decay(gradient, bucket, settings["weight_decay"])
         bucket.weights.sub_(_adam_direction(bucket, gradient, settings, step, True), alpha=settings["lr"])
 
 
-class AdamW(Rule):
+class AdamW(_TwoMoments):
     def apply(self, bucket: Bucket, gradient: Tensor, settings: Hyperparameters, step: int) -> None:
         # The IPU corrects the bias whatever `bias_correction` says.
         direction = _adam_direction(bucket, gradient, settings, step, True)
         bucket.weights.sub_(_add_decay(direction, bucket, settings["weight_decay"]), alpha=settings["lr"])
 
 
-class LAMB(Rule):
+class LAMB(_TwoMoments):
     def apply(self, bucket: Bucket, gradient: Tensor, settings: Hyperparameters, step: int) -> None:
         direction = _adam_direction(bucket, gradient, settings, step, settings["bias_correction"])
         _add_decay(direction, bucket, settings["weight_decay"])
@@ -144,6 +157,9 @@ def _norms(tensors: tuple[Tensor, ...]) -> Tensor:
 
 
 class RMSprop(Rule):
+    def allocate(self, bucket: Bucket, settings: Hyperparameters) -> None:
+        bucket.state("Accl1", float(settings["use_tf_variant"]))
+
     def apply(self, bucket: Bucket, gradient: Tensor, settings: Hyperparameters, step: int) -> None:
         tensorflow, alpha, eps = settings["use_tf_variant"], settings["alpha"], settings["eps"]
         _add_decay(gradient, bucket, settings["weight_decay"])

@@ -135,6 +135,7 @@ class Updater:
         sizes = [self._shapes[name].numel() for name in names]
         weights = torch.zeros(sum(sizes), device=device)
         bucket = Bucket(weights, sizes, torch.zeros_like(weights), {}, round_if_half)
+        self._rule.allocate(bucket, settings)
         accumulator: FloatAccumulator | HalfAccumulator
         if "accumulator" in half and options.Training.gradient_accumulation * options.replication_factor > 1:
             accumulator = HalfAccumulator(bucket.gradient, options, self._arithmetic, sites["accumulator"])

@@ -1,0 +1,103 @@
+"""What all of PopTorch's optimisers share."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, ClassVar, Iterable
+
+import torch
+
+from ._runtime import rules
+
+PER_GROUP = ("velocity_scaling", "max_weight_norm")
+
+
+class VariableAttributes:
+    """Which settings `setOptimizer` may change once the model is compiled."""
+
+    def __init__(self, variable: Iterable[str], known: Iterable[str]) -> None:
+        self._variable = set(variable)
+        self._known = set(known)
+
+    def isConstant(self, attr: str) -> bool:
+        return attr not in self._variable
+
+    def markAsConstant(self, attr: str) -> None:
+        self._variable.discard(self._checked(attr))
+
+    def markAsVariable(self, attr: str) -> None:
+        self._variable.add(self._checked(attr))
+
+    def _checked(self, attr: str) -> str:
+        if attr not in self._known:
+            raise AssertionError(f"Unknown attribute {attr!r}. This optimiser has {sorted(self._known)}")
+        return attr
+
+
+class Optimizer(torch.optim.Optimizer):
+    """What PopTorch adds to a torch optimiser: more settings, constants, and state on the device."""
+
+    # The settings beyond torch's, with their defaults. All but `PER_GROUP` are attributes of the optimiser.
+    _EXTRAS: ClassVar[dict[str, Any]] = {}
+
+    def _configure(self, arguments: dict[str, Any]) -> None:
+        """Takes the `locals()` of a constructor."""
+        settings = {name: value for name, value in arguments.items() if name not in ("self", "params")}
+        given = {name: value for name, value in settings.items() if value is not None}
+        super().__init__(arguments["params"], **{name: given[name] for name in given if name not in self._EXTRAS})
+        for name, default in self._EXTRAS.items():
+            value = given.get(name, default)
+            if name.endswith("accum_type") and value not in (torch.float16, torch.float32):
+                raise AssertionError(f"{name} must be torch.float16 or torch.float32, not {value!r}")
+            if name in PER_GROUP:
+                self.defaults[name] = value
+                for group in self.param_groups:
+                    group.setdefault(name, value)
+            else:
+                setattr(self, name, value)
+        self.variable_attrs = VariableAttributes(given, settings)
+        self._saved_state: dict[str, torch.Tensor] | None = None  # Waiting to be sent to the device.
+        self._read_device_state: Callable[[], dict[str, torch.Tensor]] | None = None
+
+    def _ipu_state(self) -> dict[str, torch.Tensor] | None:
+        if self._saved_state is None and self._read_device_state:
+            return self._read_device_state()
+        return self._saved_state
+
+    def state_dict(self) -> dict[str, Any]:
+        state = self._ipu_state()
+        settings = {name: getattr(self, name) for name in self._EXTRAS if name not in PER_GROUP}
+        numbers = {name: torch.tensor(value) for name, value in settings.items() if isinstance(value, (int, float))}
+        return {**super().state_dict(), "ipu_state": state, "ipu_param": None if state is None else numbers}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if "ipu_state" not in state_dict or "ipu_param" not in state_dict:
+            raise RuntimeError("This is not the state of a PopTorch optimiser: it lacks ipu_state or ipu_param.")
+        super().load_state_dict({key: state_dict[key] for key in ("state", "param_groups")})
+        self._saved_state = state_dict["ipu_state"]
+
+    def __getstate__(self) -> dict[str, Any]:
+        # torch's keeps only its own attributes.
+        names = ["variable_attrs", *(name for name in self._EXTRAS if name not in PER_GROUP)]
+        ours = {name: getattr(self, name) for name in names}
+        return {
+            **super().__getstate__(),
+            **ours,
+            "_saved_state": self._ipu_state(),
+            "_read_device_state": None,
+        }
+
+    def _step_on_host(self, rule: rules.Rule, closure: Callable[[], Any] | None, **settings: Any) -> Any:
+        """For the rules that torch does not have."""
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is None:
+                    continue
+                state = self.state[parameter]
+                state["step"] = state.get("step", 0) + 1
+                weights = parameter.detach().flatten().clone()
+                bucket = rules.Bucket(weights, [len(weights)], parameter.grad.flatten().clone(), state)
+                rule.apply(bucket, bucket.gradient, {**group, **settings}, int(state["step"]))
+                parameter.detach().copy_(weights.view(parameter.shape))
+        return loss

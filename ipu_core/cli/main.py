@@ -16,6 +16,7 @@ from . import exits
 # chosen one is imported, so none pays for another's libraries.
 _COMMANDS = {
     "train": "train a model, or sweep with -m",
+    "run": "run an existing IPU script or module unchanged",
 }
 
 

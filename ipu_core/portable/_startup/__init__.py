@@ -1,0 +1,1 @@
+"""A folder for PYTHONPATH, whose `sitecustomize` gives each new Python process the stand-ins."""

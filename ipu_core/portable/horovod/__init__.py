@@ -1,0 +1,1 @@
+"""A portable Horovod, for one process."""

@@ -1,0 +1,39 @@
+"""`popdist.poptorch`: options whose replicas and processes are the launcher's to choose."""
+
+from __future__ import annotations
+
+from typing import NoReturn
+
+from .. import popdist, poptorch
+from ..poptorch._option_groups import DistributedOptions
+
+
+class _LaunchersDistribution(DistributedOptions):
+    def __init__(self) -> None:
+        super(DistributedOptions, self).__init__(
+            processId=popdist.getInstanceIndex(), numProcesses=popdist.getNumInstances()
+        )
+
+    def configureProcessId(self, process_id: int, num_processes: int) -> NoReturn:
+        _refuse("Distributed")  # The other setters come through here.
+
+
+class Options(poptorch.Options):
+    def __init__(self, ipus_per_replica: int | None = None) -> None:
+        super().__init__()
+        launched = popdist.getNumIpusPerReplica()
+        if popdist.isPopdistEnvSet() and ipus_per_replica not in (None, launched):
+            raise RuntimeError(
+                f"ipus_per_replica is {ipus_per_replica}, but the launcher gave each replica {launched}."
+            )
+        self._set(replication_factor=popdist.getNumLocalReplicas(), Distributed=_LaunchersDistribution())
+
+    def replicationFactor(self, replication_factor: int) -> NoReturn:
+        _refuse("replicationFactor")
+
+    def useIpuId(self, ipu_id: int) -> NoReturn:
+        _refuse("useIpuId")
+
+
+def _refuse(name: str) -> NoReturn:
+    raise RuntimeError(f"{name} cannot be set on popdist.poptorch.Options: the launcher decides it.")

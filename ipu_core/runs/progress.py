@@ -48,6 +48,10 @@ def log_file(path: Path) -> logging.Handler:
     return handler
 
 
+def throughput(samples_per_second: float) -> str:
+    return f"{samples_per_second:{',.0f' if samples_per_second >= 100 else '.3g'}} samples/s"
+
+
 class Progress:
     def __init__(self, total_steps: int, style: str) -> None:
         self._total = total_steps
@@ -69,7 +73,7 @@ class Progress:
             parts = [f"step {line['step']}/{self._total}"]
             parts += [f"{name} {value:.4f}" for name, value in line.items() if name.startswith("train_")]
             parts += [f"lr {line['lr']:.3g}", f"epoch {line['epoch'] + 1}"]
-            parts += [f"{line['samples_per_second']:,.1f} samples/s", f"{line['step_seconds']:.3g} s/step"]
+            parts += [throughput(line["samples_per_second"]), f"{line['step_seconds']:.3g} s/step"]
             parts += [f"{line['data_wait_share']:.0%} waiting for data"] if "data_wait_share" in line else []
             _log.info("  ".join(parts))
 

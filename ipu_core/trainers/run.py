@@ -20,7 +20,7 @@ from ipu_core.config.steps import Steps
 from ipu_core.data import ImageData
 from ipu_core.runs import folder as files
 from ipu_core.runs.curves import draw_curves
-from ipu_core.runs.progress import log_file, logging_to
+from ipu_core.runs.progress import log_file, logging_to, throughput
 
 from .components import Data, build, build_data
 from .interruption import Interrupted, raising_on_signals
@@ -105,7 +105,7 @@ def _report(summary: Mapping[str, Any], path: Path) -> None:
         scores = " and ".join(f"{name} {summary[name]:.4f}" for name in names if summary[name] is not None)
         _log.info(
             f"Finished {summary['steps']:,} steps on {where}: {scores} over {summary['val_samples']:,} samples\n"
-            f"Trained for {summary['train_seconds']:.1f} s at {summary['samples_per_second']:,.0f} samples/s, "
+            f"Trained for {summary['train_seconds']:.1f} s at {throughput(summary['samples_per_second'])}, "
             f"and compiled for {summary['compile_seconds']:.1f} s\n"
             f"Global batch {summary['global_batch']:,}, device iterations {summary['device_iterations']}, "
             f"{summary['total_seconds']:.1f} s in all"

@@ -56,6 +56,9 @@ def test_horovods_collectives_give_back_their_input():
     ):
         assert result is not x and torch.equal(result, x)
     assert hvd.allreduce_(x, postscale_factor=2.0) is x and x.tolist() == [2, 4]
+    optimizer = torch.optim.SGD([x], lr=1)
+    assert hvd.DistributedOptimizer(optimizer) is hvd.broadcast_object(optimizer) is optimizer
+    assert hvd.allgather_object("mine") == ["mine"]
     with pytest.raises(ValueError, match="root_rank"):
         hvd.broadcast_parameters({}, root_rank=1)
 

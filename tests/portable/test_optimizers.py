@@ -214,6 +214,9 @@ def test_device_state_appears_on_compiling_and_a_misplaced_setting_warns(caplog)
     optimizer = optim.AdamW([{"params": model.parameters(), "loss_scaling": 8.0}])
     executor = poptorch.trainingModel(model, optimizer=optimizer)
     assert "loss_scaling has no effect in a parameter group" in caplog.text
+    caplog.clear()
+    poptorch.trainingModel(copy.deepcopy(model), poptorch.Options().relaxOptimizerAttributesChecks(), optimizer)
+    assert caplog.text == ""
     assert optimizer.state_dict()["ipu_state"] is None
     executor.compile(*batch(2))
     assert torch.equal(optimizer.state_dict()["ipu_state"]["Accl1___net.0.bias"], torch.zeros(8))

@@ -109,7 +109,7 @@ assert type(L.Trainer(accelerator="ipu", devices=2).strategy) is IPUStrategy is 
 trainer = pytorch_lightning.Trainer(strategy=OldStrategy())
 assert type(trainer.accelerator) is IPUAccelerator
 assert type(L.Trainer(accelerator="cpu").strategy).__name__ == "SingleDeviceStrategy"
-assert poptorch.logger.level == 40
+assert poptorch.logger.level == 40 and not poptorch.ipuHardwareIsAvailable()
 assert backend.select("auto").emulated
 try:
     import poptorch.absent

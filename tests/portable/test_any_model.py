@@ -65,6 +65,17 @@ def test_functions_whose_python_side_reads_values():
     assert_trains_alike(model, torch.randn(6, 3), torch.tensor([0, 3, 1, 2, 2, 1]), options(accumulation=2))
 
 
+def test_a_parametrized_module():
+    layer, x = nn.utils.parametrizations.spectral_norm(nn.Linear(3, 2)).eval(), torch.randn(2, 3)
+    assert_close(poptorch.inferenceModel(layer)(x), layer(x))
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_torchscript_is_refused_by_name():
+    with pytest.raises(poptorch.Error, match="1 is TorchScript"):
+        poptorch.inferenceModel(nn.Sequential(nn.ReLU(), torch.jit.script(nn.Linear(1, 1))))
+
+
 def test_forward_may_name_the_ipu_device():
     model = Forward(lambda _, x: x.to("ipu") + torch.ones(1, device="ipu:0"))
     assert poptorch.inferenceModel(model)(torch.ones(1)) == 2

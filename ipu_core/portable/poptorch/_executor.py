@@ -54,7 +54,7 @@ class PoplarExecutor(DeviceCopy, HardwareMethods):
         self._options._freeze()
         self._user_model = model if user_model is None else user_model
         self._poptorch_version = poptorch_version
-        self._model = copy.copy(model)  # Fixes the top module's flags, and shares all that is below it.
+        self._model = _shallow_copy(model)  # Fixes the top module's flags, and shares all that is below it.
         self._training = training
         self._saved_optimizer_state: dict[str, Tensor] | None = None
         if training:
@@ -197,6 +197,17 @@ class PoplarExecutor(DeviceCopy, HardwareMethods):
         tensors = state.tensors()
         settings = OptimizerSettings(self._optimizer)
         return Training({state.names[i]: tensors[i] for i in trained}, settings, settings.compile(self._optimizer))
+
+
+def _shallow_copy(module: nn.Module) -> nn.Module:
+    for name, child in module.named_modules():
+        if isinstance(child, torch.jit.ScriptModule):
+            raise Error(f"{name or 'The model'} is TorchScript, which cannot be traced. Pass the original module.")
+    if not nn.utils.parametrize.is_parametrized(module):
+        return copy.copy(module)
+    shallow = object.__new__(type(module))  # Torch refuses to copy these.
+    vars(shallow).update(vars(module))
+    return shallow
 
 
 def _refuse_backward(*args: Any, **kwargs: Any) -> None:

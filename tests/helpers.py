@@ -1,8 +1,12 @@
 """What several test files share."""
 
+import contextlib
+import itertools
 import json
+import signal
 import subprocess
 import sys
+from unittest import mock
 
 import torch
 from safetensors.torch import load_file
@@ -95,6 +99,12 @@ class Run:
         except SystemExit as stop:
             self.code = stop.code
 
+    @classmethod
+    def at(cls, folder, code=None):
+        run = cls.__new__(cls)
+        run.folder, run.code = folder, code
+        return run
+
     @property
     def summary(self):
         return strict_json((self.folder / "summary.json").read_text())
@@ -109,6 +119,24 @@ class Run:
     @property
     def weights(self):
         return load_file(self.folder / "model.safetensors")
+
+
+def resume(folder, *arguments):
+    return Run.at(folder, main(["resume", str(folder), *arguments]))
+
+
+@contextlib.contextmanager
+def signal_at(owner, name, call, number=signal.SIGTERM):
+    """A real signal, just before the function's nth call."""
+    function, calls = getattr(owner, name), itertools.count(1)
+
+    def signalling(*args, **kwargs):
+        if next(calls) == call:
+            signal.raise_signal(number)
+        return function(*args, **kwargs)
+
+    with mock.patch.object(owner, name, signalling):
+        yield
 
 
 def strict_json(text):

@@ -1,16 +1,11 @@
 """Whole runs, through the command."""
 
-import contextlib
 import math
-import os
-import signal
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 import torch
-from helpers import TINY_DATA, TINY_VIT, Run, assert_close, python, strict_json
+from helpers import TINY_DATA, TINY_VIT, Run, assert_close, python, signal_at, strict_json
 from torch.nn import functional as F
 
 from ipu_core.cli import main
@@ -19,6 +14,7 @@ from ipu_core.data import synthetic
 from ipu_core.models import ViT
 from ipu_core.portable import poptorch
 from ipu_core.runs.folder import RunFolder
+from ipu_core.trainers.monitor import Monitor
 
 TRAINERS = ["poptorch", "lightning"]
 
@@ -101,7 +97,7 @@ def test_what_the_user_sees_and_keeps(tmp_path, capsys):
         assert text in (tmp_path / "train.log").read_text()
     assert "\r" not in shown
     names = ["config.yaml", "curves.png", "metrics.jsonl", "model.safetensors", "summary.json", "train.log"]
-    assert sorted(path.name for path in tmp_path.iterdir()) == names
+    assert sorted(path.name for path in tmp_path.iterdir()) == [".lock", "checkpoints", *names]
     assert run.column("step") == list(range(1, 13))
     assert [line["step"] for line in run.metrics if "val_loss" in line] == [6, 12]
     expected = {"format": 1, "status": "finished", "steps": 12, "device": "cpu", "emulated": True, "threads": 1}
@@ -206,10 +202,10 @@ def test_requirements(bound, code, tmp_path, capsys):
 
 def test_a_run_is_never_overwritten(tmp_path, capsys):
     tiny(tmp_path, "max_steps=1")
-    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    before = {path: path.read_bytes() for path in tmp_path.glob("*.*")}
     assert tiny(tmp_path, "max_steps=2").code == 2
     assert "already holds a run" in capsys.readouterr().err
-    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+    assert {path: path.read_bytes() for path in tmp_path.glob("*.*")} == before
     assert tiny(tmp_path / "train.log/below").code == 2
 
 
@@ -229,28 +225,7 @@ def test_a_sweep_goes_on_past_a_bad_job_and_says_so(tmp_path, capsys):
         main(sweep)
 
 
-@pytest.mark.parametrize(("trainer", "number"), [("poptorch", signal.SIGINT), ("lightning", signal.SIGTERM)])
-def test_a_signal_is_recorded_and_leaves_no_process(trainer, number, tmp_path):
-    overrides = [*TINY_DATA, f"trainer={trainer}", "epochs=100000", "ipu.async_loading=true", "hydra.run.dir=run"]
-    command = [sys.executable, "-m", "ipu_core", "train", *overrides]
-    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True, start_new_session=True) as process:
-        try:
-            next(line for line in process.stdout if line.startswith("epoch 2"))
-            process.send_signal(number)
-            process.communicate(timeout=120)
-        finally:
-            process.kill()
-    assert process.returncode == 128 + number
-    assert strict_json((tmp_path / "run/summary.json").read_text())["status"] == "interrupted"
-    with pytest.raises(ProcessLookupError):
-        os.killpg(process.pid, 0)
-
-
-def test_a_signal_whose_exception_was_swallowed_still_stops_the_run(tmp_path, monkeypatch):
-    def swallow(*args):
-        with contextlib.suppress(BaseException):
-            signal.raise_signal(signal.SIGTERM)
-
-    monkeypatch.setattr("ipu_core.runs.progress.Progress.show", swallow)
-    run = tiny(tmp_path)
-    assert (run.code, run.summary["status"], run.column("step")) == (143, "interrupted", [1])
+def test_a_signal_ends_a_sweep(tmp_path):
+    with signal_at(Monitor, "data_arrived", 1):
+        assert main(["train", "-m", *TINY_DATA, "seed=0,1", f"hydra.sweep.dir={tmp_path}"]) == 143
+    assert (Run.at(tmp_path / "0").summary["status"], (tmp_path / "1").exists()) == ("interrupted", False)

@@ -11,3 +11,6 @@ defaults:
 
 seed: 42
 epochs: 400
+
+checkpoint:
+  every_steps: 500

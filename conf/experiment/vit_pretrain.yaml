@@ -12,3 +12,6 @@ defaults:
 seed: 42
 epochs: 300
 mixup_alpha: 0.5
+
+checkpoint:
+  every_steps: 500

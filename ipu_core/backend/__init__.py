@@ -9,7 +9,7 @@ import importlib.util
 import shutil
 import subprocess
 import tempfile
-from typing import Any
+from typing import Any, Mapping
 
 import torch
 
@@ -20,6 +20,8 @@ from ipu_core.portable import device as emulation
 from ipu_core.portable import poptorch as portable_poptorch
 
 from . import tensorflow as _tensorflow
+
+_SDK_STATE = ("ipu_state", "ipu_param")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,6 +85,28 @@ def ipu_strategy() -> Any:
 def runtime_state(executor: Any) -> dict[str, Any]:
     """What decides the bits of an emulated run beyond its config. The SDK exposes nothing of the kind."""
     return {"threads": torch.get_num_threads(), **executor._runtime_state()} if _selected.emulated else {}
+
+
+def device_state(executor: Any, optimizer: Any) -> dict[str, torch.Tensor]:
+    """What a resume needs beside the weights. Of that, the SDK exposes only the optimiser's state."""
+    if _selected.emulated:
+        return executor._device_state()
+    saved = optimizer.state_dict()
+    return {f"{part}/{name}": value.clone() for part in _SDK_STATE for name, value in saved[part].items()}
+
+
+def restore_device_state(
+    executor: Any, optimizer: Any, state: dict[str, torch.Tensor], runtime: Mapping[str, Any]
+) -> None:
+    """Before the executor's first call. `runtime` is what `runtime_state` gave."""
+    if _selected.emulated:
+        executor._restore_device_state(state, runtime["fused_micro_batches"])
+        return
+    parts: dict[str, dict[str, torch.Tensor]] = {part: {} for part in _SDK_STATE}
+    for key, value in state.items():
+        part, _, name = key.partition("/")
+        parts[part][name] = value
+    optimizer.load_state_dict({**optimizer.state_dict(), **parts})
 
 
 def numerics_stats(executor: Any) -> list[dict[str, float]]:

@@ -5,15 +5,17 @@ from __future__ import annotations
 import sys
 
 from ipu_core.config import InputError
+from ipu_core.runs.outcome import BAD_INPUT, FAILED, FINISHED, SIGNALLED
 
-FINISHED = 0
-FAILED = 1
-BAD_INPUT = 2
-REQUIREMENT_MISSED = 3
-SIGNALLED = 128
+__all__ = ["BAD_INPUT", "FAILED", "FINISHED", "SIGNALLED", "fail", "refuse"]
 
 
 def refuse(error: InputError) -> int:
     for problem in error.problems:
         print(f"Error: {problem}", file=sys.stderr)
     return BAD_INPUT
+
+
+def fail(error: Exception) -> int:
+    print(f"Error: {error}", file=sys.stderr)
+    return FAILED

@@ -16,6 +16,7 @@ from . import exits
 # chosen one is imported, so none pays for another's libraries.
 _COMMANDS = {
     "train": "train a model, or sweep with -m",
+    "resume": "continue a run from its last checkpoint",
     "run": "run an existing IPU script or module unchanged",
 }
 

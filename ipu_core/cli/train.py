@@ -8,20 +8,22 @@ import signal
 import sys
 import traceback
 from pathlib import Path
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Any, Iterator, Sequence
 
 import hydra
 import yaml
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ipu_core.config import InputError, load_config
 from ipu_core.config.groups import CONF
-from ipu_core.config.schema import Require
 from ipu_core.runs.folder import check_unused
+from ipu_core.runs.storage import StorageError
+from ipu_core.trainers.interruption import Interrupted, signals
 
 from . import exits, hydra_errors
 from .own_folder import importing_from, overlaid_conf
@@ -36,13 +38,17 @@ def train(arguments: Sequence[str]) -> int:
         for folder in own_conf:
             print(f"Config from {folder} comes before the package's.")
         codes.append(_run_job(composed))
+        if HydraConfig.get().mode is RunMode.MULTIRUN:
+            signals.raise_if_received()
 
     try:
         hydra_errors.check_option_names(arguments)
-        with _hydra_reading(arguments), overlaid_conf(arguments) as own_conf:
+        with signals.noted(), _hydra_reading(arguments), overlaid_conf(arguments) as own_conf:
             job()
     except InputError as error:
         return exits.refuse(error)
+    except Interrupted as stop:
+        return exits.SIGNALLED + stop.signal_number
     except BrokenPipeError:  # As under `--help | head`.
         return exits.SIGNALLED + signal.SIGPIPE
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError) as error:
@@ -76,15 +82,13 @@ def _run_job(composed: DictConfig) -> int:
         config = load_config(resolved)
 
         from ipu_core.runs.progress import ConsoleHandler, logging_to
-        from ipu_core.trainers.interruption import Interrupted
         from ipu_core.trainers.run import run
 
         overridden = {override.partition("=")[0].lstrip("+") for override in settings.overrides.task}
-        try:
-            with logging_to(ConsoleHandler()), importing_from(settings.runtime.cwd, config):
-                summary = run(config, resolved, path, overridden)
-        except Interrupted as interruption:
-            sys.exit(exits.SIGNALLED + interruption.signal_number)
+        with logging_to(ConsoleHandler()), importing_from(settings.runtime.cwd, config):
+            return run(config, resolved, path, overridden)
+    except StorageError as error:
+        return exits.fail(error)
     except InputError as error:
         with contextlib.suppress(OSError):
             path.rmdir()  # Hydra made it, and it is still empty.
@@ -92,7 +96,6 @@ def _run_job(composed: DictConfig) -> int:
     except Exception:
         traceback.print_exc()  # Left to Hydra, a sweep would show only its first failure.
         return exits.FAILED
-    return _check_requirements(config.require, summary) if summary["status"] == "finished" else exits.FAILED
 
 
 def _resolved(composed: DictConfig) -> dict[str, Any]:
@@ -101,18 +104,6 @@ def _resolved(composed: DictConfig) -> dict[str, Any]:
         return OmegaConf.to_container(own, resolve=True, throw_on_missing=True)  # type: ignore[return-value]
     except OmegaConfBaseException as error:
         raise InputError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
-
-
-def _check_requirements(require: Require, summary: Mapping[str, Any]) -> int:
-    accuracy, loss = summary["val_accuracy"], summary["val_loss"]
-    missed = []
-    if require.min_val_accuracy is not None and not accuracy >= require.min_val_accuracy:
-        missed.append(f"val_accuracy {accuracy:.6g} is below require.min_val_accuracy={require.min_val_accuracy}")
-    if require.max_val_loss is not None and loss > require.max_val_loss:
-        missed.append(f"val_loss {loss:.6g} is above require.max_val_loss={require.max_val_loss}")
-    for each in missed:
-        print(f"Requirement not met: {each}.", file=sys.stderr)
-    return exits.REQUIREMENT_MISSED if missed else exits.FINISHED
 
 
 @contextlib.contextmanager

@@ -64,7 +64,7 @@ def _parse_section(schema: Any, values: Mapping[str, Any], prefix: str, problems
             if name in given:
                 _check(prefix + name, value, metadata["rule"], problems)
         elif not isinstance(value, Mapping):
-            problems.append(f"{name} is a group of keys, and cannot be set to {_spell(value)}.")
+            problems.append(f"{name} is a group of keys, and cannot be set to {spell(value)}.")
         elif "section" in metadata:
             parsed[name] = _parse_section(metadata["section"], value, f"{name}.", problems)
         else:
@@ -112,9 +112,9 @@ def _present(expected: Iterable[str], values: Mapping[str, Any], prefix: str, pr
 def _check(name: str, value: Any, rule: Rule, problems: list[str]) -> bool:
     accepted = rule.accepts(value)
     if not accepted:
-        problems.append(f"{name}={_spell(value)} is not allowed: it must be {rule.description}.")
+        problems.append(f"{name}={spell(value)} is not allowed: it must be {rule.description}.")
     return accepted
 
 
-def _spell(value: Any) -> str:
+def spell(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), default=str)

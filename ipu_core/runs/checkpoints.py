@@ -6,7 +6,6 @@ import contextlib
 import hashlib
 import json
 import math
-import os
 import re
 import shutil
 import uuid
@@ -15,7 +14,7 @@ from typing import Any, Mapping, NamedTuple
 
 from ipu_core.config import InputError
 
-from .storage import flush_folder, storing, write_flushed
+from .storage import flush_folder, storing, to_json, write_flushed
 
 FORMAT = 1
 FOLDER = "checkpoints"
@@ -98,7 +97,7 @@ class Checkpoints:
         contents = {
             WEIGHTS: weights,
             STATE: state,
-            PROGRESS: (json.dumps({"format": FORMAT, **progress}, indent=2) + "\n").encode(),
+            PROGRESS: to_json({"format": FORMAT, **progress}, indent=2),
         }
         contents[CHECKSUMS] = b"".join(_checksum_line(*each) + b"\n" for each in contents.items())
         partial = self._scratch()
@@ -108,7 +107,9 @@ class Checkpoints:
                 for name, content in contents.items():
                     write_flushed(partial / name, content)
                 flush_folder(partial)
-                os.rename(partial, path)
+                if path.exists():  # A resume has made its step the last one, and scored it.
+                    path.rename(path.with_name(f"{path.name}_unscored"))
+                partial.rename(path)
                 flush_folder(self.folder)
         finally:
             shutil.rmtree(partial, ignore_errors=True)

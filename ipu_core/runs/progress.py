@@ -42,8 +42,24 @@ def logging_to(handler: logging.Handler) -> Iterator[None]:
         handler.close()
 
 
+class _LogFile(logging.FileHandler):
+    """A full disk is reported by the writes that matter, and not with a traceback for each message."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with contextlib.suppress(OSError):
+            super().emit(record)
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not isinstance(sys.exc_info()[1], OSError):
+            super().handleError(record)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            super().close()
+
+
 def log_file(path: Path) -> logging.Handler:
-    handler = logging.FileHandler(path, encoding="utf-8")
+    handler = _LogFile(path, encoding="utf-8", delay=True)
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     return handler
 
@@ -53,13 +69,13 @@ def throughput(samples_per_second: float) -> str:
 
 
 class Progress:
-    def __init__(self, total_steps: int, style: str) -> None:
+    def __init__(self, total_steps: int, style: str, steps_done: int = 0) -> None:
         self._total = total_steps
         self._next_line = 0.0
         self._pause = 0.0 if style == "calls" else _SECONDS_BETWEEN_LINES
         wants_bar = style == "bar" or (style == "auto" and sys.stdout.isatty())
         self._bar = (
-            tqdm(total=total_steps, unit="step", file=sys.stdout, leave=False, dynamic_ncols=True)
+            tqdm(total=total_steps, initial=steps_done, unit="step", file=sys.stdout, leave=False, dynamic_ncols=True)
             if wants_bar
             else None
         )

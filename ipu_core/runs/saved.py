@@ -66,6 +66,17 @@ def open_run(path: Path) -> SavedRun:
         raise InputError(f"{path / CONFIG} is damaged: {error}") from error
 
 
+def weights_at(path: Path) -> tuple[bytes, Path]:
+    """Of a run (its last checkpoint, if it has not finished), a checkpoint's folder or a safetensors file."""
+    path = path.expanduser().absolute()
+    if (path / checkpoints.PROGRESS).exists():
+        return checkpoints.read_checkpoint(path).weights, path
+    if not path.is_dir():
+        return _read(path), path
+    run = open_run(path)
+    return run.weights(None if run.summary.get("status") == "finished" else "last")
+
+
 def foreign_targets(config: Config) -> list[str]:
     """Ours take only checked, plain values, so no other `_target_` can hide among their arguments."""
     components = [getattr(config, group) for group in TARGETS]

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import json
+import math
 import os
 from pathlib import Path
-from typing import Iterator
+from typing import Any, Iterator, Mapping
 
 
 class StorageError(Exception):
@@ -49,3 +51,14 @@ def flush_folder(path: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def to_json(values: Mapping[str, Any], indent: int | None = None) -> bytes:
+    return (json.dumps(_finite(values), indent=indent) + "\n").encode()
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN, and strict readers refuse Python's spelling of it."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return {name: _finite(each) for name, each in value.items()} if isinstance(value, dict) else value

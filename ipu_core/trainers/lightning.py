@@ -18,6 +18,7 @@ from ipu_core.config import Config
 from ipu_core.config.steps import Steps
 
 from .components import Data
+from .interruption import signals
 from .monitor import Monitor
 from .own_module import OwnModule, metrics_in
 from .scores import mean_scores
@@ -37,7 +38,8 @@ class LightningTrainer(TorchTrainer):
 
     def loop(self, monitor: Monitor) -> None:
         with self._lightning(_Training(self, monitor), monitor) as (trainer, module):
-            trainer.fit(module, datamodule=_Loaders(self))
+            _skip_to(trainer, monitor.epochs_left.start, monitor.step // self.steps.per_call)
+            trainer.fit(module, datamodule=_Loaders(self, monitor))
 
     def evaluate(self) -> dict[str, Any]:
         scoring = _Scoring(self)
@@ -78,6 +80,13 @@ class LightningTrainer(TorchTrainer):
                 yield trainer, _Module(self, monitor)
 
 
+def _skip_to(trainer: pl.Trainer, epoch: int, calls: int) -> None:
+    """Set `current_epoch` and `global_step`. Lightning's own way to do that would unpickle a checkpoint."""
+    epochs = trainer.fit_loop.epoch_progress.current
+    epochs.ready = epochs.started = epochs.processed = epochs.completed = epoch
+    trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total.completed = calls
+
+
 class _Module(pl.LightningModule):
     def __init__(self, parts: TorchTrainer, monitor: Monitor | None) -> None:
         super().__init__()
@@ -99,13 +108,14 @@ class _Module(pl.LightningModule):
 
 
 class _Loaders(pl.LightningDataModule):
-    def __init__(self, parts: TorchTrainer) -> None:
+    def __init__(self, parts: TorchTrainer, monitor: Monitor | None = None) -> None:
         super().__init__()
         self._parts = parts
+        self._monitor: Any = monitor
 
     def train_dataloader(self) -> Any:
         trainer: Any = self.trainer
-        return self._parts.training_loader(trainer.current_epoch)
+        return self._parts.training_loader(trainer.current_epoch, self._monitor.calls_done_in_epoch)
 
     def val_dataloader(self) -> Any:
         return self._parts.evaluation_loader()
@@ -139,8 +149,13 @@ class _Training(_Scoring):
         super().__init__(parts)
         self._monitor = monitor
 
+    def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        signals.reclaim()  # Lightning would end the run on SIGTERM before we had saved it.
+        strategy: Any = trainer.strategy
+        self._parts.adopt(strategy.poptorch_models[RunningStage.TRAINING])
+
     def on_train_epoch_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
-        self._monitor.begin_epoch(trainer.current_epoch)
+        self._monitor.begin_epoch()
 
     def on_train_batch_start(self, trainer: pl.Trainer, module: pl.LightningModule, batch: Any, batch_idx: int) -> None:
         self._monitor.data_arrived()
@@ -149,9 +164,14 @@ class _Training(_Scoring):
     def on_train_batch_end(
         self, trainer: pl.Trainer, module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        strategy: Any = trainer.strategy
         metrics = outputs if isinstance(module, _Module) else metrics_in(outputs)
-        self._parts.record_call(self._monitor, strategy.poptorch_models[RunningStage.TRAINING], metrics)
+        self._parts.record_call(self._monitor, metrics)
+
+    def on_validation_batch_start(self, trainer: pl.Trainer, module: pl.LightningModule, *batch: Any) -> None:
+        self._monitor.stop_if_signalled()
+
+    def on_exception(self, trainer: pl.Trainer, module: pl.LightningModule, exception: BaseException) -> None:
+        self._monitor.save_despite(exception)  # Lightning is about to destroy the executors.
 
     def on_validation_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         self._monitor.record_scores(self.scores())

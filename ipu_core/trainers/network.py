@@ -45,8 +45,16 @@ def build_network(config: Config, data: Data, weights: Mapping[str, Tensor] | No
     if not isinstance(model, nn.Module):
         raise InputError(f"model._target_={component.target} must give an nn.Module, not a {type(model).__name__}.")
     if weights is not None:
-        model.load_state_dict(weights)
+        _load(model, weights)
     return Network(model, load_pretrained(model, checkpoint, data.classes) if checkpoint else [])  # type: ignore[arg-type]
+
+
+def _load(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    try:
+        model.load_state_dict(weights)
+    except RuntimeError as error:
+        reasons = [line.strip()[:300] for line in str(error).splitlines()[1:4]]
+        raise InputError(f"The saved weights do not fit this model. {' '.join(reasons)}") from error
 
 
 def settle_pretrained(

@@ -23,7 +23,7 @@ def describe_plan(
         "Trainer": f"{_name(config.trainer)}, {_optimizer(config)}",
         "Precision": _precision(config.precision),
         "Model": f"{_name(config.model)}, {_parameters(trainer)}",
-        "Pretrained": "\n".join(pretrained),
+        "Weights from" if config.weights_from else "Pretrained": "\n".join(pretrained),
         "Task": config.task.target if config.task.target != CLASSIFICATION else _mixup(config),
         "Layers": _layers(trainer.layers_per_ipu),
         "IPUs": _ipus(ipu),
@@ -40,6 +40,7 @@ def describe_plan(
         ),
         "Steps": _steps(config, steps),
         "Left out": _left_out(steps, len(data.train), ipu),
+        "Checkpoints": _checkpoints(config, steps),
     }
     if steps.per_call > 1:
         rows["Calls"] = f"{steps.per_call} steps each; the learning rate changes only between calls"
@@ -113,6 +114,13 @@ def _steps(config: Config, steps: Steps) -> str:
         return f"{steps.total:,} = {whole}" + (f", of a schedule of {steps.in_schedule:,}" if unfinished else "")
     rounded = ", rounded up to a whole call" if steps.total > steps.limit else ""
     return f"{steps.total:,} ({steps.limited_by}={steps.limit}{rounded}) of {steps.in_all_epochs:,} = {whole}"
+
+
+def _checkpoints(config: Config, steps: Steps) -> str:
+    every = config.checkpoint.every_steps
+    rounded = ", at the end of that call" if every and every % steps.per_call else ""
+    periodic = f" and every {every:,} steps{rounded}" if every and every < steps.total else ""
+    return f"after each epoch{periodic}; the last {config.checkpoint.keep} and the best are kept"
 
 
 def _left_out(steps: Steps, samples: int, ipu: Ipu) -> str:

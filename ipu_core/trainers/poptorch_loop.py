@@ -16,18 +16,19 @@ class PopTorchTrainer(TorchTrainer):
         poptorch = backend.poptorch()
         training = poptorch.trainingModel(self.objective, self.training_options, self.optimizer)
         inference = poptorch.inferenceModel(self.objective, self.inference_options)
-        for epoch in range(self.steps.epochs):
+        self.adopt(training)
+        for epoch in monitor.epochs_left:
             self.objective.train()
-            monitor.begin_epoch(epoch)
-            for batch in self.training_loader(epoch):
+            monitor.begin_epoch()
+            for batch in self.training_loader(epoch, monitor.calls_done_in_epoch):
                 monitor.data_arrived()
                 self.set_rate(monitor.step)
                 training.setOptimizer(self.optimizer)
                 metrics = training(*self.objective.training_inputs(self.with_mixup(batch, monitor.step)))
-                self.record_call(monitor, training, metrics)
+                self.record_call(monitor, metrics)
             training.detachFromDevice()  # The two models take turns on the same IPUs.
 
-            monitor.record_scores(self._score(inference))
+            monitor.record_scores(self._score(inference, monitor))
             inference.detachFromDevice()
         training.destroy()
         inference.destroy()
@@ -39,10 +40,11 @@ class PopTorchTrainer(TorchTrainer):
         inference.destroy()
         return scores
 
-    def _score(self, inference: Any) -> dict[str, Any]:
+    def _score(self, inference: Any, monitor: Monitor | None = None) -> dict[str, Any]:
         objective = self.objective.eval()
-        batches = [
-            objective.sample_scores(inference(*objective.evaluation_inputs(batch)), batch)
-            for batch in self.evaluation_loader()
-        ]
+        batches = []
+        for batch in self.evaluation_loader():
+            if monitor:
+                monitor.stop_if_signalled()
+            batches.append(objective.sample_scores(inference(*objective.evaluation_inputs(batch)), batch))
         return mean_scores(batches, len(self.data.val))

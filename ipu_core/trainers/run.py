@@ -4,120 +4,148 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import platform
-import sys
 import time
 from pathlib import Path
-from typing import Any, Collection, Mapping
+from typing import Any, Collection, Mapping, NamedTuple
 
-import numpy as np
+import safetensors.torch
 
-import ipu_core
 from ipu_core import backend
 from ipu_core.config import Config, InputError, load_config
 from ipu_core.config.schema import TENSORFLOW
 from ipu_core.config.steps import Steps
-from ipu_core.data import ImageData
 from ipu_core.runs import folder as files
+from ipu_core.runs import outcome, tracker
+from ipu_core.runs.checkpoints import Checkpoint
 from ipu_core.runs.curves import draw_curves
-from ipu_core.runs.progress import log_file, logging_to, throughput
+from ipu_core.runs.progress import log_file, logging_to
+from ipu_core.runs.saved import weights_at
+from ipu_core.runs.storage import StorageError
 
-from .components import Data, build, build_data
-from .interruption import Interrupted, raising_on_signals
+from .components import build, build_data
+from .interruption import Interrupted, signals
 from .monitor import Diverged, Monitor
 from .network import settle_pretrained
 from .plan import describe_plan
-
-_LIBRARIES = ("torch", "pytorch_lightning", "poptorch", "tensorflow", "keras", "numpy", "hydra")
+from .record import Record, describe_setting
 
 _log = logging.getLogger(__name__)
 
 
-def run(config: Config, resolved: Mapping[str, Any], path: Path, overridden: Collection[str] = ()) -> dict[str, Any]:
-    """Returns the summary. Bad input and an interruption raise, once any folder has its status.
+class Prepared(NamedTuple):
+    config: Config
+    resolved: Mapping[str, Any]  # As config.yaml holds it.
+    steps: Steps
+    trainer: Any
+    plan: str
+    setting: dict[str, Any]  # The part of the summary that training does not change.
+    started: float
 
-    `overridden` names the keys that the command line set.
-    """
+
+def run(config: Config, resolved: Mapping[str, Any], path: Path, overridden: Collection[str] = ()) -> int:
+    """A new run. Returns the exit code. `overridden` names the keys that the command line set."""
+    try:
+        with signals.stopping_at_once():
+            prepared = prepare(config, resolved, overridden)
+    except Interrupted as stop:
+        return _stopped_early(config, resolved, path, overridden, stop)
+    with contextlib.closing(files.RunFolder(path, prepared.resolved)) as folder:
+        return train(prepared, folder)
+
+
+def prepare(
+    config: Config, resolved: Mapping[str, Any], overridden: Collection[str], checkpoint: Checkpoint | None = None
+) -> Prepared:
+    """All that can refuse a run, before anything is written."""
     started = time.monotonic()
+    tracker.check_installed(config.logger)
     device = backend.select(config.device, tensorflow=config.trainer.target == TENSORFLOW)
-    resolved, pretrained = settle_pretrained(config, resolved, overridden)
-    if pretrained:
+    notes: list[str] = []
+    weights = checkpoint.weights if checkpoint else None
+    if checkpoint is None and config.weights_from:
+        weights, source = weights_at(Path(config.weights_from))
+        notes = [str(source)]
+    elif checkpoint is None:
+        resolved, notes = settle_pretrained(config, resolved, overridden)
         config = load_config(resolved)
     data = build_data(config)
     steps = Steps(config, len(data.train))
-    trainer = build(config.trainer, config, data, steps)
+    trainer = build(config.trainer, config, data, steps, *([] if weights is None else [_tensors(weights)]))
+    if checkpoint:
+        trainer.restore(_tensors(checkpoint.state), checkpoint.progress["runtime"])
+    plan = describe_plan(config, str(device), data, steps, trainer, notes)
+    return Prepared(config, resolved, steps, trainer, plan, describe_setting(config, device, data, trainer), started)
 
-    folder = files.RunFolder(path, resolved)
-    with contextlib.closing(folder), logging_to(log_file(path / files.LOG)):
-        _log.info(describe_plan(config, str(device), data, steps, trainer, pretrained))
-        monitor = Monitor(config, steps, data.val.labels if isinstance(data, ImageData) else None, folder)
-        setting = {
-            "device": device.kind,
-            "emulated": device.emulated,
-            "classes": list(data.classes),
-            "layers_per_ipu": trainer.layers_per_ipu,
-            "global_batch": config.ipu.global_batch,
-            "device_iterations": config.ipu.device_iterations,
-            **_data_record(data),
-            "versions": _versions(),
-        }
 
-        def record(status: str, error: BaseException | None = None) -> dict[str, Any]:
-            results = {**monitor.results(), "total_seconds": time.monotonic() - started}
-            summary = {"status": status, "error": error and str(error), **results, **setting}
-            folder.write_summary(summary)
-            if status != "running":
-                _report(summary, path)
-            return summary
-
+def train(
+    prepared: Prepared,
+    folder: files.RunFolder,
+    progress: Mapping[str, Any] | None = None,
+    earlier: Mapping[str, Any] | None = None,
+    notes: Collection[str] = (),
+    warnings: Collection[str] = (),
+) -> int:
+    """To the end, from a checkpoint's `progress` or from the start. `earlier` is the summary before a resume."""
+    config, trainer = prepared.config, prepared.trainer
+    with logging_to(log_file(folder.path / files.LOG)):
+        _log.info("\n".join([prepared.plan, *notes]))
+        for warning in warnings:
+            _log.warning(warning)
+        record = Record(config, prepared.resolved, folder, prepared.setting, prepared.started, earlier or {})
+        monitor = Monitor(config, prepared.steps, record, trainer, progress)
         try:
-            with raising_on_signals(), contextlib.closing(monitor):
-                record("running")
-                trainer.fit(monitor)
+            with contextlib.closing(monitor):
+                monitor.begin()
+                if monitor.awaits_scores:
+                    with signals.stopping_at_once():
+                        scores = trainer.evaluate()
+                    monitor.record_scores(scores)
+                if monitor.step < prepared.steps.total:
+                    _fit(trainer, monitor)
                 folder.write(files.WEIGHTS, trainer.serialized_weights())
                 folder.write(files.CURVES, draw_curves(folder.read_metrics()))
-        except Diverged as error:
+        except (Interrupted, Exception) as error:
+            return record.end(monitor.results(), *_ending(error, folder))
+        return record.end(monitor.results(), "finished")
+
+
+def _fit(trainer: Any, monitor: Monitor) -> None:
+    try:
+        trainer.fit(monitor)
+    except Exception as error:
+        monitor.save_despite(error)
+        raise
+
+
+def _ending(error: BaseException, folder: files.RunFolder) -> tuple[str, BaseException, int]:
+    if isinstance(error, Diverged):
+        with contextlib.suppress(StorageError):
             folder.write(files.CURVES, draw_curves(folder.read_metrics()))
-            return record("diverged", error)
-        except Interrupted as error:
-            record("interrupted", error)
-            raise
-        except InputError as error:
-            record("failed", error)
-            raise
-        except Exception as error:
-            _log.exception("Training raised an error:")
-            return record("failed", error)
-        return record("finished")
+        return "diverged", error, outcome.FAILED
+    if isinstance(error, StorageError):
+        return "failed", error, outcome.FAILED
+    if signals.received:  # Any other error then is the stop itself, as a library passed it on.
+        return "interrupted", Interrupted(signals.received), outcome.SIGNALLED + signals.received
+    if isinstance(error, InputError):
+        return "failed", error, outcome.BAD_INPUT
+    _log.exception("Training raised an error:")
+    return "failed", error, outcome.FAILED
 
 
-def _data_record(data: Data) -> dict[str, Any]:
-    if not isinstance(data, ImageData):
-        return {}
-    pixels = {name: np.asarray(getattr(data, name)).tolist() for name in ("mean", "std")}
-    return {"data": data.record, "preprocessing": {**data.preprocessing.to_json(), **pixels}}
+def _stopped_early(
+    config: Config, resolved: Mapping[str, Any], path: Path, overridden: Collection[str], stop: Interrupted
+) -> int:
+    """Leave enough for `resume` to start the run."""
+    code = outcome.SIGNALLED + stop.signal_number
+    summary = {"status": "interrupted", "error": str(stop), "exit_code": code, "steps": 0}
+    with contextlib.closing(files.RunFolder(path, resolved)) as folder:
+        folder.write_summary({**summary, "overridden": sorted(overridden)})
+    outcome.report(summary, path, config)
+    return code
 
 
-def _report(summary: Mapping[str, Any], path: Path) -> None:
-    if summary["status"] == "finished":
-        where = f"{summary['device']}{', as IPU emulation' if summary['emulated'] else ''}"
-        names = [name for name in sorted(summary) if name.startswith("val_") and name != "val_samples"]
-        scores = " and ".join(f"{name} {summary[name]:.4f}" for name in names if summary[name] is not None)
-        _log.info(
-            f"Finished {summary['steps']:,} steps on {where}: {scores} over {summary['val_samples']:,} samples\n"
-            f"Trained for {summary['train_seconds']:.1f} s at {throughput(summary['samples_per_second'])}, "
-            f"and compiled for {summary['compile_seconds']:.1f} s\n"
-            f"Global batch {summary['global_batch']:,}, device iterations {summary['device_iterations']}, "
-            f"{summary['total_seconds']:.1f} s in all"
-        )
-        if summary.get("saturated_steps"):
-            _log.warning(f"Warning: float16 values saturated in {summary['saturated_steps']:,} of the steps.")
-    else:
-        advice = " Try a lower optimizer.lr, or a warm-up." if summary["status"] == "diverged" else ""
-        _log.error(f"The run ended as {summary['status']}. {summary['error']}{advice}")
-    _log.info(f"Run folder: {path}")
-
-
-def _versions() -> dict[str, str]:
-    libraries = {name: str(getattr(sys.modules[name], "__version__", "")) for name in _LIBRARIES if name in sys.modules}
-    return {"python": platform.python_version(), "ipu_core": ipu_core.__version__, **libraries}
+def _tensors(content: bytes) -> dict[str, Any]:
+    try:
+        return safetensors.torch.load(content)
+    except safetensors.SafetensorError as error:
+        raise InputError(f"The weights to start from are not a whole safetensors file: {error}.") from error

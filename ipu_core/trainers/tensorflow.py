@@ -34,6 +34,8 @@ from .precision import cast_weights
 from .scores import score
 from .tensorflow_programs import Loops, Program, configure_ipus
 
+_RANDOM_CALLS = "random_calls"
+
 
 class TensorFlowTrainer:
     def __init__(
@@ -66,13 +68,13 @@ class TensorFlowTrainer:
             training = programs.enter_context(self._program(self._loops.training, counting=True))
             evaluation = programs.enter_context(self._program(self._loops.evaluation))
             monitor.end_compile()
-            for epoch in range(self.steps.epochs):
-                monitor.begin_epoch(epoch)
-                with contextlib.closing(self._training_batches(epoch)) as calls:
+            for epoch in monitor.epochs_left:
+                monitor.begin_epoch()
+                with contextlib.closing(self._training_batches(epoch, monitor.calls_done_in_epoch)) as calls:
                     for images, labels in calls:
                         monitor.data_arrived()
                         self._train(training, images, labels, monitor)
-                monitor.record_scores(self._score(evaluation))
+                monitor.record_scores(self._score(evaluation, monitor))
 
     def evaluate(self) -> dict[str, Any]:
         with self._program(self._loops.evaluation) as evaluation:
@@ -81,6 +83,17 @@ class TensorFlowTrainer:
     def serialized_weights(self) -> bytes:
         self._twin.load_state_dict({name: torch.tensor(value) for name, value in self.model.torch_weights().items()})
         return safetensors.torch.save(self._twin.state_dict())
+
+    def serialized_state(self) -> bytes:
+        state = {name: torch.tensor(variable.numpy()) for name, variable in self._loops.optimizer.state.items()}
+        random = {_RANDOM_CALLS: torch.tensor(self._system.calls)} if self._system else {}
+        return safetensors.torch.save({**state, **random})
+
+    def restore(self, state: Mapping[str, torch.Tensor], runtime: Mapping[str, Any]) -> None:
+        for name, variable in self._loops.optimizer.state.items():
+            variable.assign(state[name].numpy())
+        if self._system:
+            self._system.calls = int(state[_RANDOM_CALLS])
 
     def _train(self, program: Program, images: np.ndarray, labels: np.ndarray, monitor: Monitor) -> None:
         config, per_call = self.config, self.steps.per_call
@@ -94,18 +107,22 @@ class TensorFlowTrainer:
         numerics = [
             {"loss_scale": float(scale[0]), **each} for scale, each in zip(scales.reshape(per_call, -1), shares)
         ]
-        monitor.record_metrics(rate, {"loss": losses, "accuracy": accuracies}, numerics)
         if self._system:
             monitor.record_runtime({"threads": tf.config.threading.get_intra_op_parallelism_threads()})
+        monitor.record_metrics(rate, {"loss": losses, "accuracy": accuracies}, numerics)
 
-    def _score(self, program: Program) -> dict[str, Any]:
+    def _score(self, program: Program, monitor: Monitor | None = None) -> dict[str, Any]:
         ipu, val = self.config.ipu, self.data.val
         call = ipu.micro_batch * ipu.replicas * ipu.evaluation_iterations
+        logits = []
         with contextlib.closing(batches(val, evaluation_rows(len(val), call), call)) as calls:
-            logits = [program(images, labels)[0].reshape(call, -1) for images, labels in calls]
+            for images, labels in calls:
+                if monitor:
+                    monitor.stop_if_signalled()
+                logits.append(program(images, labels)[0].reshape(call, -1))
         return score(np.concatenate(logits)[: len(val)], val.labels)
 
-    def _training_batches(self, epoch: int, first_call: int = 0) -> Any:
+    def _training_batches(self, epoch: int, first_call: int) -> Any:
         ipu, seed, split = self.config.ipu, self.config.seed, self.data.train
         if ipu.async_loading:
             split = dataclasses.replace(split, workers=max(1, worker_count(split.workers)))

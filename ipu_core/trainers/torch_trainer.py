@@ -57,6 +57,8 @@ class TorchTrainer(abc.ABC):
         self.training_options = placement.new_options(config, ipu.device_iterations, training=True)
         self.inference_options = placement.new_options(config, iterations, training=False)
         self._open_loaders: dict[str, Any] = {}
+        self._executor: Any = None
+        self._restored: tuple[dict[str, Tensor], Mapping[str, Any]] | None = None
 
     @property
     def parameter_count(self) -> int:
@@ -89,7 +91,7 @@ class TorchTrainer(abc.ABC):
 
     @abc.abstractmethod
     def loop(self, monitor: Monitor) -> None:
-        """Train and evaluate for `steps.epochs`."""
+        """Train and evaluate for the monitor's epochs. The training executor is to be passed to `adopt` first."""
 
     @abc.abstractmethod
     def evaluate(self) -> dict[str, Any]:
@@ -98,6 +100,21 @@ class TorchTrainer(abc.ABC):
     def serialized_weights(self) -> bytes:
         weights = {name: value.contiguous().clone() for name, value in self.model.state_dict().items()}
         return safetensors.torch.save(weights)
+
+    def serialized_state(self) -> bytes:
+        """All that a resume needs beside the weights."""
+        if self._executor is None and self._restored:
+            return safetensors.torch.save(self._restored[0])
+        return safetensors.torch.save(backend.device_state(self._executor, self.optimizer))
+
+    def restore(self, state: dict[str, Tensor], runtime: Mapping[str, Any]) -> None:
+        self._restored = (state, runtime)
+
+    def adopt(self, executor: Any) -> None:
+        self._executor = executor
+        if self._restored:
+            backend.restore_device_state(executor, self.optimizer, *self._restored)
+            self._restored = None
 
     def set_rate(self, steps_done: int) -> None:
         factor = self.steps.rate_factor(steps_done)
@@ -113,10 +130,10 @@ class TorchTrainer(abc.ABC):
         shares = torch.tensor([mixup_coefficient(config.mixup_alpha, config.seed, step) for step in steps])
         return (*batch, shares.repeat_interleave(ipu.gradient_accumulation * ipu.replicas))
 
-    def record_call(self, monitor: Monitor, executor: Any, metrics: Mapping[str, Tensor]) -> None:
+    def record_call(self, monitor: Monitor, metrics: Mapping[str, Tensor]) -> None:
         values = {name: value.numpy() for name, value in metrics.items()}
-        monitor.record_metrics(self.optimizer.param_groups[0]["lr"], values, backend.numerics_stats(executor))
-        monitor.record_runtime(backend.runtime_state(executor))
+        monitor.record_runtime(backend.runtime_state(self._executor))
+        monitor.record_metrics(self.optimizer.param_groups[0]["lr"], values, backend.numerics_stats(self._executor))
 
     def training_loader(self, epoch: int, first_call: int = 0) -> Any:
         ipu, seed = self.config.ipu, self.config.seed

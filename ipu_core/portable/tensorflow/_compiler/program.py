@@ -146,7 +146,7 @@ def _is_value(item: Any) -> bool:
 
 def _initialise_on_host(create: Callable[..., Any], **arguments: Any) -> Any:
     """A variable made inside a program outlives it, so its initial value has to be computed outside."""
-    initial = arguments.get("initial_value")
+    initial: Any = arguments.get("initial_value")
     if tf.is_symbolic_tensor(initial) and initial.graph.building_function:
         with tf.init_scope():
             if not tf.executing_eagerly():

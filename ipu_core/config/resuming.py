@@ -1,0 +1,46 @@
+"""Which settings a resumed run may change."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, Iterator
+
+from .errors import InputError
+from .parse import spell
+from .schema import Component, Config
+
+# A key, or the start of one. The others decide the shape of the saved state, or the place in the data.
+_CHANGEABLE = (
+    "epochs", "max_steps", "device", "mixup_alpha", "checkpoint.", "logger.", "require.", "schedule.",
+    "optimizer.lr", "optimizer.weight_decay", "optimizer.betas", "optimizer.eps", "optimizer.max_grad_norm",
+    "data.root", "data.csv", "data.val_csv", "data.workers", "ipu.async_loading", "ipu.executable_cache",
+    "ipu.memory_proportion", "ipu.optimizer_state", "ipu.optimizer_sharding",
+)  # fmt: skip
+
+
+def changes_on_resume(before: Config, after: Config) -> dict[str, list[Any]]:
+    """Each changed key's old and new value, or an `InputError` that names those which may not change."""
+    old, new = dict(_flatten(before)), dict(_flatten(after))
+    changes = {key: [old.get(key), new.get(key)] for key in {**old, **new} if old.get(key) != new.get(key)}
+    refused = [key for key in changes if not key.startswith(_CHANGEABLE)]
+    if refused:
+        raise InputError(
+            *(
+                f"{key} cannot change on resume, from {spell(changes[key][0])} to {spell(changes[key][1])}."
+                for key in refused
+            ),
+            "To start a new run from this one's weights, train with weights_from=RUN.",
+        )
+    return changes
+
+
+def _flatten(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for field in dataclasses.fields(section):
+        value = getattr(section, field.name)
+        if isinstance(value, Component):
+            values = {"_target_": value.target, **value.arguments}
+            yield from ((f"{field.name}.{name}", each) for name, each in values.items())
+        elif dataclasses.is_dataclass(value):
+            yield from _flatten(value, f"{field.name}.")
+        else:
+            yield prefix + field.name, value

@@ -1,0 +1,75 @@
+"""How a run ended: its exit code, and what the user is told."""
+
+from __future__ import annotations
+
+import logging
+import shlex
+import shutil
+import sys
+from pathlib import Path
+from typing import Any, Mapping
+
+from ipu_core.config import Config
+from ipu_core.config.schema import Require
+
+from .progress import throughput
+from .saved import foreign_targets
+
+FINISHED = 0
+FAILED = 1
+BAD_INPUT = 2
+REQUIREMENT_MISSED = 3
+SIGNALLED = 128
+
+_log = logging.getLogger(__name__)
+
+
+def missed_requirements(require: Require, summary: Mapping[str, Any]) -> list[str]:
+    accuracy, loss = (float("nan") if summary[name] is None else summary[name] for name in ("val_accuracy", "val_loss"))
+    missed = []
+    if require.min_val_accuracy is not None and not accuracy >= require.min_val_accuracy:
+        missed.append(f"val_accuracy {accuracy:.6g} is below require.min_val_accuracy={require.min_val_accuracy}")
+    if require.max_val_loss is not None and not loss <= require.max_val_loss:
+        missed.append(f"val_loss {loss:.6g} is above require.max_val_loss={require.max_val_loss}")
+    return missed
+
+
+def finished_code(require: Require, summary: Mapping[str, Any]) -> int:
+    """The exit code of a run that finished. It says which requirements were missed."""
+    missed = missed_requirements(require, summary)
+    for each in missed:
+        _log.error(f"Requirement not met: {each}.")
+    return REQUIREMENT_MISSED if missed else FINISHED
+
+
+def resume_command(path: Path, config: Config) -> str:
+    script = Path(sys.executable).with_name("ipu-core")
+    if shutil.which(script.name) == str(script):
+        command = [script.name]
+    else:
+        command = [str(script)] if script.exists() else [sys.executable, "-m", "ipu_core"]
+    return shlex.join([*command, "resume", str(path), *(["--trust-code"] if foreign_targets(config) else [])])
+
+
+def report(summary: Mapping[str, Any], path: Path, config: Config) -> None:
+    status = summary["status"]
+    if status == "finished":
+        where = f"{summary['device']}{', as IPU emulation' if summary['emulated'] else ''}"
+        names = [name for name in sorted(summary) if name.startswith("val_") and name != "val_samples"]
+        scores = " and ".join(f"{name} {summary[name]:.4f}" for name in names if summary[name] is not None)
+        _log.info(
+            f"Finished {summary['steps']:,} steps on {where}: {scores} over {summary['val_samples']:,} samples\n"
+            f"Trained for {summary['train_seconds']:.1f} s at {throughput(summary['samples_per_second'])}, "
+            f"and compiled for {summary['compile_seconds']:.1f} s\n"
+            f"Global batch {summary['global_batch']:,}, device iterations {summary['device_iterations']}, "
+            f"{summary['total_seconds']:.1f} s in all"
+        )
+        if summary.get("saturated_steps"):
+            _log.warning(f"Warning: float16 values saturated in {summary['saturated_steps']:,} of the steps.")
+    else:
+        advice = " Try a lower optimizer.lr, or a warm-up." if status == "diverged" else ""
+        _log.error(f"The run ended as {status}. {summary['error']}{advice}")
+    last = summary.get("last_checkpoint")
+    if status == "interrupted" or (status == "failed" and last):
+        _log.info(f"To go on from {last or 'the start'}: {resume_command(path, config)}")
+    _log.info(f"Run folder: {path}")

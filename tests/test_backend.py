@@ -27,19 +27,25 @@ SETTINGS = [*TINY_DATA, "ipu=pipeline2", "ipu.replicas=2", "epochs=2"]
 def train_with_sdk(source, folder, *overrides):
     (folder / "sdk").mkdir()
     (folder / "sdk/poptorch.py").write_text(source)
-    path = os.pathsep.join(filter(None, [str(folder / "sdk"), os.environ.get("PYTHONPATH")]))
     arguments = [each for each in SETTINGS if each != "device=cpu"] + [*overrides, "hydra.run.dir=run"]
-    return python("-m", "ipu_core", "train", *arguments, cwd=folder, env={**os.environ, "PYTHONPATH": path})
+    return with_sdk(folder, "train", *arguments)
+
+
+def with_sdk(folder, *arguments):
+    path = os.pathsep.join(filter(None, [str(folder / "sdk"), os.environ.get("PYTHONPATH")]))
+    return python("-m", "ipu_core", *arguments, cwd=folder, env={**os.environ, "PYTHONPATH": path})
 
 
 @pytest.mark.parametrize("trainer", ["poptorch", "lightning"])
 def test_an_sdk_with_hardware_is_preferred_and_brings_lightnings_own_strategy(trainer, tmp_path):
-    result = train_with_sdk(STAND_IN.format(available=True), tmp_path, f"trainer={trainer}")
+    result = train_with_sdk(STAND_IN.format(available=True), tmp_path, f"trainer={trainer}", "max_steps=1")
     if trainer == "lightning" and not HAS_OWN_STRATEGY:
         assert (result.returncode, "pytorch-lightning==2.0" in result.stderr) == (2, True)
         return
     assert result.returncode == 0, result.stderr
     assert "through Graphcore's SDK (device=auto)" in result.stdout
+    resumed = with_sdk(tmp_path, "resume", "run", "max_steps=null")
+    assert resumed.returncode == 0, resumed.stderr
     emulated = Run(tmp_path / "emulated", *SETTINGS)
     assert (tmp_path / "run/model.safetensors").read_bytes() == (emulated.folder / "model.safetensors").read_bytes()
 

@@ -1,5 +1,6 @@
 """What is kept on the disk, what can go wrong with it, and the folders of released versions."""
 
+import importlib.util
 import json
 import random
 import resource
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 from helpers import TINY_DATA, Run, python, resume
 
+from ipu_core.cli import main
 from ipu_core.runs.checkpoints import Checkpoints, Damaged, read_checkpoint
 from ipu_core.runs.folder import RunFolder
 
@@ -138,3 +140,30 @@ def test_someone_elses_run_runs_no_code(old, new, message, folder, capsys, monke
     assert message in capsys.readouterr().err
     assert "leaves_a_mark" not in sys.modules
     assert resume(folder, "--trust-code").code == (0 if "trust" in message else 2)
+
+
+@pytest.mark.parametrize("trainer", ["poptorch", "tensorflow"])
+def test_a_stopped_run_of_format_1_resumes_and_evaluates(trainer, tmp_path, capsys):
+    """The fixtures never change. `unbroken.json` is what the release that wrote them got without the stop."""
+    if trainer == "tensorflow" and not importlib.util.find_spec("tensorflow"):
+        pytest.skip("needs TensorFlow")
+    run = resume(shutil.copytree(FIXTURES / f"stopped_{trainer}", tmp_path / "run"))
+    unbroken = json.loads((FIXTURES / "unbroken.json").read_text())[trainer]
+    assert (run.code, run.summary["resumes"][0]["step"]) == (0, 4)
+    for name, values in unbroken.items():
+        assert run.column(name) == pytest.approx(values, abs=3e-3)  # Another processor may round a few values apart.
+    capsys.readouterr()
+    assert main(["evaluate", str(run.folder), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["val_loss"] == run.summary["val_loss"]
+
+
+def test_a_run_from_before_checkpoints_still_opens(tmp_path, capsys):
+    folder = shutil.copytree(FIXTURES / "first_release", tmp_path / "run")
+    recorded = Run.at(folder).column("train_loss")
+    assert resume(folder).code == 0
+    assert resume(folder, "epochs=3").code == 2
+    assert "weights_from" in capsys.readouterr().err
+    (folder / "summary.json").write_text('{"format": 1, "status": "interrupted"}')
+    again = resume(folder)
+    assert again.code == 0
+    assert again.column("train_loss") == pytest.approx(recorded, abs=3e-3)

@@ -284,3 +284,20 @@ def test_a_module_on_our_images_trains_what_it_chose_and_can_be_evaluated_alone(
     assert [name for name in start if not torch.equal(start[name], run.weights[name])] == ["net.weight"]
     scores = LightningTrainer(config, data, Steps(config, 300), run.weights).evaluate()
     assert scores == {name: run.summary[name] for name in ("val_loss", "val_red", "val_samples")}
+
+
+class ClassifierWithSteps(pl.LightningModule):
+    def __init__(self, channels, image_size, classes):
+        super().__init__()
+        self.linear = torch.nn.Linear(channels * image_size**2, classes)
+
+    def forward(self, images):
+        return self.linear(images.flatten(1))
+
+    def training_step(self, batch, batch_idx):
+        raise AssertionError("The PopTorch trainer runs no steps.")
+
+
+def test_a_lightning_module_can_still_serve_as_a_plain_model(tmp_path, capsys):
+    assert Run(tmp_path, *TINY_DATA, f"model._target_={__name__}.ClassifierWithSteps", "max_steps=1").code == 0
+    assert "only the `forward`" in capsys.readouterr().err

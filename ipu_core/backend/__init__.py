@@ -173,6 +173,8 @@ def _obstacle_to_ipu() -> str | None:
         sdk = importlib.import_module("poptorch")
     except (ImportError, OSError) as error:
         return f"the SDK's poptorch fails to import ({error})"
+    if sdk is portable_poptorch:  # Under `ipu-core run`.
+        return "the SDK is not installed"
     if not hasattr(sdk, "ipuHardwareIsAvailable"):
         return f"the poptorch found is not the SDK's ({sdk!r})"
     return None if sdk.ipuHardwareIsAvailable() else "the SDK finds no IPU"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import logging
 import re
 import sys
 from typing import Any, Callable, Iterator, Mapping
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 from ipu_core.config import Config, InputError
 from ipu_core.config.schema import CLASSIFICATION, LIGHTNING, OWN_OPTIMIZER
+from ipu_core.data import ImageData
 
 from .components import Data
 from .objective import Objective, training_on_loss
@@ -20,12 +22,30 @@ from .objective import Objective, training_on_loss
 _METRIC = "metric:"  # Marks our additions to a step's outputs.
 _SPLIT_IN_NAME = re.compile(r"^(train|training|val|valid|validation)[_/]|[_/](train|val)$")
 
+_log = logging.getLogger(__name__)
+
 
 def defines(model: nn.Module, hook: str) -> bool:
     """Whether the model is a LightningModule with its own version of the hook."""
     packages = [sys.modules.get(name) for name in ("pytorch_lightning", "lightning.pytorch")]
     bases = [package.LightningModule for package in packages if package]
     return any(isinstance(model, base) and getattr(type(model), hook) is not getattr(base, hook) for base in bases)
+
+
+def runs_its_own_steps(model: nn.Module, data: Data, config: Config) -> bool:
+    """An image classifier is a valid plain model too. It stays one, with a warning, where its steps cannot run."""
+    if not defines(model, "training_step"):
+        return False
+    takes_sizes = {"channels", "image_size", "classes"} <= set(inspect.signature(type(model)).parameters)
+    is_classifier = takes_sizes and isinstance(data, ImageData) and defines(model, "forward")
+    problem = next(_problems(model, config), None)
+    if problem and is_classifier and config.optimizer.target != OWN_OPTIMIZER:
+        _log.warning(
+            f"Warning: only the `forward` of {config.model.target} is used, with the run's own task and optimiser. "
+            f"Its steps do not run, since it is a LightningModule{problem}"
+        )
+        return False
+    return True
 
 
 class OwnModule(Objective):

@@ -29,7 +29,7 @@ from .mixup import mixup_coefficient
 from .monitor import Diverged, Monitor
 from .network import build_network
 from .objective import Objective
-from .own_module import OwnModule, defines
+from .own_module import OwnModule, defines, runs_its_own_steps
 from .own_task import OwnTask
 
 
@@ -166,7 +166,7 @@ class TorchTrainer(abc.ABC):
 
 
 def _objective(model: nn.Module, data: Data, config: Config) -> Objective:
-    if defines(model, "training_step"):
+    if runs_its_own_steps(model, data, config):
         return OwnModule(model, data, config)
     return Classifier(model, data, config) if config.task.target == CLASSIFICATION else OwnTask(model, data, config)
 

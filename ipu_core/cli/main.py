@@ -17,6 +17,9 @@ from . import exits
 _COMMANDS = {
     "train": "train a model, or sweep with -m",
     "resume": "continue a run from its last checkpoint",
+    "evaluate": "score a run's model, on its own data or on other",
+    "predict": "classify image files with a run's model",
+    "export": "write a run's model as ONNX",
     "run": "run an existing IPU script or module unchanged",
 }
 

@@ -1,0 +1,48 @@
+"""`ipu-core export RUN`"""
+
+from __future__ import annotations
+
+import argparse
+import os
+from typing import Sequence, TextIO
+
+from . import exits, using
+from .output import Output, add_output_arguments
+from .own_folder import importing_from
+from .reopening import reopen
+
+_FILE = "model.onnx"
+
+
+def export(arguments: Sequence[str]) -> int:
+    parser = using.new_parser("export", "Write a run's model as ONNX, with its normalisation and its class names.")
+    parser.add_argument("overrides", nargs="*", help=argparse.SUPPRESS)  # To say why they are refused.
+    add_output_arguments(parser, _FILE)
+    return using.execute(_export, parser.parse_intermixed_args(arguments))
+
+
+def _export(options: argparse.Namespace, out: TextIO) -> int:
+    using.refuse_overrides("export", options.overrides)
+    opened = reopen(options.run, [], options.trust_code)
+    output = Output(options, _FILE)
+
+    from ipu_core.data.decoding import printable
+    from ipu_core.trainers import onnx_export
+    from ipu_core.trainers.trained import Predictor, load_weights
+
+    onnx_export.check_installed()
+    weights, source = load_weights(opened.run, options.checkpoint)
+    with importing_from(os.getcwd(), opened.config):
+        predictor = Predictor(opened.run, opened.config, weights)
+        content = onnx_export.to_onnx(predictor)
+        difference = onnx_export.check_with_onnxruntime(content, predictor)
+    path, inputs = output.write(content), predictor.inputs
+    lines = [
+        f"Weights: {printable(source)}",
+        f"Input: {onnx_export.INPUT}, uint8 (batch, {inputs.channels}, {inputs.image_size}, {inputs.image_size})",
+        f"Output: {onnx_export.OUTPUT}, float32 (batch, {len(inputs.classes)})",
+        *([] if difference is None else [f"onnxruntime agrees with the model to {difference:.1g}"]),
+        f"Wrote {printable(path)} ({len(content) / 1e6:.2f} MB)",
+    ]
+    print(*lines, sep="\n", file=out)
+    return exits.FINISHED

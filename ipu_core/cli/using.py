@@ -39,8 +39,7 @@ def execute(action: Callable[[argparse.Namespace, TextIO], int], options: argpar
     except InputError as error:
         return exits.refuse(error)
     except StorageError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        return exits.FAILED
+        return exits.fail(error)
     except BrokenPipeError:  # As under `| head`. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), out.fileno())
         return exits.SIGNALLED + signal.SIGPIPE

@@ -13,6 +13,7 @@ from helpers import TINY_DATA
 from PIL import Image
 from using_helpers import CLASSES, SMALL_VIT, file_hashes, paint, trained
 
+from ipu_core.data import fashion_mini
 from ipu_core.runs.confusion import class_results, draw_confusion
 from ipu_core.trainers import PopTorchTrainer
 
@@ -33,7 +34,7 @@ def test_it_gives_the_recorded_scores_and_changes_no_file(photo_run, command):
     assert np.mean([each["accuracy"] for each in result["classes"]]) == pytest.approx(result["val_accuracy"])
 
     text = command("evaluate", photo_run.folder).out
-    assert "(as recorded)" in text and "blue\\x1b[2J" in text and "\x1b" not in text
+    assert "(as recorded)" in text and all(name in text for name in CLASSES)
     after = file_hashes(photo_run.folder)
     assert sorted(path.name for path in set(after) - set(before)) == ["confusion.png", "confusion_2.png"]
     assert before.items() <= after.items()
@@ -82,8 +83,6 @@ def test_changed_data_is_warned_of_and_unknown_classes_are_refused(photo_run, ph
 
 
 def test_stored_data_is_matched_by_name_and_gets_the_runs_preprocessing(command, tmp_path):
-    from ipu_core.data import fashion_mini
-
     data, root = fashion_mini(0, 1, val_samples=40), tmp_path / "pictures"
     names = [name.replace("/", "_") for name in data.classes]
     rows = ["file,label"]
@@ -106,8 +105,20 @@ def test_stored_data_is_matched_by_name_and_gets_the_runs_preprocessing(command,
 
 @pytest.mark.parametrize(
     "override",
-    "optimizer.lr=1 epochs=2 model.heads=4 model=cnn data.mean=0 data.image_size=6 data.flip=true data.classes=[a,b] "
-    "ipu.device_iterations=2 precision.stochastic_rounding=false logger=wandb data.rot=x".split(),
+    [
+        "optimizer.lr=1",
+        "epochs=2",
+        "model.heads=4",
+        "model=cnn",
+        "data.mean=0",
+        "data.image_size=6",
+        "data.flip=true",
+        "data.classes=[a,b]",
+        "ipu.device_iterations=2",
+        "precision.stochastic_rounding=false",
+        "logger=wandb",
+        "data.rot=x",
+    ],
 )
 def test_overrides_that_cannot_apply_are_refused_by_name(override, photo_run, command):
     outcome = command("evaluate", photo_run.folder, override, "--json")
@@ -138,6 +149,14 @@ def test_the_first_releases_run_with_its_thread_count(first_release, command, mo
     outcome = command("evaluate", first_release)
     assert (seen, torch.get_num_threads()) == ([2], 1)
     assert "(recorded: 1.000000)" in outcome.out and "not exactly the recorded scores" in outcome.err
+
+
+def test_a_class_name_cannot_command_the_terminal(first_release, command, tmp_path):
+    summary = json.loads((first_release / "summary.json").read_text())
+    (first_release / "summary.json").write_text(json.dumps({**summary, "classes": [f"\x1b[{n}m" for n in range(10)]}))
+    Image.new("RGB", (8, 8)).save(tmp_path / "black.png")
+    for outcome in (command("evaluate", first_release), command("predict", first_release, tmp_path / "black.png")):
+        assert "\\x1b[" in outcome.out + outcome.err and "\x1b" not in outcome.out + outcome.err
 
 
 def test_where_the_picture_may_not_go(first_release, command, tmp_path, monkeypatch):

@@ -41,15 +41,15 @@ print(json.dumps([dict(zip(classes, row)) for row in rows.tolist()]))
 """
 
 
-def assert_onnxruntime_agrees(command, run, pictures, folder, *flags):
-    assert command("export", run, "--output", folder, *flags).code == 0
-    ours = command("predict", run, pictures, "--json", *flags).json
+def assert_onnxruntime_agrees(command, run, pictures, folder, tolerance=1e-5):
+    assert command("export", run, "--output", folder).code == 0
+    ours = command("predict", run, pictures, "--json").json
     done = python("-c", WITHOUT_OUR_PACKAGE, folder / "model.onnx", *(each["file"] for each in ours), cwd=folder)
     assert done.returncode == 0, done.stderr
     theirs = json.loads(done.stdout)
     assert [max(row, key=row.get) for row in theirs] == [each["class"] for each in ours]
     for row, each in zip(theirs, ours):
-        assert row == pytest.approx(each["probabilities"], abs=1e-5)
+        assert row == pytest.approx(each["probabilities"], abs=tolerance)
     return ours
 
 
@@ -69,9 +69,8 @@ def test_predictions_are_plain_pytorchs_in_float32(photo_run, photos, command):
     assert len(results) == 90 and all(set(each) == {"file", "class", "probabilities"} for each in results)
     model = models.ViT(3, 8, 3, layers=2, width=16, mlp_width=16, heads=2).eval()
     model.load_state_dict(photo_run.weights)
-    images = np.stack(
-        [Image.open(each["file"]).resize((13, 10), Image.BILINEAR).crop((2, 1, 10, 9)) for each in results]
-    )
+    centre = (2 * 19 / 13, 1.4, 10 * 19 / 13, 12.6)  # 8 x 8 of the 13 x 10 that 19 x 14 becomes.
+    images = np.stack([Image.open(each["file"]).resize((8, 8), Image.BILINEAR, centre) for each in results])
     inputs = torch.tensor((images / 255 - [0.3, 0.4, 0.5]) / 0.2).float().permute(0, 3, 1, 2)
     for each, row in zip(results, model(inputs).softmax(1).tolist()):
         assert each["probabilities"] == pytest.approx(dict(zip(CLASSES, row)), abs=1e-5)
@@ -124,7 +123,8 @@ def test_a_pipelined_float16_run_exports_without_its_data(photo_run, photos, com
     run = shutil.copytree(photo_run.folder, tmp_path / "run")
     (run / "config.yaml").write_text((run / "config.yaml").read_text().replace(str(photos), str(tmp_path / "gone")))
     before = file_hashes(run)
-    results = assert_onnxruntime_agrees(command, run, photos, tmp_path)
+    # Resizing and then cropping, rather than both at once, moves an odd pixel by one level.
+    results = assert_onnxruntime_agrees(command, run, photos, tmp_path, tolerance=1e-3)
     assert {each["class"] for each in results} == set(CLASSES) and file_hashes(run) == before
     assert models.__path__[0].encode() not in (tmp_path / "model.onnx").read_bytes()
 

@@ -10,8 +10,8 @@ from PIL import Image
 from ipu_core.cli import main
 
 SMALL_VIT = ["model=vit", "model.layers=2", "model.width=16", "model.mlp_width=16", "model.heads=2"]
-# In the run's order, which is not the sorted one. Two would be a formula to matplotlib and an order to a terminal.
-CLASSES = ["red", "$\\green$", "blue\x1b[2J"]
+# In the run's order, which is not the sorted one. One would be a faulty formula to matplotlib.
+CLASSES = ["red", "$\\green$", "blue"]
 
 
 class Outcome(NamedTuple):

@@ -9,6 +9,7 @@ import importlib.util
 import os
 import sys
 import tempfile
+from pathlib import Path
 from typing import Any, Iterator
 
 from ipu_core.config import InputError
@@ -19,14 +20,16 @@ _SDK_MODULE = "tensorflow.python.ipu"
 @functools.lru_cache(maxsize=None)
 def load() -> Any:
     """Import TensorFlow, without its start-up messages unless TF_CPP_MIN_LOG_LEVEL=0 asks for them."""
-    if importlib.util.find_spec("tensorflow") is None:
+    package = importlib.util.find_spec("tensorflow")
+    if package is None or package.origin is None:  # A mere folder of that name has no origin.
         raise InputError(
             "trainer=tensorflow needs TensorFlow, which is not installed. Run `pip install 'ipu-core[tensorflow]'` "
             "(in a checkout, `make setup`), or use trainer=poptorch."
         )
     quiet = os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") != "0"
-    # TensorFlow turns oneDNN on only for some processors, but it doubles a convolution's speed on the others too.
-    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+    if not Path(package.origin).with_name("python").joinpath("ipu").is_dir():
+        # Stock TensorFlow turns oneDNN on only for some processors, but it speeds convolutions up on the others too.
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     with _standard_error_held_back() if quiet else contextlib.nullcontext():
         return importlib.import_module("tensorflow")
 

@@ -148,9 +148,8 @@ class TensorFlowTrainer:
 def _keras_model(config: Config, data: ImageData) -> twins.Staged:
     """The keys that the twin does not take concern only the initial weights, and which of them are trained."""
     kind = getattr(twins, config.model.target.rpartition(".")[2])
-    arguments = {
-        name: value for name, value in config.model.arguments.items() if name in inspect.signature(kind).parameters
-    }
+    taken = inspect.signature(kind.__init__).parameters  # The class's own signature is, in Keras 2, that of `__new__`.
+    arguments = {name: value for name, value in config.model.arguments.items() if name in taken}
     precision, policies = config.precision, tf.keras.mixed_precision
     previous = policies.global_policy()
     policies.set_global_policy(precision.compute if precision.compute == precision.weights else "mixed_float16")

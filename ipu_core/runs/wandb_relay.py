@@ -6,7 +6,9 @@ import contextlib
 import json
 import os
 import queue
+import re
 import select
+import shutil
 import signal
 import threading
 import time
@@ -14,6 +16,7 @@ from pathlib import Path
 from typing import Any, Callable
 
 _ORPHAN_SECONDS = 5.0  # How long it may outlive a run that was killed.
+_LOSS = re.compile(r'(?:filestream: fatal error|writer: failed to save record): ([^"]*)')
 _KILLED = {"summary": {"status": "killed"}, "exit_code": 128 + signal.SIGKILL}
 
 
@@ -75,10 +78,37 @@ def _relay(receive: Callable[[], dict[str, Any]], reply: Callable[..., None]) ->
     run = wandb.init(**start["init"], settings=settings)
     with contextlib.suppress(BrokenPipeError):  # If the run was killed, what it had sent is still worth keeping.
         reply(url=None if run.offline else run.url, folder=str(Path(run.dir).parent))
+    ending = _log_lines(run, receive)
+    run.summary.update(ending["summary"])
+    service_log = Path(run.settings.log_internal)
+    run.finish(exit_code=ending["exit_code"])
+    wandb.teardown()
+    _raise_if_data_was_lost(service_log)
+
+
+def _log_lines(run: Any, receive: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """Returns the last message. W&B cannot add to a step, so the newest waits until it is known to be complete."""
     first_new_step = run.step  # A continued run may have seen steps beyond the checkpoint.
+    waiting: list[dict[str, Any]] = []
+
+    def log_all_but(kept: int) -> None:
+        for line in waiting[: len(waiting) - kept]:
+            run.log(line, step=line["step"], commit=True)
+        del waiting[: len(waiting) - kept]
+
     while "lines" in (message := receive()):
-        for line in message["lines"]:
-            if line["step"] >= first_new_step:
-                run.log(line, step=line["step"], commit=True)
-    run.summary.update(message["summary"])
-    run.finish(exit_code=message["exit_code"])
+        waiting += [line for line in message["lines"] if line["step"] >= first_new_step]
+        log_all_but(1 if waiting and "val_loss" not in waiting[-1] else 0)
+    # A run that stopped in an evaluation sends that step again, with its scores, when it is resumed.
+    is_unscored = str(message["summary"].get("last_checkpoint")).endswith("_unscored")
+    log_all_but(len(waiting) if is_unscored and not run.offline else 0)
+    return message
+
+
+def _raise_if_data_was_lost(service_log: Path) -> None:
+    """The client finishes without an error when the server has refused the data, or the disk has no room for it."""
+    if not shutil.disk_usage(service_log.parent).free:
+        raise OSError("the disk is full")
+    with contextlib.suppress(FileNotFoundError), service_log.open(encoding="utf-8", errors="replace") as lines:
+        for loss in filter(None, map(_LOSS.search, lines)):
+            raise RuntimeError(loss[1])

@@ -64,8 +64,7 @@ def check_with_onnxruntime(content: bytes, predictor: Predictor) -> float | None
     if importlib.util.find_spec("onnxruntime") is None:
         _log.warning("Warning: the export is unchecked, since onnxruntime is not installed.")
         return None
-    import onnxruntime
-
+    onnxruntime = importlib.import_module("onnxruntime")
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
     batches = [predictor.noise(count) for count in _CHECKED_BATCHES]

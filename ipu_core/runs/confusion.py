@@ -50,6 +50,8 @@ def draw_confusion(results: Sequence[Mapping[str, Any]], title: str) -> bytes:
         image = axes.imshow(shares, cmap="Blues", norm=PowerNorm(0.5, 0, 1), interpolation="nearest", extent=edges)
         figure.colorbar(image, axes.inset_axes((1 + 0.15 / side, 0, 0.18 / side, 1)), label="share of the true class")
         axes.set(xlabel="predicted class", ylabel="true class", title=_literal(title))
+        rim = 0.5 + total * 0.003  # Else the frame hides the outermost of many classes.
+        axes.set(xlim=(-rim, total - 1 + rim), ylim=(total - 1 + rim, -rim))
         if total <= _MOST_WITH_NAMES:
             names = [_label(number, each["class"]) for number, each in enumerate(results)]
             size = min(10.0, 58 * side / total)

@@ -26,9 +26,10 @@ checkpoint: # There is also one at the end of each epoch, and when the run is st
   every_steps: 1000 # Or null.
   keep: 3 # The last so many stay, and the best.
 
-require: # Bounds on the final scores. A run that misses one exits 3.
+require: # A run that misses one exits 3.
   min_val_accuracy: null
   max_val_loss: null
+  fits: false # That the planner expects real IPUs to hold the run. Checked before any training.
 
 hydra:
   run:

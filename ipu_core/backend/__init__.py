@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import importlib
@@ -9,7 +10,7 @@ import importlib.util
 import shutil
 import subprocess
 import tempfile
-from typing import Any, Mapping
+from typing import Any, Iterator, Mapping
 
 import torch
 
@@ -18,6 +19,7 @@ from ipu_core.config import InputError
 from ipu_core.paths import shipped_folder
 from ipu_core.portable import device as emulation
 from ipu_core.portable import poptorch as portable_poptorch
+from ipu_core.portable import profiling as profiling  # For the planner, with or without the SDK.
 
 from . import tensorflow as _tensorflow
 
@@ -53,6 +55,17 @@ def select(requested: str, tensorflow: bool = False) -> Device:
     elif _selected.emulated:
         emulation.set_device(_selected.kind)
     return _selected
+
+
+@contextlib.contextmanager
+def emulating() -> Iterator[None]:
+    """For planning: while this lasts, `poptorch()` is the portable one, even in a run on the SDK."""
+    global _selected
+    before, _selected = _selected, Device("cpu", "planning")
+    try:
+        yield
+    finally:
+        _selected = before
 
 
 def poptorch() -> Any:

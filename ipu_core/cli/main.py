@@ -20,6 +20,7 @@ _COMMANDS = {
     "evaluate": "score a run's model, on its own data or on other",
     "predict": "classify image files with a run's model",
     "export": "write a run's model as ONNX",
+    "plan": "estimate whether IPUs would hold a run, and how busy each would be",
     "run": "run an existing IPU script or module unchanged",
 }
 

@@ -61,7 +61,7 @@ class CheckBeforeWriting(Callback):
 
     def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
         try:
-            load_config(_resolved(config))
+            load_config(resolved_values(config))
             check_unused(Path(config.hydra.run.dir).absolute())
         except InputError as error:
             sys.exit(exits.refuse(error))
@@ -78,7 +78,7 @@ def _run_job(composed: DictConfig) -> int:
     if not OmegaConf.is_missing(settings.job, "num"):
         print(f"\nJob {settings.job.num}: {' '.join(settings.overrides.task)}", flush=True)
     try:
-        resolved = _resolved(composed)
+        resolved = resolved_values(composed)
         config = load_config(resolved)
 
         from ipu_core.runs.progress import ConsoleHandler, logging_to
@@ -98,7 +98,7 @@ def _run_job(composed: DictConfig) -> int:
         return exits.FAILED
 
 
-def _resolved(composed: DictConfig) -> dict[str, Any]:
+def resolved_values(composed: DictConfig) -> dict[str, Any]:
     own = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
     try:
         return OmegaConf.to_container(own, resolve=True, throw_on_missing=True)  # type: ignore[return-value]

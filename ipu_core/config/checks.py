@@ -11,6 +11,7 @@ from .schema import CLASSIFICATION, TENSORFLOW, VIT, Component, Config, Ipu, Log
 from .tensorflow_checks import tensorflow_problems
 
 _MAX_IPUS = 64
+_MAX_C600_CARDS = 8
 _FIXED_PARTS = {"ipu_core.models.CNN": 7, "ipu_core.models.LeakyCNN": 6}
 
 
@@ -102,6 +103,13 @@ def _ipu_problems(ipu: Ipu) -> Iterator[str]:
         yield (
             f"ipu.memory_proportion has {len(ipu.memory_proportion)} entries, but ipu.stages={ipu.stages} needs one "
             "for each stage. Or give one number for all."
+        )
+    if ipu.chip == "C600" and ipu.optimizer_state == "off_chip":
+        yield "ipu.chip=C600 has no off-chip memory. Use ipu.optimizer_state=on_chip."
+    if ipu.chip == "C600" and ipu.ipus > _MAX_C600_CARDS:
+        yield (
+            f"ipu.chip=C600 links at most {_MAX_C600_CARDS} cards, but ipu.stages={ipu.stages} x ipu.replicas="
+            f"{ipu.replicas} = {ipu.ipus}. Use fewer, or another chip."
         )
     if ipu.ipus > _MAX_IPUS:
         remedy = f"ipu.replicas={_MAX_IPUS // ipu.stages}" if ipu.stages <= _MAX_IPUS else f"ipu.stages={_MAX_IPUS}"

@@ -103,6 +103,8 @@ class Ipu:
     optimizer_sharding: bool = key(FLAG.absent_means(False))
     memory_proportion: float | list[float] | None = key((_PROPORTION | list_of(_PROPORTION) | NULL).absent_means(None))
     executable_cache: str | None = key((TEXT | NULL).absent_means(None))
+    chip: str = key(one_of("GC200", "Bow", "C600").absent_means("GC200"))
+    report: bool = key(FLAG.absent_means(False))
 
     @property
     def global_batch(self) -> int:
@@ -163,6 +165,7 @@ class Checkpointing:
 class Require:
     min_val_accuracy: float | None = key(SHARE | NULL)
     max_val_loss: float | None = key(NOT_NEGATIVE | NULL)
+    fits: bool = key(FLAG.absent_means(False))
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from ipu_core.config.schema import Ipu
 
 
 def split_layers(ipu: Ipu, layers: int) -> list[int]:
-    """`ipu.layers_per_ipu`, where `auto` is as even as it can be."""
+    """`ipu.layers_per_ipu`, where `auto` is as even as it can be: the split of a model that we know nothing of."""
     problems = split_problems(ipu, layers)
     if problems:
         raise InputError(*problems)

@@ -24,9 +24,15 @@ SIGNALLED = 128
 _log = logging.getLogger(__name__)
 
 
+def missed_fit(require: Require, verdict: str | None) -> list[str]:
+    if not require.fits or verdict in ("fits", "tight"):
+        return []
+    return [f"require.fits=true, but {f'the verdict is {verdict}' if verdict else 'the run has no verdict'}"]
+
+
 def missed_requirements(require: Require, summary: Mapping[str, Any]) -> list[str]:
     accuracy, loss = (float("nan") if summary[name] is None else summary[name] for name in ("val_accuracy", "val_loss"))
-    missed = []
+    missed = missed_fit(require, summary.get("verdict"))
     if require.min_val_accuracy is not None and not accuracy >= require.min_val_accuracy:
         missed.append(f"val_accuracy {accuracy:.6g} is below require.min_val_accuracy={require.min_val_accuracy}")
     if require.max_val_loss is not None and not loss <= require.max_val_loss:

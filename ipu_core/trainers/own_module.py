@@ -71,10 +71,10 @@ class OwnModule(Objective):
         """The user's module itself, so that all its hooks run, with the run's optimiser and with reporting steps."""
 
         def training_step(batch: Any, batch_idx: Any) -> dict[str, Any]:
-            return self._step("training_step", batch, batch_idx)
+            return self.step("training_step", batch, batch_idx)
 
         def validation_step(batch: Any, batch_idx: Any) -> dict[str, Any]:
-            return self._step("validation_step", batch, batch_idx)
+            return self.step("validation_step", batch, batch_idx)
 
         def configure_optimizers() -> Any:
             return optimizer
@@ -82,7 +82,7 @@ class OwnModule(Objective):
         with _replacing(self.model, training_step, validation_step, configure_optimizers):
             yield self.model
 
-    def _step(self, step: str, batch: Any, batch_idx: Any) -> dict[str, Any]:
+    def step(self, step: str, batch: Any, batch_idx: Any) -> dict[str, Any]:
         source, logged = f"{self._source}.{step}", {}
 
         # An IPU runs a step's Python only once, so what it logs has to become an output.

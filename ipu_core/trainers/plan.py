@@ -7,6 +7,7 @@ from typing import Any, Sequence
 from ipu_core.config import Config
 from ipu_core.config.schema import CLASSIFICATION, OWN_OPTIMIZER, Component, Ipu, Precision
 from ipu_core.config.steps import Steps
+from ipu_core.planner import Layout
 
 from .components import Data
 
@@ -25,8 +26,9 @@ def describe_plan(
         "Model": f"{_name(config.model)}, {_parameters(trainer)}",
         "Weights from" if config.weights_from else "Pretrained": "\n".join(pretrained),
         "Task": config.task.target if config.task.target != CLASSIFICATION else _mixup(config),
-        "Layers": _layers(trainer.layers_per_ipu),
+        "Layers": _layers(trainer.layout),
         "IPUs": _ipus(ipu),
+        "Memory": _memory(trainer.layout),
         "On IPUs only": _tuning(ipu),
         "Global batch": (
             f"{ipu.global_batch:,} = micro batch {ipu.micro_batch} x accumulation {ipu.gradient_accumulation} "
@@ -95,10 +97,19 @@ def _precision(precision: Precision) -> str:
     return ", ".join(parts + (["floating-point exceptions"] if precision.exceptions else []))
 
 
-def _layers(layers_per_ipu: list[int]) -> str:
+def _layers(layout: Layout) -> str:
+    layers_per_ipu, head = layout.layers_per_ipu, "back on IPU 0" if layout.head_returns else "last"
     if len(layers_per_ipu) == 1:
         return "all on IPU 0"
-    return f"{layers_per_ipu} on IPUs 0 to {len(layers_per_ipu) - 1}, with the stem first and the head last"
+    return f"{layers_per_ipu} on IPUs 0 to {len(layers_per_ipu) - 1}, with the stem first and the head {head}"
+
+
+def _memory(layout: Layout) -> str:
+    estimate = layout.estimate
+    lines = [estimate.describe() if estimate else "unknown", layout.note]
+    if estimate and len(estimate.ipus) > 1:
+        lines.append(f"Estimated utilisation {estimate.utilisation:.0%}, held back by IPU {estimate.bottleneck.ipu}")
+    return "\n".join(filter(None, lines))
 
 
 def _ipus(ipu: Ipu) -> str:

@@ -88,7 +88,7 @@ class Record:
         self, results: Mapping[str, Any], status: str, error: BaseException | None = None, code: int | None = None
     ) -> int:
         """Returns the exit code."""
-        code = outcome.finished_code(self._config.require, results) if code is None else code
+        code = outcome.finished_code(self._config.require, {**self._setting, **results}) if code is None else code
         summary = self._summary(results, status, error, code)
         try:
             self._folder.write_summary(summary)
@@ -133,6 +133,7 @@ def describe_setting(config: Config, device: Device, data: Data, trainer: Any) -
         "classes": list(data.classes),
         "samples": {"train": len(data.train), "val": len(data.val)},
         "layers_per_ipu": trainer.layers_per_ipu,
+        "verdict": trainer.layout.estimate and trainer.layout.estimate.verdict,
         "global_batch": config.ipu.global_batch,
         "device_iterations": config.ipu.device_iterations,
         "versions": {"python": platform.python_version(), "ipu_core": ipu_core.__version__, **libraries},

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import datetime
 import logging
 from typing import Any, Mapping
@@ -10,11 +11,13 @@ import torch
 
 from ipu_core.config import Config, InputError
 from ipu_core.config.parse import spell
+from ipu_core.config.rules import list_of, whole
 from ipu_core.runs import folder as files
+from ipu_core.runs import outcome
 from ipu_core.runs.checkpoints import Checkpoint
 
 from .interruption import signals
-from .run import Prepared, prepare, train
+from .run import Prepared, misses_fit, prepare, train
 
 _log = logging.getLogger(__name__)
 
@@ -34,7 +37,10 @@ def resume(
         threads = progress["runtime"].get("threads") if progress else None
         if threads:
             torch.set_num_threads(threads)
+        config = _with_its_split(config, summary) if checkpoint else config
         prepared = prepare(config, resolved, summary.get("overridden", ()), checkpoint)
+        if misses_fit(prepared):
+            return outcome.REQUIREMENT_MISSED
         warnings = [f"Warning: {error} The one before it is used." for error in damaged.values()]
         warnings += _check_surroundings(progress, prepared) if progress else []
 
@@ -52,6 +58,14 @@ def resume(
     resumes = [*summary.get("resumes", ()), {"step": step, "time": when, "changes": dict(changes)}]
     del checkpoint  # It holds a copy of all the weights and state.
     return train(prepared, folder, progress, {**summary, "resumes": resumes}, notes, warnings)
+
+
+def _with_its_split(config: Config, summary: Mapping[str, Any]) -> Config:
+    """`auto` may choose another by now, with other settings or another release."""
+    split = summary.get("layers_per_ipu")
+    if config.ipu.layers_per_ipu != "auto" or not list_of(whole(0), config.ipu.stages).accepts(split):
+        return config
+    return dataclasses.replace(config, ipu=dataclasses.replace(config.ipu, layers_per_ipu=split))  # type: ignore[arg-type]
 
 
 def _check_start(checkpoint: Checkpoint | None, damage: list[str], summary: Mapping[str, Any]) -> None:

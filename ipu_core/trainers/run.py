@@ -28,6 +28,9 @@ from .monitor import Diverged, Monitor
 from .network import settle_pretrained
 from .plan import describe_plan
 from .record import Record, describe_setting
+from .report import poplar_reporting, write_report
+
+_SEE_PLAN = "`ipu-core plan`, with the same overrides, says more."
 
 _log = logging.getLogger(__name__)
 
@@ -49,6 +52,10 @@ def run(config: Config, resolved: Mapping[str, Any], path: Path, overridden: Col
             prepared = prepare(config, resolved, overridden)
     except Interrupted as stop:
         return _stopped_early(config, resolved, path, overridden, stop)
+    if misses_fit(prepared):
+        with contextlib.suppress(OSError):
+            path.rmdir()  # Hydra made it, and it is still empty.
+        return outcome.REQUIREMENT_MISSED
     with contextlib.closing(files.RunFolder(path, prepared.resolved)) as folder:
         return train(prepared, folder)
 
@@ -77,6 +84,15 @@ def prepare(
     return Prepared(config, resolved, steps, trainer, plan, describe_setting(config, device, data, trainer), started)
 
 
+def misses_fit(prepared: Prepared) -> bool:
+    """Whether `require.fits` stops the run before it starts. If so, it says why."""
+    missed = outcome.missed_fit(prepared.config.require, prepared.setting["verdict"])
+    for each in missed:
+        _log.info(prepared.plan)
+        _log.error(f"Requirement not met: {each}. {_SEE_PLAN}")
+    return bool(missed)
+
+
 def train(
     prepared: Prepared,
     folder: files.RunFolder,
@@ -87,6 +103,9 @@ def train(
 ) -> int:
     """To the end, from a checkpoint's `progress` or from the start. `earlier` is the summary before a resume."""
     config, trainer = prepared.config, prepared.trainer
+    if prepared.setting["verdict"] == "too_large":
+        warnings = [*warnings, f"Warning: by our estimate, a real IPU would not hold this run. {_SEE_PLAN}"]
+    on_ipu = not prepared.setting["emulated"]
     with logging_to(log_file(folder.path / files.LOG)):
         _log.info("\n".join([prepared.plan, *notes]))
         for warning in warnings:
@@ -94,8 +113,12 @@ def train(
         record = Record(config, prepared.resolved, folder, prepared.setting, prepared.started, earlier or {})
         monitor = Monitor(config, prepared.steps, record, trainer, progress)
         try:
-            with contextlib.closing(monitor):
+            reporting = poplar_reporting(folder) if config.ipu.report and on_ipu else contextlib.nullcontext()
+            with contextlib.closing(monitor), reporting:
                 monitor.begin()
+                if config.ipu.report:
+                    with signals.stopping_at_once():
+                        write_report(config, trainer.layout, folder)
                 if monitor.awaits_scores:
                     with signals.stopping_at_once():
                         scores = trainer.evaluate()

@@ -24,12 +24,12 @@ from ipu_core.data.loading import batches
 from ipu_core.data.order import evaluation_rows, training_rows
 from ipu_core.data.workers import worker_count
 from ipu_core.models import keras as twins
-from ipu_core.planner import split_layers
 
 from .components import Data
 from .mixup import mixup_coefficient
 from .monitor import Diverged, Monitor
 from .network import build_network
+from .planning import lay_out_twin
 from .precision import cast_weights
 from .scores import score
 from .tensorflow_programs import Loops, Program, configure_ipus
@@ -52,7 +52,8 @@ class TensorFlowTrainer:
         cast_weights(self._twin, config.precision)
         self.model = _keras_model(config, data)
         self.model.set_torch_weights({name: value.numpy() for name, value in self._twin.state_dict().items()})
-        self.layers_per_ipu = split_layers(config.ipu, len(self.model.parts) - 2)
+        self.layout = lay_out_twin(self._twin, config, data)
+        self.layers_per_ipu = self.layout.layers_per_ipu
 
         sizes = {name: (each.numel(), each.requires_grad) for name, each in self._twin.named_parameters()}
         trained = [name for name, (_, is_trained) in sizes.items() if is_trained]

@@ -10,27 +10,24 @@ from typing import Any, Iterator, Mapping
 import numpy as np
 import safetensors.torch
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ipu_core import backend
 from ipu_core.config import Config, InputError
-from ipu_core.config.schema import CLASSIFICATION, OWN_OPTIMIZER
 from ipu_core.config.steps import Steps
 from ipu_core.data import ImageData
 from ipu_core.data.loading import loader
 from ipu_core.data.order import evaluation_rows, training_rows
 from ipu_core.data.own import own_loader
-from ipu_core.planner import split_layers
 
-from . import placement, precision
-from .classifier import Classifier
-from .components import Data, build
+from . import placement
+from .assembly import assemble
+from .components import Data
 from .mixup import mixup_coefficient
 from .monitor import Diverged, Monitor
 from .network import build_network
-from .objective import Objective
-from .own_module import OwnModule, defines, runs_its_own_steps
-from .own_task import OwnTask
+from .own_module import OwnModule
+from .planning import lay_out
 
 
 class TorchTrainer(abc.ABC):
@@ -42,20 +39,17 @@ class TorchTrainer(abc.ABC):
         self.steps = steps
         ipu = config.ipu
         self.model, self.pretrained_notes = build_network(config, data, weights)
-        self.layers_per_ipu = split_layers(ipu, placement.count_layers(self.model, config))
-        self.objective = _objective(self.model, data, config)
-        precision.cast_weights(self.model, config.precision)
-        if not (isinstance(self.objective, Classifier) and isinstance(data, ImageData)):
-            precision.cast_activations(self.model, config.precision)
-        placement.place(self.objective, self.layers_per_ipu)
+        self.objective, self.optimizer = assemble(self.model, data, config)
+        self.layout = lay_out(self.objective, self.optimizer, config, data)
+        self.layers_per_ipu = self.layout.layers_per_ipu
+        placement.place(self.objective, self.layout)
         placement.mark_recomputation(self.model, ipu.recomputation, self.layers_per_ipu)
-        self.optimizer = _optimizer(self.model, config)
         self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
 
         self._evaluation_micro_batch = 1 if isinstance(self.objective, OwnModule) else ipu.micro_batch
         iterations = ipu.evaluation_iterations * ipu.micro_batch // self._evaluation_micro_batch
-        self.training_options = placement.new_options(config, ipu.device_iterations, training=True)
-        self.inference_options = placement.new_options(config, iterations, training=False)
+        self.training_options = placement.new_options(config, self.layout, ipu.device_iterations, training=True)
+        self.inference_options = placement.new_options(config, self.layout, iterations, training=False)
         self._open_loaders: dict[str, Any] = {}
         self._executor: Any = None
         self._restored: tuple[dict[str, Tensor], Mapping[str, Any]] | None = None
@@ -163,26 +157,3 @@ class TorchTrainer(abc.ABC):
         make: Any = loader if isinstance(self.data, ImageData) else own_loader
         self._open_loaders[split] = make(getattr(self.data, split), rows, options, micro_batch, ahead, draw=draw)
         return self._open_loaders[split]
-
-
-def _objective(model: nn.Module, data: Data, config: Config) -> Objective:
-    if runs_its_own_steps(model, data, config):
-        return OwnModule(model, data, config)
-    return Classifier(model, data, config) if config.task.target == CLASSIFICATION else OwnTask(model, data, config)
-
-
-def _optimizer(model: Any, config: Config) -> Any:
-    settings = precision.optimizer_settings(config)
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    if not trained:
-        raise InputError(f"{config.model.target} has no parameters to train. It must create them in its constructor.")
-    if config.optimizer.target != OWN_OPTIMIZER:
-        return build(config.optimizer, trained, **settings)
-    if not defines(model, "configure_optimizers"):
-        raise InputError(f"optimizer=own needs a LightningModule with configure_optimizers, not {config.model.target}.")
-    optimizer = build(config.optimizer, model.configure_optimizers(), **settings)
-    # An IPU would also update those that the optimiser was not given.
-    given = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-    for parameter in trained:
-        parameter.requires_grad_(id(parameter) in given)
-    return optimizer

@@ -1,0 +1,2 @@
+_target_: bert.Blanks
+length: 128

@@ -1,0 +1,4 @@
+_target_: bert.Bert
+layers: 24
+width: 1024
+head: pretraining # Or squad.

@@ -1,0 +1,82 @@
+"""`ipu-core plan [overrides]`"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import os
+import sys
+from typing import Any, Sequence
+
+import yaml
+from hydra import compose, initialize_config_dir
+from hydra.errors import HydraException
+from omegaconf.errors import OmegaConfBaseException
+
+from ipu_core.config import Config, InputError, load_config
+from ipu_core.config.groups import CONF
+from ipu_core.runs import outcome
+
+from . import exits, hydra_errors
+from .own_folder import importing_from, overlaid_conf
+from .train import resolved_values
+
+
+def plan(arguments: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="ipu-core plan",
+        description="Estimate whether IPUs would hold a run, and how busy each would be. It needs no data or weights.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as for train")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--classes", type=int, metavar="N", help="how many a data=folder has (default: 1000)")
+    parser.add_argument("--config-dir", "-cd", metavar="FOLDER", help="more config files, as for train")
+    given = parser.parse_intermixed_args(arguments)
+    try:
+        if given.classes is not None and not 2 <= given.classes <= 10**7:
+            raise InputError(f"--classes {given.classes} must be from 2 to 10,000,000.")
+        if given.config_dir and not os.path.isdir(given.config_dir):
+            raise InputError(f"--config-dir {given.config_dir} is not a folder.")
+        hydra_errors.check_option_names(given.overrides)
+        # Whatever a user's code prints must not get into the JSON.
+        with overlaid_conf(arguments), contextlib.redirect_stdout(sys.stderr):
+            config = _config(given.overrides)
+            with importing_from(os.getcwd(), config):
+                verdict, text = _plan(config, given)
+    except InputError as error:
+        return exits.refuse(error)
+    print(text)
+    missed = outcome.missed_fit(config.require, verdict)
+    for each in missed:
+        print(f"Requirement not met: {each}.", file=sys.stderr)
+    return outcome.REQUIREMENT_MISSED if missed else exits.FINISHED
+
+
+def _config(overrides: Sequence[str]) -> Config:
+    try:
+        with initialize_config_dir(str(CONF), version_base="1.3"):
+            return load_config(resolved_values(compose("config", list(overrides))))
+    except InputError:
+        raise
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError) as error:
+        raise hydra_errors.explain(error) from error
+
+
+def _plan(config: Config, given: argparse.Namespace) -> tuple[str, str]:
+    from ipu_core.planner import advice, describe
+    from ipu_core.trainers.dry_run import DryRun
+
+    dry_run = DryRun(config, given.classes)
+    layout: Any = dry_run.plan(config)
+
+    def attempt(overrides: Sequence[str]) -> Any:
+        with contextlib.suppress(InputError):
+            return dry_run.plan(_config([*given.overrides, *overrides]))
+
+    verdict = layout.estimate.verdict
+    remedies = advice.remedies(config, dry_run.layers, attempt) if verdict == "too_large" else []
+    if given.json:
+        return verdict, json.dumps(describe.as_json(layout, dry_run.notes, remedies), indent=2)
+    return verdict, describe.as_text(layout, dry_run.notes, remedies)

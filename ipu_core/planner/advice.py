@@ -1,0 +1,95 @@
+"""What would make a config fit. Every suggestion has been planned in full."""
+
+from __future__ import annotations
+
+from typing import Callable, Iterator, NamedTuple, Optional, Sequence
+
+from ipu_core.config import Config
+from ipu_core.config.schema import TENSORFLOW
+
+from .layouts import Layout
+
+# Plans the config with more overrides. None where they are refused.
+Attempt = Callable[[Sequence[str]], Optional[Layout]]
+_STAGE_COUNTS = (2, 4, 8, 16, 32, 64)  # IPUs are reserved in powers of two.
+_LOW_PROPORTION = 0.15
+
+
+class Remedy(NamedTuple):
+    what: str
+    overrides: list[str]
+    layout: Layout
+
+
+def remedies(config: Config, layers: int, attempt: Attempt) -> list[Remedy]:
+    """Each single change that is enough. If none is, the changes are piled up until they are."""
+
+    def fitting(what: str, overrides: list[str]) -> Remedy | None:
+        layout = attempt(overrides)
+        fits = layout and layout.estimate and layout.estimate.verdict != "too_large"
+        return Remedy(what, overrides, layout) if layout and fits else None
+
+    def largest_micro_batch(what: str, others: list[str]) -> Remedy | None:
+        best, low, high = None, 0, config.ipu.micro_batch
+        while high - low > 1:
+            middle = (low + high) // 2
+            found = fitting(what, [*others, f"ipu.micro_batch={middle}"])
+            best, low, high = (found, middle, high) if found else (best, low, middle)
+        return best
+
+    def first_of(what: str, candidates: Sequence[list[str]]) -> Remedy | None:
+        return next(filter(None, (fitting(what, each) for each in candidates)), None)
+
+    settings, deeper = dict(_settings(config)), list(_more_stages(config, layers))
+    single = [
+        largest_micro_batch("the largest micro batch", []),
+        first_of("more stages", deeper),
+        *(fitting(what, [override]) for what, override in settings.items()),
+    ]
+    if any(single):
+        return [each for each in single if each]
+    piled: list[str] = []
+    for override in settings.values():
+        if attempt([*piled, override]):
+            piled.append(override)
+            found = fitting("several changes", list(piled))
+            if found:
+                return [found]
+    deeper = [[*piled, *each] for each in deeper]
+    deepest = next((each for each in reversed(deeper) if attempt(each)), piled)
+    found = first_of("several changes", deeper) or largest_micro_batch("several changes", deepest)
+    return [found] if found else []
+
+
+def _settings(config: Config) -> Iterator[tuple[str, str]]:
+    """Those that change no result come first."""
+    ipu, shares = config.ipu, config.ipu.memory_proportion
+    if ipu.layers_per_ipu != "auto":
+        yield "another split", "ipu.layers_per_ipu=auto"
+    if ipu.recomputation == "stages" and ipu.stages > 1:
+        yield "more checkpoints", "ipu.recomputation=layers"
+    if ipu.replicas > 1 and not ipu.optimizer_sharding:
+        yield "sharded state", "ipu.optimizer_sharding=true"
+    if ipu.optimizer_state == "on_chip":
+        yield "off-chip state", "ipu.optimizer_state=off_chip"
+    if shares is None or (max(shares) if isinstance(shares, list) else shares) > _LOW_PROPORTION:
+        yield "less scratch, and slower", f"ipu.memory_proportion={_LOW_PROPORTION}"
+    if config.precision.weights != "float16":
+        yield "half precision", "precision=fp16_sr"
+
+
+def _more_stages(config: Config, layers: int) -> Iterator[list[str]]:
+    ipu = config.ipu
+    for stages in sorted({min(each, layers + 2) for each in _STAGE_COUNTS}):
+        if stages > ipu.stages:
+            overrides = [f"ipu.stages={stages}"]
+            # Enough for a head that is one more stage.
+            accumulation = max(ipu.gradient_accumulation, 2 * stages + 1)
+            accumulation += -accumulation % stages if config.trainer.target == TENSORFLOW else 0
+            if accumulation != ipu.gradient_accumulation:
+                overrides.append(f"ipu.gradient_accumulation={accumulation}")
+            if ipu.layers_per_ipu != "auto":
+                overrides.append("ipu.layers_per_ipu=auto")
+            if isinstance(ipu.memory_proportion, list):
+                overrides.append(f"ipu.memory_proportion={min(ipu.memory_proportion)}")
+            yield overrides

@@ -1,0 +1,151 @@
+"""Running a model once on shapes alone, under the executor's rules, and leaving no sign of it."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import random
+from collections import Counter
+from typing import Any, Callable, Iterator, Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, fx, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from ..poptorch import _recording
+from ..poptorch._compiler.failures import pointing_at_the_users_line
+from ..poptorch._compiler.functions import IpuFunctions
+from ..poptorch._compiler.layers import traceable_layers
+from ..poptorch._compiler.trace import _device_neutral_operations, _stand_ins
+from ..poptorch._module_state import ModuleState
+from ..poptorch._nested import fill, tensors_in
+from ..poptorch.poptorch_core import Error
+from .recorder import Recorder, aten, element_bytes
+from .survey import Survey, Weight
+
+_ONLY_PASS_ON = (aten.add, aten._to_copy, aten.clone)
+
+
+def take_survey(
+    model: nn.Module,
+    forward: Callable[..., Any],
+    micro_batch: Sequence[Any],
+    starts: Sequence[nn.Module] = (),
+    labelled: Mapping[nn.Module, str] | None = None,
+) -> Survey:
+    """`forward(*micro_batch)` computes a loss with the model's weights. They and the inputs may be meta tensors.
+
+    Part n begins when `starts[n - 1]` is called or, without `starts`, with the model's nth block. A segment begins
+    when a `labelled` module ends.
+    """
+    recorder, state, fake_mode = Recorder(), ModuleState(model), FakeTensorMode(allow_non_fake_inputs=True)
+    tensors = state.tensors()
+    fakes, inputs = _stand_ins(tensors, fake_mode), _stand_ins(tensors_in(micro_batch), fake_mode)
+    trainable = [i for i in range(state.parameter_count) if tensors[i].requires_grad]
+    for index in trainable:
+        fakes[index].requires_grad_()
+    marks = _Marks(recorder, starts, lambda: state.replaced_by(tensors))
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_undone(model))
+        for module in dict.fromkeys(starts):
+            module.register_forward_pre_hook(marks.enter, prepend=True)
+        for module, label in (labelled or {}).items():
+            module.register_forward_hook(functools.partial(marks.leave, label))
+        counters = stack.enter_context(traceable_layers(model))
+        for context in (pointing_at_the_users_line(), _device_neutral_operations(), torch.enable_grad(), fake_mode):
+            stack.enter_context(context)
+        functions = IpuFunctions(marks, tensors, fakes, fake_mode, counters)
+        with recorder:
+            with state.replaced_by(fakes), _recording.into(marks), functions:
+                forward(*fill(tuple(micro_batch), inputs))
+            if marks.loss is None:
+                raise Error("Couldn't find a loss in the graph.")
+            recorder.begin_backward(marks.loss)
+            found = torch.autograd.grad(marks.loss.sum(), [fakes[i] for i in trainable], allow_unused=True)
+    gradients = {index: each for index, each in zip(trainable, found) if each is not None}
+    users = [tuple(sorted(recorder.users[id(each)])) for each in fakes]
+    weights = [
+        Weight(name, id(each), each.numel(), element_bytes(each), i < state.parameter_count, i in gradients, users[i])
+        for i, (name, each) in enumerate(zip(state.names, tensors))
+    ]
+    for place in (*map(recorder.place_of, fakes), *_gradient_places(recorder, list(gradients.values()))):
+        recorder.sizes[place] = 0
+    return Survey(recorder.operations, recorder.sizes, recorder.segments, weights, marks.entries, marks.own_blocks)
+
+
+class _Marks(_recording.Recording):
+    def __init__(self, recorder: Recorder, starts: Sequence[nn.Module], real_weights: Any) -> None:
+        super().__init__(fx.Graph(), True, real_weights)
+        self._recorder = recorder
+        self._starts = starts
+        self.loss: Tensor | None = None
+        self.entries: Counter[int] = Counter()
+        self.own_blocks: list[tuple[str, int | None]] = []
+
+    def enter(self, module: nn.Module, inputs: Any) -> None:
+        parts = [part for part, each in enumerate(self._starts, start=1) if each is module]
+        self.entries.update(parts)
+        later = [part for part in parts if part > self._recorder.segments[-1].part]
+        if later:
+            self._recorder.begin_segment("part", later[0])
+
+    def leave(self, label: str, *hook_arguments: Any) -> None:
+        self._recorder.begin_segment(label)
+
+    def begin_block(self, user_id: str | None, ipu_id: int | None) -> None:
+        super().begin_block(user_id, ipu_id)
+        self.own_blocks.append((str(self.blocks[-1].block_id), ipu_id))
+        if not self._starts:
+            self._recorder.begin_segment("part", len(self.own_blocks))
+
+    def mark_checkpoint(self) -> None:
+        self._recorder.begin_segment("checkpoint")
+
+    def mark_loss(self, value: Tensor) -> Tensor:
+        self.loss = value  # In a model that compiles, every other mark feeds the last.
+        return value.clone()
+
+
+def _gradient_places(recorder: Recorder, gradients: list[Tensor]) -> set[int]:
+    """With their terms, each of which an IPU adds straight into the accumulator."""
+    places = set(map(recorder.place_of, gradients))
+    for operation in reversed(recorder.operations):
+        if operation.function.overloadpacket in _ONLY_PASS_ON and not places.isdisjoint(operation.makes):
+            places.update(operation.reads)
+    return places
+
+
+@contextlib.contextmanager
+def _undone(model: nn.Module) -> Iterator[None]:
+    """Put back the global generators, each module's attributes, and what its lists, dicts and generators held."""
+    tables = [vars(module) for module in model.modules()]
+    attributes = [value for table in tables for value in table.values()]
+    containers = [each for each in attributes if isinstance(each, (list, set, dict))]
+    saved = [(each, dict(each) if isinstance(each, dict) else list(each)) for each in (*tables, *containers)]
+    with contextlib.ExitStack() as undo:
+        undo.callback(torch.set_rng_state, torch.get_rng_state())
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        for each in attributes:
+            if type(each) is random.Random:
+                undo.callback(each.setstate, each.getstate())
+            elif isinstance(each, np.random.RandomState):
+                undo.callback(each.set_state, each.get_state())
+            elif isinstance(each, np.random.Generator):
+                undo.callback(setattr, each.bit_generator, "state", copy.deepcopy(each.bit_generator.state))
+        try:
+            yield
+        finally:
+            for container, contents in saved:
+                _refill(container, contents)
+
+
+def _refill(container: Any, contents: Any) -> None:
+    def identities(value: Any) -> list[int]:
+        return [*map(id, value), *map(id, value.values() if isinstance(value, dict) else ())]
+
+    if len(container) != len(contents) or (contents and identities(container) != identities(contents)):
+        container.clear()
+        (container.extend if isinstance(container, list) else container.update)(contents)

@@ -80,16 +80,13 @@ def _settings(config: Config) -> Iterator[tuple[str, str]]:
 
 def _more_stages(config: Config, layers: int) -> Iterator[list[str]]:
     ipu = config.ipu
+    others = [] if ipu.layers_per_ipu == "auto" else ["ipu.layers_per_ipu=auto"]
+    if isinstance(ipu.memory_proportion, list):
+        others.append(f"ipu.memory_proportion={min(ipu.memory_proportion)}")
     for stages in sorted({min(each, layers + 2) for each in _STAGE_COUNTS}):
-        if stages > ipu.stages:
-            overrides = [f"ipu.stages={stages}"]
-            # Enough for a head that is one more stage.
-            accumulation = max(ipu.gradient_accumulation, 2 * stages + 1)
-            accumulation += -accumulation % stages if config.trainer.target == TENSORFLOW else 0
-            if accumulation != ipu.gradient_accumulation:
-                overrides.append(f"ipu.gradient_accumulation={accumulation}")
-            if ipu.layers_per_ipu != "auto":
-                overrides.append("ipu.layers_per_ipu=auto")
-            if isinstance(ipu.memory_proportion, list):
-                overrides.append(f"ipu.memory_proportion={min(ipu.memory_proportion)}")
-            yield overrides
+        multiple = stages if config.trainer.target == TENSORFLOW else 1
+        # The second is for a head that is one more stage.
+        counts = {max(ipu.gradient_accumulation, 2 * stages + extra) for extra in (-1, 1)}
+        for count in sorted({each + -each % multiple for each in counts}) if stages > ipu.stages else ():
+            raised = [f"ipu.gradient_accumulation={count}"] if count != ipu.gradient_accumulation else []
+            yield [f"ipu.stages={stages}", *raised, *others]

@@ -56,6 +56,7 @@ def _remedy(remedy: Remedy) -> dict[str, Any]:
         "overrides": remedy.overrides,
         "verdict": estimate.verdict,
         "total_bytes": estimate.fullest.total_bytes,
+        "utilisation": estimate.utilisation,
     }
 
 
@@ -88,6 +89,6 @@ def as_text(layout: Layout, notes: Sequence[str], remedies: Sequence[Remedy]) ->
     if plan["verdict"] == "too_large":
         lines.append("Any one of these would fit:" if remedies else "Nothing that we tried would fit.")
     for each in plan["remedies"]:
-        outcome = f"{each['verdict']} at {each['total_bytes'] / capacity:.0%}"
+        outcome = f"{each['verdict']} at {each['total_bytes'] / capacity:.0%}, utilisation {each['utilisation']:.0%}"
         lines.append(f"  {shlex.join(each['overrides'])}  ({each['change']}: {outcome})")
     return "\n".join(lines)

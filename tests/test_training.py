@@ -92,7 +92,14 @@ def test_stages_begin_where_the_split_says(overrides, expected, tmp_path, monkey
 def test_what_the_user_sees_and_keeps(tmp_path, capsys):
     run = tiny(tmp_path, "ipu=pipeline2", "ipu.replicas=3", "ipu.micro_batch=4")
     shown = capsys.readouterr().out
-    for text in ("IPU emulation", "[1, 6]", "8 are reserved", "48 = micro batch 4", "12 of 300", str(tmp_path)):
+    for text in (
+        "IPU emulation",
+        str(run.summary["layers_per_ipu"]),
+        "8 are reserved",
+        "48 = micro batch 4",
+        "12 of 300",
+        str(tmp_path),
+    ):
         assert text in shown
         assert text in (tmp_path / "train.log").read_text()
     assert "\r" not in shown

@@ -209,9 +209,9 @@ def test_overriding_backward_or_zero_grad_is_ignored_with_a_warning():
     assert sum("has no effect on an IPU" in str(each.message) for each in warned) == 2
 
 
-def test_autoreport_sets_poplars_variable_and_says_that_no_profile_comes(tmp_path, monkeypatch, caplog):
+def test_autoreport_sets_poplars_variable(tmp_path, monkeypatch):
     monkeypatch.setenv("POPLAR_ENGINE_OPTIONS", "{}")
     IPUStrategy(autoreport=True, autoreport_dir=str(tmp_path / "report"))
     expected = {"autoReport.all": True, "autoReport.directory": str(tmp_path / "report")}
     assert json.loads(os.environ["POPLAR_ENGINE_OPTIONS"]) == expected
-    assert (tmp_path / "report").is_dir() and "writes none" in caplog.text
+    assert (tmp_path / "report").is_dir()

@@ -10,6 +10,7 @@ import torch
 from torch.utils import data
 
 from .. import poptorch
+from ..profiling.autoreport import write_report
 from . import _steps
 from ._plugins import AcceleratorMixin, PrecisionMixin
 
@@ -53,6 +54,7 @@ class StrategyMixin(_Base):
         self._training_opts = training_opts
         self._inference_opts = inference_opts
         self._accumulation = 1
+        self._owes_report = autoreport
         if autoreport:
             _ask_poplar_for_a_report(autoreport_dir)
 
@@ -153,7 +155,12 @@ class StrategyMixin(_Base):
             if other is not model and other.isAttachedToDevice():  # They take turns on the same IPUs.
                 other.detachFromDevice()
         half = self.precision_plugin.precision == "16-mixed"
-        return model(step, *_steps.as_device_input(args, model.options._input_micro_batches(), half))
+        inputs = (step, *_steps.as_device_input(args, model.options._input_micro_batches(), half))
+        if stage == "train" and self._owes_report:
+            self._owes_report = False
+            title = type(self.lightning_module).__name__
+            write_report(model.model, inputs, model.options, self.optimizers[0], title, self.autoreport_dir)
+        return model(*inputs)
 
     def _new_options(self, accumulation: int) -> poptorch.Options:
         options = poptorch.Options().deviceIterations(self.device_iterations)
@@ -189,4 +196,3 @@ def _ask_poplar_for_a_report(directory: str | None) -> None:
         os.makedirs(directory, exist_ok=True)
         settings["autoReport.directory"] = os.fspath(directory)
     os.environ["POPLAR_ENGINE_OPTIONS"] = json.dumps(settings)
-    poptorch.logger.warning("autoreport asks Poplar for a profile of the IPU. Emulation writes none.")

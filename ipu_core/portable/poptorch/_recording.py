@@ -42,6 +42,9 @@ class Recording:
     def end_block(self) -> None:
         self.blocks.append(BlockMark(len(self.graph.nodes), None, None))
 
+    def mark_checkpoint(self) -> None:
+        """It changes only an IPU's memory, so a trace that is to run ignores it."""
+
     def mark_loss(self, value: Tensor) -> Tensor:
         """Mark `value`, and hand back a copy, so that `loss *= 5` cannot change what is trained on."""
         copy = value.clone()

@@ -76,6 +76,9 @@ def recomputationCheckpoint(*tensors: Any) -> Any:
         values = argument if isinstance(argument, (list, tuple)) else [argument]
         if not all(isinstance(value, Tensor) for value in values):
             raise ValueError("recomputationCheckpoint takes only tensors, or lists or tuples of them")
+    recording = _recording.current()
+    if recording:
+        recording.mark_checkpoint()
     return tensors[0] if len(tensors) == 1 else tensors
 
 

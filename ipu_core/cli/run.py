@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from typing import Sequence
+from typing import Iterator, Sequence
 
 from ipu_core.config import InputError
 from ipu_core.portable import stand_ins
@@ -16,7 +16,7 @@ usage: ipu-core run SCRIPT [args]
        ipu-core run -m MODULE [args]
 
 Run existing IPU code as `python` would. Where Graphcore's SDK is not installed, its modules, such as poptorch,
-are ipu-core's emulation, in this process and in those that it starts.
+are ipu-core's emulation, in this process and in those that it starts. Python's options, such as -u, go first.
 """
 
 
@@ -28,12 +28,28 @@ def run(arguments: Sequence[str]) -> int:
         return exits.FINISHED
     if not first:
         return exits.refuse(InputError("Give a program: ipu-core run SCRIPT [args], or ipu-core run -m MODULE [args]."))
-    if first.startswith("-") and first != "-" and not first.startswith(("-m", "-c")):
-        return exits.refuse(
-            InputError(
-                f"ipu-core run has no option {first}. Set Python's own by variables, such as PYTHONUNBUFFERED=1."
-            )
-        )
+    isolating = [letter for letter in _pythons_options(arguments) if letter in "EIS"]
+    if isolating:
+        return exits.refuse(InputError(f"ipu-core run cannot take -{isolating[0]}, which would hide the stand-ins."))
     sys.stdout.flush()
     sys.stderr.flush()
     os.execve(sys.executable, [sys.executable, *arguments], {**os.environ, "PYTHONPATH": stand_ins.python_path()})
+
+
+def _pythons_options(arguments: Sequence[str]) -> Iterator[str]:
+    """The one-letter options before the program, which may be run together, as in `-uB`."""
+    remaining = iter(arguments)
+    for argument in remaining:
+        if argument == "--check-hash-based-pycs":
+            next(remaining, None)
+            continue
+        if not argument.startswith("-") or argument.startswith("--") or argument == "-":
+            return
+        for place, letter in enumerate(argument[1:], 2):
+            if letter in "cm":
+                return
+            yield letter
+            if letter in "WX":  # Its value is the rest of this argument, or else the next.
+                if place == len(argument):
+                    next(remaining, None)
+                break

@@ -184,8 +184,16 @@ def test_half_precision_casts_the_inputs_or_the_module(precision, inputs, weight
 
 @pytest.mark.parametrize("precision", ["64-true", "bf16-mixed"])
 def test_other_precisions_are_refused(precision):
-    with pytest.raises(ValueError, match="16-mixed"):
+    with pytest.raises(ValueError, match="16-mixed") as refusal:
         trainer(precision=precision)
+    assert isinstance(refusal.value, MisconfigurationException)
+
+
+def test_options_that_are_read_early_still_accumulate():
+    fitted = trainer(accumulate_grad_batches=2, max_epochs=1)
+    early = fitted.strategy.training_opts
+    fitted.fit(Module(), loader(8))
+    assert (early.Training.gradient_accumulation, fitted.global_step) == (2, 2)
 
 
 def test_a_batch_sampler_needs_a_single_replica():
@@ -202,11 +210,11 @@ def test_overriding_backward_or_zero_grad_is_ignored_with_a_warning():
         def backward(self, *args):
             raise AssertionError
 
-        optimizer_zero_grad = backward
+        optimizer_zero_grad = configure_gradient_clipping = on_after_backward = backward
 
     with pytest.warns(UserWarning) as warned:
         trainer(max_epochs=1).fit(Overriding(), loader(2))
-    assert sum("has no effect on an IPU" in str(each.message) for each in warned) == 2
+    assert sum("has no effect on an IPU" in str(each.message) for each in warned) == 4
 
 
 def test_autoreport_sets_poplars_variable(tmp_path, monkeypatch):
@@ -215,3 +223,13 @@ def test_autoreport_sets_poplars_variable(tmp_path, monkeypatch):
     expected = {"autoReport.all": True, "autoReport.directory": str(tmp_path / "report")}
     assert json.loads(os.environ["POPLAR_ENGINE_OPTIONS"]) == expected
     assert (tmp_path / "report").is_dir()
+
+
+def test_a_setup_hook_can_plan_its_steps():
+    class Planning(Module):
+        def setup(self, stage):
+            self.plan = self.trainer.accumulate_grad_batches, self.trainer.estimated_stepping_batches
+
+    module, fitted = Planning(), trainer(accumulate_grad_batches=2, max_epochs=1)
+    fitted.fit(module, loader(8))
+    assert module.plan == (2, fitted.global_step) == (2, 2)

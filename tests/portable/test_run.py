@@ -31,7 +31,7 @@ def with_path(folder):
     ("arguments", "ending"),
     [
         (["tools/program.py", "--help", "two words"], "1 / 0"),
-        (["-m", "tools.program", "-m"], "sys.exit(7)"),
+        (["-uW", "ignore::ImportWarning", "-m", "tools.program", "-I"], "sys.exit(7)"),
         (["tools/program.py"], "os.kill(os.getpid(), 15)"),
         (["missing.py"], ""),
     ],
@@ -46,7 +46,7 @@ def test_a_program_cannot_tell_it_from_python(arguments, ending, tmp_path):
     assert pythons.returncode != 0 and (not ending or "typed the user has one too False" in ours.stdout)
 
 
-@pytest.mark.parametrize("arguments", [[], ["-I", "script.py"]])
+@pytest.mark.parametrize("arguments", [[], ["-I", "script.py"], ["-X", "dev", "-uE", "script.py"]])
 def test_bad_arguments(arguments, capsys):
     assert main(["run", *arguments]) == 2
     assert "ipu-core run" in capsys.readouterr().err
@@ -111,6 +111,35 @@ assert type(trainer.accelerator) is IPUAccelerator
 assert type(L.Trainer(accelerator="cpu").strategy).__name__ == "SingleDeviceStrategy"
 assert poptorch.logger.level == 40 and not poptorch.ipuHardwareIsAvailable()
 assert backend.select("auto").emulated
+
+import torch
+
+class LightningOne(pytorch_lightning.LightningModule):
+    def validation_step(self, batch, _):
+        return batch * 2
+
+    def validation_step_end(self, output):
+        return output.sum()
+
+    def validation_epoch_end(self, outputs):
+        self.log("total", torch.stack(outputs).sum())
+
+    def training_step(self, batch, _):
+        return poptorch.identity_loss(self.weight * batch, "sum")
+
+    def training_epoch_end(self, outputs):
+        self.log("losses", sum(each["loss"] for each in outputs).sum())
+
+    def configure_optimizers(self):
+        return SGD(self.parameters(), lr=0.0)
+
+module, rows = LightningOne(), torch.utils.data.DataLoader(torch.arange(9.0))
+module.weight = torch.nn.Parameter(torch.ones(()))
+plugin = pytorch_lightning.plugins.IPUPlugin(device_iterations=2)
+trainer = pytorch_lightning.Trainer(ipus=2, plugins=[plugin], progress_bar_refresh_rate=0, max_epochs=2,
+                                    logger=False, enable_checkpointing=False, enable_model_summary=False)
+trainer.fit(module, rows, rows)
+assert trainer.callback_metrics == {"total": 2 * sum(range(8)), "losses": 2 + 3 + 6 + 7}, trainer.callback_metrics
 try:
     import poptorch.absent
 except ModuleNotFoundError as error:

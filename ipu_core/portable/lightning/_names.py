@@ -7,12 +7,14 @@ from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
 from typing import Any
 
+from . import _version_one
 from ._registration import register
 
 
 def extend(lightning: Any) -> None:
     accelerator, precision, strategy = register(lightning)
     lightning.plugins.IPUPrecisionPlugin = precision
+    _version_one.extend(lightning, strategy)
     for package, name, value in (
         (lightning.accelerators, "IPUAccelerator", accelerator),
         (lightning.plugins.precision, "IPUPrecisionPlugin", precision),

@@ -55,7 +55,13 @@ class AcceleratorMixin:
 class PrecisionMixin:
     """There is no autocast: "16-mixed" makes the inputs half, and "16-true" the module."""
 
-    def __init__(self, precision: str = "32-true") -> None:
+    _lightning: ClassVar[Any]
+
+    def __init__(self, precision: str | int = "32-true") -> None:
+        precision = {"32": "32-true", "16": "16-mixed"}.get(str(precision), precision)  # Lightning 1's names.
         if precision not in PRECISIONS:
-            raise ValueError(f"An IPU takes a precision of {', '.join(PRECISIONS)}, not {precision!r}.")
+            # Graphcore's plugin raises the first, and all our other refusals are the second.
+            bases = ValueError, self._lightning.utilities.exceptions.MisconfigurationException
+            refusal = type("UnsupportedPrecision", bases, {})
+            raise refusal(f"An IPU takes a precision of {', '.join(PRECISIONS)}, not {precision!r}.")
         self.precision = precision

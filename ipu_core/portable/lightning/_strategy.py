@@ -21,6 +21,15 @@ else:
 
 # The values of Lightning's `TrainerFn` and `RunningStage`.
 _STAGES = {"fit": ("train", "validate"), "validate": ("validate",), "test": ("test",), "predict": ("predict",)}
+# They concern gradients, which never reach the host.
+_SKIPPED_HOOKS = (
+    "backward",
+    "configure_gradient_clipping",
+    "on_after_backward",
+    "on_before_backward",
+    "on_before_optimizer_step",
+    "optimizer_zero_grad",
+)
 
 
 class StrategyMixin(_Base):
@@ -53,6 +62,7 @@ class StrategyMixin(_Base):
         self.poptorch_models: dict[Any, poptorch.PoplarExecutor] = {}
         self._training_opts = training_opts
         self._inference_opts = inference_opts
+        self._builds_training_opts = training_opts is None
         self._accumulation = 1
         self._owes_report = autoreport
         if autoreport:
@@ -66,6 +76,7 @@ class StrategyMixin(_Base):
     @property
     def training_opts(self) -> poptorch.Options:
         self._training_opts = self._training_opts or self._new_options(self._accumulation)
+        self._take_accumulation()  # A module's `setup` hook may ask before ours has run.
         return self._training_opts
 
     @property
@@ -76,8 +87,7 @@ class StrategyMixin(_Base):
     def setup(self, trainer: Any) -> None:
         module = trainer.lightning_module
         self._check_supported(trainer, module)
-        if trainer.accumulate_grad_batches != 1:  # The device accumulates, so Lightning must not.
-            self._accumulation, trainer.accumulate_grad_batches = trainer.accumulate_grad_batches, 1
+        self._take_accumulation()
         if self.precision_plugin.precision == "16-true":
             module.half()
         super().setup(trainer)
@@ -162,6 +172,18 @@ class StrategyMixin(_Base):
             write_report(model.model, inputs, model.options, self.optimizers[0], title, self.autoreport_dir)
         return model(*inputs)
 
+    def _take_accumulation(self) -> None:
+        """The device accumulates, so Lightning must not."""
+        trainer = getattr(self.lightning_module, "_trainer", None)
+        if trainer is None or trainer.accumulate_grad_batches == 1:
+            return
+        self._accumulation, trainer.accumulate_grad_batches = trainer.accumulate_grad_batches, 1
+        options = self._training_opts  # Not built here, since building them seeds torch.
+        if options and self._builds_training_opts:
+            options.Training.gradientAccumulation(self._accumulation)
+        elif options and options.Training.gradient_accumulation != self._accumulation:
+            self._lightning.utilities.rank_zero_warn("training_opts overrides accumulate_grad_batches.")
+
     def _new_options(self, accumulation: int) -> poptorch.Options:
         options = poptorch.Options().deviceIterations(self.device_iterations)
         options.replicationFactor(self.replication_factor).Training.gradientAccumulation(accumulation)
@@ -185,7 +207,7 @@ class StrategyMixin(_Base):
         for hook in ("transfer_batch_to_device", "on_after_batch_transfer"):
             if is_overridden(hook, module) or is_overridden(hook, trainer.datamodule):
                 raise self._refusal(f"Overriding {hook} is not supported on an IPU.")
-        for hook in ("backward", "optimizer_zero_grad"):
+        for hook in _SKIPPED_HOOKS:
             if is_overridden(hook, module):
                 self._lightning.utilities.rank_zero_warn(f"Overriding {hook} has no effect on an IPU.")
 

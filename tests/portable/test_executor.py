@@ -5,6 +5,7 @@ import gc
 import pickle
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from helpers import Forward, assert_close, assert_same_weights, batch, mlp, options, plain_call
@@ -276,3 +277,54 @@ def test_tensors_that_tracing_would_lose_are_refused():
     poptorch.inferenceModel(caching)(x)
     with pytest.raises(poptorch.Error, match="an earlier compilation left behind"):
         poptorch.inferenceModel(caching)(x)
+
+
+@pytest.mark.parametrize(
+    ("constant", "edit"),
+    [(np.ones(1), lambda array: array.fill(2)), (SimpleNamespace(rate=1), lambda each: setattr(each, "rate", 2))],
+)
+def test_a_constant_that_is_edited_in_place_is_reported_once(constant, edit, caplog):
+    executor = poptorch.inferenceModel(Forward(lambda _, x, constant: x))
+    executor(torch.ones(1), constant)
+    assert not caplog.text
+    edit(constant)
+    for _ in range(2):
+        executor(torch.ones(1), constant)
+    assert caplog.text.count("keeps its first value") == 1
+
+
+def test_gradient_hooks_and_collected_tensors_are_reported(caplog):
+    model = mlp()
+    model.seen = ["before"]
+    model.net.register_forward_hook(lambda _, inputs, output: model.seen.append(output))
+    model.net[0].bias.register_hook(torch.zeros_like)
+    poptorch.trainingModel(model)(*batch(2))
+    assert model.seen == ["before"]
+    assert "puts in seen is dropped" in caplog.text and "hooks of net.0.bias have no effect" in caplog.text
+
+
+def test_an_error_of_the_whole_graph_names_no_line():
+    with pytest.raises(poptorch.Error, match="find a loss") as refusal:
+        poptorch.trainingModel(nn.Linear(1, 1))(torch.ones(1))
+    assert refusal.value.location == ""
+
+
+def test_a_weight_outside_the_model_is_reported(caplog):
+    outside = nn.Linear(1, 3, bias=False)
+    model = Forward(lambda self, x: poptorch.identity_loss(outside(self.own(x)), "sum"), own=nn.Linear(1, 1))
+    poptorch.trainingModel(model)(torch.ones(1))
+    assert caplog.text.count("not trained") == 1 and "(3, 1)" in caplog.text
+
+
+def test_the_hosts_autocast_and_default_dtype_change_nothing():
+    model, (x, y) = mlp(), batch(4)
+    first, second, third = (poptorch.trainingModel(copy.deepcopy(model)) for _ in range(3))
+    expected = [first(x, y) for _ in range(2)]
+    with torch.autocast("cpu"):
+        assert_close([second(x, y) for _ in range(2)], expected, tolerance=0)
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert_close([third(x, y) for _ in range(2)], expected, tolerance=0)
+        assert torch.get_default_dtype() == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)

@@ -220,3 +220,19 @@ def test_device_state_appears_on_compiling_and_a_misplaced_setting_warns(caplog)
     assert optimizer.state_dict()["ipu_state"] is None
     executor.compile(*batch(2))
     assert torch.equal(optimizer.state_dict()["ipu_state"]["Accl1___net.0.bias"], torch.zeros(8))
+
+
+def test_state_that_the_device_will_not_use_is_reported(caplog):
+    model = mlp()
+    scaled = poptorch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, loss_scaling=0.1)
+    poptorch.trainingModel(model, None, scaled).compile(*batch(2))
+    scaled.load_state_dict(scaled.state_dict())
+    assert not caplog.text
+    poptorch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9).load_state_dict(scaled.state_dict())
+    assert "saved with loss_scaling=0.1" in caplog.text
+
+    model = mlp()
+    stepped = torch.optim.Adam(model.parameters())
+    plain_call(model, stepped, *batch(2))
+    poptorch.trainingModel(model, None, stepped)
+    assert "steps on the host" in caplog.text

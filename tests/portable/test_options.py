@@ -195,3 +195,9 @@ def test_a_group_of_replicas_shares_each_micro_batch(kind, expected):
     assert x.tolist() == [10, 11, 12, 13]
     with pytest.raises(ValueError, match="must divide"):
         poptorch.DataLoader(sized(replicas=3).inputReplicaGrouping(2, poptorch.CommGroupType[kind]), x)
+
+
+def test_settings_that_would_change_an_ipus_results_say_that_they_do_not_here(caplog):
+    poptorch.Options()._Popart.set("accumulationFactor", 4).set("lstmOptions", {"partialsType": "half"})
+    poptorch.MultiConv().partialsTypes(torch.half)
+    assert caplog.text.count("has no effect here") == 3

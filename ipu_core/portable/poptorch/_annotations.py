@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from . import _recording
+from ._logging import logger
 from .enums import MultiConvPlanType, OverlapMode
 from .poptorch_core import Error
 
@@ -68,6 +69,7 @@ class MultiConv:
     def partialsTypes(self, value: torch.dtype | list[torch.dtype]) -> MultiConv:
         if not set(value if isinstance(value, (list, tuple)) else [value]) <= {torch.half, torch.float}:
             raise ValueError(f"Partials must be torch.float or torch.half, not {value!r}")
+        logger.warning("MultiConv.partialsTypes has no effect here. Use Options.Precision.setPartialsType().")
         return self._record("partials_types", value, torch.dtype, for_each=True)
 
     def enableConvDithering(self, value: bool | list[bool]) -> MultiConv:

@@ -40,6 +40,16 @@ def _same(first: Any, second: Any) -> bool:
     return first is second or bool(first == second)
 
 
+def _contents(value: Any) -> Any:
+    """Enough of a constant to notice that it was edited in place, after which it still equals itself."""
+    if isinstance(value, np.ndarray):
+        return value.tobytes()
+    if isinstance(value, set):
+        return frozenset(value)
+    attributes = {} if isinstance(value, Tensor) else getattr(value, "__dict__", {})
+    return {name: repr(each) for name, each in attributes.items() if isinstance(each, (int, float, str))}
+
+
 def _name(path: Path) -> str:
     return str(path[0]) + "".join(f"[{key!r}]" for key in path[1:])
 
@@ -54,6 +64,7 @@ class Arguments:
         bound = self._bind(args, kwargs)
         refuse_hidden_tensors(bound, "The input")
         self._expected = {path: _describe(value) for path, value in walk(bound) if path}
+        self._contents = {path: _contents(value) for path, value in walk(bound) if _contents(value)}
         tensors = {path: value for path, value in walk(bound) if isinstance(value, Tensor)}
         self._tensor_paths = list(tensors)
         self._structure = skeleton(bound)
@@ -80,6 +91,9 @@ class Arguments:
                     f"Input {_name(path)} was {expected!r} when the model was compiled, but now it is "
                     f"{found!r}. A compiled model is not recompiled: keep its inputs alike, or destroy() it."
                 )
+        for path in [path for path, contents in self._contents.items() if _contents(given[path]) != contents]:
+            logger.warning(f"Input {_name(path)} was edited, but the compiled model keeps its first value.")
+            del self._contents[path]
         return [given[path] for path in self._tensor_paths]
 
     def with_tensors(self, tensors: list[Tensor]) -> inspect.BoundArguments:

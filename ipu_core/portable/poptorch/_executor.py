@@ -17,6 +17,7 @@ from ._compiler.trace import trace
 from ._device_copy import Compiled, DeviceCopy
 from ._hardware import HardwareMethods
 from ._host_copy import HostCopy
+from ._host_settings import without_host_settings
 from ._logging import logger
 from ._module_state import ModuleState
 from ._nested import fill
@@ -179,9 +180,11 @@ class PoplarExecutor(DeviceCopy, HardwareMethods):
             state = ModuleState(self._model)
             for name in options.updatable_named_buffers:
                 state.buffer_index(name)
-            traced = trace(self._model, state, arguments, options, self._training)
+            with without_host_settings(torch.device("cpu"), tracing=True):
+                traced = trace(self._model, state, arguments, options, self._training)
             training = self._training_setup(state, traced.trained) if self._training else None
-            program = Program(traced, options, training, device, self._fused_micro_batches)
+            with without_host_settings(device):
+                program = Program(traced, options, training, device, self._fused_micro_batches)
             if program.updater:
                 _expose_state(self._optimizer, program.updater)
                 if self._saved_optimizer_state:

@@ -6,6 +6,7 @@ from typing import Any, Callable, ClassVar, Iterable
 
 import torch
 
+from ._logging import logger
 from ._runtime import rules
 
 PER_GROUP = ("velocity_scaling", "max_weight_norm")
@@ -74,6 +75,9 @@ class Optimizer(torch.optim.Optimizer):
             raise RuntimeError("This is not the state of a PopTorch optimiser: it lacks ipu_state or ipu_param.")
         super().load_state_dict({key: state_dict[key] for key in ("state", "param_groups")})
         self._saved_state = state_dict["ipu_state"]
+        for name, saved in (state_dict["ipu_param"] or {}).items():
+            if name in self._EXTRAS and torch.tensor(getattr(self, name), dtype=saved.dtype) != saved:
+                logger.warning(f"The state was saved with {name}={saved.item()}, but it stays {getattr(self, name)}.")
 
     def __getstate__(self) -> dict[str, Any]:
         # torch's keeps only its own attributes.

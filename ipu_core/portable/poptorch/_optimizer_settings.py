@@ -51,6 +51,8 @@ def check_optimizer(optimizer: torch.optim.Optimizer, relaxed: bool) -> None:
     cls = accepted_class(optimizer)
     if cls is not type(optimizer):
         logger.warning(f"{type(optimizer).__name__} runs as {cls.__name__}: the device ignores its overrides.")
+    if any(optimizer.state.values()):
+        logger.warning("The optimiser has state from steps on the host, which the device does not use.")
     for name in ("amsgrad", "maximize"):
         if any(group.get(name) for group in optimizer.param_groups):
             raise ValueError(f"PopTorch does not support {name}=True.")

@@ -12,6 +12,13 @@ if TYPE_CHECKING:
     from .options import Options
 
 _PARTIALS = {"half": torch.half, "float": torch.float}
+# Keys that bear on results, but that only their setters change.
+_SETTERS = {
+    "accumulationAndReplicationReductionType": "Training.accumulationAndReplicationReductionType",
+    "accumulationFactor": "Training.gradientAccumulation",
+    "globalReplicationFactor": "replicationFactor",
+    "replicatedGraphCount": "replicationFactor",
+}
 
 
 class PopartOptions:
@@ -43,6 +50,10 @@ class PopartOptions:
             owner.Training.setAutomaticLossScaling(bool(value))
         elif key.startswith("automaticLossScalingSettings."):
             logger.warning(f"{key} is not emulated: automatic loss scaling keeps its default settings.")
+        elif key in _SETTERS:
+            logger.warning(f"{key} has no effect here. Use Options.{_SETTERS[key]}().")
+        elif isinstance(value, dict) and "partialsType" in value:
+            logger.warning(f"The partialsType of {key} has no effect here. Use Options.Precision.setPartialsType().")
         owner._set(popart={**self.options, key: value})
         return self
 

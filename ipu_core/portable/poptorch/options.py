@@ -217,6 +217,9 @@ class Options(Settings):
     def maxRepeatLogs(self, max_lines: int | None) -> Options:
         return self._record(max_repeat_logs=max_lines)
 
+    def appendToLocationExcludes(self, *excludes: str) -> Options:
+        return self._record(location_excludes=[*self.hardware.get("location_excludes", ()), *excludes])
+
     def logCycleCount(self, log_cycle_count: bool) -> Options:
         return self._record(log_cycle_count=log_cycle_count)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import traceback
 from pathlib import Path
@@ -44,5 +45,7 @@ def pointing_at_the_users_line() -> Iterator[None]:
 
 
 def _users_line(error: BaseException) -> str:
-    frames = [each for each in traceback.extract_tb(error.__traceback__) if not each.filename.startswith(_LIBRARIES)]
+    # What comes before the micro batch is the tracer's, some of it generated code.
+    traced = itertools.dropwhile(lambda frame: frame.name != "micro_batch", traceback.extract_tb(error.__traceback__))
+    frames = [each for each in traced if not each.filename.startswith(_LIBRARIES)]
     return f"{frames[-1].filename}:{frames[-1].lineno}" if frames else ""

@@ -6,9 +6,11 @@ from typing import Any, Callable
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from .._logging import logger
 from .._nested import map_tensors, tensors_in
 from .._recording import Recording
 from ..poptorch_core import Error
@@ -49,6 +51,7 @@ class IpuFunctions(TorchFunctionMode):
         super().__init__()
         self._recording = recording
         self._fake_mode = fake_mode
+        self._reported: set[int] = set()
         self._stand_ins = dict(zip(map(id, state), stand_ins))
         # From the running mean of each batch norm that has no momentum, to its count of batches.
         self._counters = {id(self._stand_ins[id(mean)]): self._stand_ins[id(count)] for mean, count in counters}
@@ -59,6 +62,8 @@ class IpuFunctions(TorchFunctionMode):
         operands = tensors_in((args, kwargs))
         if any(getattr(tensor, "fake_mode", self._fake_mode) is not self._fake_mode for tensor in operands):
             raise Error("forward uses a tensor that an earlier compilation left behind, and that holds no data.")
+        if self._recording.training:
+            self._report_untrained(operands)
         if any(id(tensor) in self._stand_ins for tensor in operands):
             # A weight reached through a plain list, say, and not through its module.
             args, kwargs = map_tensors(lambda tensor: self._stand_ins.get(id(tensor), tensor), (args, kwargs))
@@ -75,6 +80,16 @@ class IpuFunctions(TorchFunctionMode):
             if tensor.dtype == torch.bfloat16 or tensor.is_complex():
                 raise Error(f"{func.__name__} gives {tensor.dtype}, which the IPU has no arithmetic for.")
         return result
+
+    def _report_untrained(self, operands: list[Tensor]) -> None:
+        for tensor in operands:
+            known = isinstance(tensor, FakeTensor) or id(tensor) in self._stand_ins or id(tensor) in self._reported
+            if not known and tensor.requires_grad:
+                self._reported.add(id(tensor))
+                logger.warning(
+                    f"forward uses a tensor of shape {tuple(tensor.shape)} that requires grad, but is not a parameter "
+                    "of the model. It is compiled as a constant, and not trained."
+                )
 
 
 def _on_the_tracing_device(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

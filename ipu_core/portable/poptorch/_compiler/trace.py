@@ -13,6 +13,7 @@ from torch.fx.experimental import proxy_tensor
 
 from .. import _recording
 from .._arguments import Arguments
+from .._logging import logger
 from .._module_state import ModuleState
 from .._nested import refuse_hidden_tensors, skeleton, tensors_in
 from ..options import Options
@@ -69,6 +70,9 @@ def trace(model: nn.Module, state: ModuleState, arguments: Arguments, options: O
     trainable = [i for i in range(state.parameter_count) if training and tensors[i].requires_grad]
     for index in trainable:
         fake_state[index].requires_grad_()
+    hooked = [state.names[index] for index in trainable if tensors[index]._backward_hooks]
+    if hooked:
+        logger.warning(f"The gradient hooks of {', '.join(hooked)} have no effect: gradients stay on the device.")
     trained: list[int] = []
     returned: list[Any] = []
     calls: list[object] = []

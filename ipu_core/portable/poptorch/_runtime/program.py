@@ -16,6 +16,7 @@ from .._compiler.graphs import held_dtype
 from .._compiler.lower import lower
 from .._compiler.partials import half_partials_kinds
 from .._compiler.trace import Trace
+from .._host_settings import without_host_settings
 from .._logging import logger
 from .._optimizer_settings import OptimizerSettings
 from ..options import Options
@@ -103,7 +104,8 @@ class Program:
 
     def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         quiet = fusion.without_repeated_warnings() if self.fused > 1 else contextlib.nullcontext()
-        with torch.inference_mode(False), torch.no_grad(), self._random_stream(), quiet:
+        neutral = without_host_settings(self._device)
+        with torch.inference_mode(False), torch.no_grad(), self._random_stream(), quiet, neutral:
             self.statistics = []
             self._step_times = []
             batches = self._inputs.upload(inputs)

@@ -65,6 +65,8 @@ def list_class_folders(root: str, evaluation_only: bool = False) -> Listing:
     splits = split_folders(root)
     if not splits and len(folders) == 1 and split_folders(folders[0]):  # As an archive unpacks.
         return list_class_folders(folders[0], evaluation_only)
+    if not splits and len(folders) > 1 and all(len(split_folders(folder)) > 1 for folder in folders):
+        return _list_splits_in_classes(root, folders)
     used = {"train": splits.get("train"), "val": splits.get("val") or splits.get("test")} if splits else {"train": root}
     if splits:
         unused = [path for path in folders if path not in used.values()]
@@ -85,10 +87,42 @@ def list_class_folders(root: str, evaluation_only: bool = False) -> Listing:
         if folder:
             others += _add_split(listing, split, folder)
     listing.empty_splits = [folder for split, folder in used.items() if splits and folder and not listing.paths[split]]
+    _note_others(listing, others, root)
+    return listing
+
+
+def _list_splits_in_classes(root: str, class_folders: list[str]) -> Listing:
+    listing = Listing()
+    others: list[str] = []
+    unused = list(filter(is_picture, contents(root)[1]))
+    for folder in class_folders:
+        splits = split_folders(folder)
+        used = {"train": splits.get("train"), "val": splits.get("val") or splits.get("test")}
+        folders, files = contents(folder)
+        unused += [path for path in (*folders, *filter(is_picture, files)) if path not in used.values()]
+        for split, inner in used.items():
+            if inner:
+                _add_class(listing, split, inner, os.path.basename(folder), others)
+    if unused:
+        listing.notes.append(f"Not used: {some(os.path.relpath(path, root) for path in unused)}")
+    _note_others(listing, others, root)
+    return listing
+
+
+def _add_class(listing: Listing, split: str, folder: str, name: str, others: list[str]) -> int:
+    """Returns how many images it has. Its other files go to `others`."""
+    before = len(listing.paths[split])
+    for path in files_under(folder):
+        (listing.paths[split] if is_picture(path) else others).append(path)
+    count = len(listing.paths[split]) - before
+    listing.labels[split] += [class_name(name)] * count
+    return count
+
+
+def _note_others(listing: Listing, others: list[str], root: str) -> None:
     if others:
         names = some((os.path.relpath(path, root) for path in others[:3]), 3) + ", ..." * (len(others) > 3)
         listing.notes.append(f"Files that are not images, and were passed over: {len(others):,} ({names})")
-    return listing
 
 
 def _add_split(listing: Listing, split: str, folder: str) -> list[str]:
@@ -104,12 +138,7 @@ def _add_split(listing: Listing, split: str, folder: str) -> list[str]:
         else:
             others.append(path)
     for class_folder in class_folders:
-        before = len(listing.paths[split])
-        for path in files_under(class_folder):
-            (listing.paths[split] if is_picture(path) else others).append(path)
-        count = len(listing.paths[split]) - before
-        listing.labels[split] += [class_name(os.path.basename(class_folder))] * count
-        if not count:
+        if not _add_class(listing, split, class_folder, os.path.basename(class_folder), others):
             empty.append(os.path.basename(class_folder))
     if empty:
         listing.notes.append(f"Warning: folders without images in {printable(folder)}: {some(empty)}")

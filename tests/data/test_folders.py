@@ -42,6 +42,13 @@ def test_splits_as_people_name_them(train, val, unused, tmp_path):
     assert ("Not used" in notes(data)) == bool(unused)
 
 
+def test_splits_inside_the_classes_are_kept(tmp_path):
+    data = load(tree(tmp_path, *(f"{name}/{split}/1.png" for name in "ab" for split in ("train", "val", "test"))))
+    assert samples(data, data.train, tmp_path) == {"a/train/1.png": "a", "b/train/1.png": "b"}
+    assert samples(data, data.val, tmp_path) == {"a/val/1.png": "a", "b/val/1.png": "b"}
+    assert "Not used: a/test, b/test" in notes(data)
+
+
 def test_train_can_be_a_class_but_not_a_split_among_classes(tmp_path):
     tree(tmp_path, "train/1.png", "train/2.png", "bus/1.png", "test_tube/1.png")
     assert load(tmp_path).classes == ["bus", "test_tube", "train"]

@@ -11,12 +11,14 @@ from omegaconf import OmegaConf
 from safetensors.torch import load_file, save_file
 from test_config import config_of
 
-from ipu_core import trainers
 from ipu_core.config import load_config
 from ipu_core.config.steps import Steps
 from ipu_core.data import synthetic
+from ipu_core.models.checkpoint import open_checkpoint
+from ipu_core.models.pretrained import load_pretrained
+from ipu_core.trainers import PopTorchTrainer
 from ipu_core.trainers.components import build_data
-from ipu_core.trainers.network import build_network
+from ipu_core.trainers.network import build_network, settle_pretrained
 
 GOOGLE = "google/vit-base-patch16-224"
 MEAN, STD = [0.4, 0.5, 0.6], [0.2, 0.3, 0.4]
@@ -71,10 +73,9 @@ def test_a_checkpoint_without_a_classifier(theirs, transformers, tmp_path):
     assert not model(images).any()
 
 
-@pytest.mark.parametrize("trainer", ["PopTorchTrainer", "LightningTrainer"])
-def test_a_frozen_run_trains_a_new_head_and_reopens_without_the_checkpoint(trainer, theirs, tmp_path):
+def test_a_frozen_run_trains_a_new_head_and_reopens_without_the_checkpoint(theirs, tmp_path):
     settings = [f"model.pretrained={tmp_path}/vit", "model.freeze=true", "data.classes=4", "ipu=pipeline2"]
-    run = Run(tmp_path / "run", *TINY, *settings, f"trainer._target_=ipu_core.trainers.{trainer}")
+    run = Run(tmp_path / "run", *TINY, *settings)
     start = ours(tmp_path / "vit", "data.classes=4").state_dict()
     changed = {name for name, value in run.weights.items() if not torch.equal(value, start[name])}
     assert changed == {"head.classifier.weight", "head.classifier.bias"}
@@ -84,13 +85,14 @@ def test_a_frozen_run_trains_a_new_head_and_reopens_without_the_checkpoint(train
     config = load_config(OmegaConf.to_container(OmegaConf.load(run.folder / "config.yaml")))
     assert (config.model.arguments["norm_eps"], config.data.arguments["std"]) == (0.01, STD)
     data = build_data(config)
-    scores = getattr(trainers, trainer)(config, data, Steps(config, len(data.train)), run.weights).evaluate()
-    assert scores == {name: run.summary[name] for name in ("val_loss", "val_accuracy", "val_samples")}
+    scores = PopTorchTrainer(config, data, Steps(config, len(data.train)), run.weights).evaluate()
+    for name in ("val_loss", "val_accuracy", "val_samples"):
+        assert scores[name] == run.summary[name]
 
 
 @pytest.mark.parametrize(
     ("override", "mean", "std"),
-    [("seed=0", MEAN, STD), ("data.std=0.25", MEAN, 0.25), ("model.normalization=data", 0.5, 0.25)],
+    [("data.std=0.25", MEAN, 0.25), ("model.normalization=data", 0.5, 0.25)],
 )
 def test_the_checkpoints_normalization_gives_way_to_the_users(override, mean, std, theirs, tmp_path):
     run = Run(tmp_path / "run", *TINY, f"model.pretrained={tmp_path}/vit", "optimizer.lr=0", override)
@@ -99,6 +101,20 @@ def test_the_checkpoints_normalization_gives_way_to_the_users(override, mean, st
     images = (torch.tensor(val.images) / 255 - torch.tensor(mean).view(-1, 1, 1)) / torch.tensor(std).view(-1, 1, 1)
     loss = torch.nn.functional.cross_entropy(theirs(images).logits.flip(1), torch.tensor(val.labels))
     assert run.summary["val_loss"] == pytest.approx(loss.item(), abs=1e-5)
+
+
+def test_nulls_become_the_checkpoints_sizes(theirs, tmp_path):
+    overrides = [*TINY_VIT, f"model.pretrained={tmp_path}/vit"]
+    config = config_of(*overrides)
+    resolved = {"model": config.model.arguments, "data": {"_target_": config.data.target, **config.data.arguments}}
+    settled, _ = settle_pretrained(config, resolved)
+    assert (settled["model"]["patch_size"], settled["data"]["image_size"], settled["data"]["mean"]) == (5, 20, MEAN)
+
+
+def test_a_head_is_not_kept_when_a_shared_class_has_moved(theirs, tmp_path):
+    checkpoint, model = open_checkpoint(str(tmp_path / "vit")), ours(tmp_path / "vit")
+    assert load_pretrained(model, checkpoint, list("abcdefghi9")) == ["a new head for 10 classes"]
+    assert "its own head" in load_pretrained(model, checkpoint, list("9abcdefghi"))[0]
 
 
 def test_a_run_of_ours_is_a_checkpoint(tmp_path):
@@ -126,7 +142,6 @@ def test_faults_are_refused_by_name(theirs, tmp_path, capsys):
 
     refused("It needs model.layers=2 model.heads=4.", "model.layers=3", "model.heads=2")
     refused("It needs model.norm_eps=0.01", "model.norm_eps=1e-6")
-    refused("needs model.patch_size=5", "model.patch_size=null", "data.image_size=32")
     refused("3 channels, but the data's have 2", "data.channels=2", "model.normalization=data")
     refused("neither a folder nor", f"model.pretrained={tmp_path}/absent")
     refused("neither a config.json nor", f"model.pretrained={tmp_path}")

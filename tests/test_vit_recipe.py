@@ -89,7 +89,7 @@ def test_the_presets_carry_the_published_settings():
 
 
 def test_the_pretraining_preset_scales_down_and_reports(tmp_path, capsys):
-    small = "model.layers=4 model.width=12 model.mlp_width=8 ipu.replicas=1 ipu.gradient_accumulation=7 max_steps=2"
+    small = "model.layers=2 model.width=12 model.mlp_width=8 ipu.replicas=1 ipu.gradient_accumulation=7 max_steps=2"
     run = Run(tmp_path, "experiment=vit_pretrain", *TINY_DATA, *small.split(), "logger.progress=calls")
     assert (run.code, run.column("lr")) == (0, pytest.approx([0, 1e-7]))
     shown = capsys.readouterr().out

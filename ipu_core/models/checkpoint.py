@@ -55,6 +55,7 @@ class Checkpoint:
     classes: list[str]
     normalization: dict[str, list[float]] | None  # `mean` and `std`, of pixels from 0 to 1.
     file: Path
+    image_size: int | None
 
     def tensors(self) -> dict[str, Tensor]:
         """The weights, under our names."""
@@ -77,7 +78,8 @@ def open_checkpoint(name: str) -> Checkpoint:
     pixels = find("preprocessor_config.json") if settings else run_config
     with _reading(name, pixels):
         normalization = (_hugging_face_pixels if settings else _run_pixels)(pixels) if pixels else None
-    return Checkpoint(name, architecture, classes, normalization, weights)
+        side = _json(settings).get("image_size", 224) if settings else _run_preprocessing(run_config).get("image_size")
+    return Checkpoint(name, architecture, classes, normalization, weights, side if isinstance(side, int) else None)
 
 
 def _hugging_face_model(name: str, settings: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
@@ -105,8 +107,12 @@ def _run_model(name: str, path: Any) -> tuple[dict[str, Any], list[str]]:
     return {key: model.get(key) for key in _ARCHITECTURE}, list(_json(path.with_name("summary.json"))["classes"])
 
 
+def _run_preprocessing(path: Any) -> dict[str, Any]:
+    return _json(path.with_name("summary.json")).get("preprocessing") or yaml.safe_load(path.read_bytes())["data"]
+
+
 def _run_pixels(path: Path) -> dict[str, list[float]] | None:
-    used = _json(path.with_name("summary.json")).get("preprocessing") or yaml.safe_load(path.read_bytes())["data"]
+    used = _run_preprocessing(path)
     return {name: _numbers(used[name]) for name in ("mean", "std")} if "mean" in used else None
 
 

@@ -18,18 +18,20 @@ _PROJECTION, _POSITIONS = "embedding.projection.weight", "embedding.positions"
 _CLASSIFIER = ("head.classifier.weight", "head.classifier.bias")
 # Hugging Face's classifiers use neither of the first two.
 _OPTIONAL = ("pooler.", "embeddings.mask_token", "head.hidden.", "head.classifier.")
+_B16 = {"layers": 12, "width": 768, "heads": 12, "mlp_width": 3072, "patch_size": 16}
 
 
 def fitted_arguments(arguments: Mapping[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
-    """The model's arguments with the checkpoint's `norm_eps`, once all that they state agrees with it."""
+    """The model's arguments with the checkpoint's in the place of nulls, once all that they state agrees with it."""
     stated = {name: value for name, value in checkpoint.architecture.items() if None not in (value, arguments[name])}
     wrong = {name: value for name, value in stated.items() if arguments[name] != value}
     if wrong:
+        option = " Use model=vit_b16." if _B16.items() <= checkpoint.architecture.items() else ""
         raise InputError(
             f"model.pretrained={checkpoint.name} does not fit {_keys({name: arguments[name] for name in wrong})}. "
-            f"It needs {_keys(wrong)}."
+            f"It needs {_keys(wrong)}.{option}"
         )
-    return {**arguments, "norm_eps": arguments["norm_eps"] or checkpoint.architecture["norm_eps"]}
+    return {**arguments, **{name: value for name, value in checkpoint.architecture.items() if arguments[name] is None}}
 
 
 def load_pretrained(model: ViT, checkpoint: Checkpoint, classes: Sequence[str]) -> list[str]:
@@ -84,7 +86,9 @@ def _fit_head(theirs: dict[str, Tensor], ours: Mapping[str, Tensor], had: list[s
         {name: value.shape for name, value in each.items() if name.startswith(("head.hidden.", "head.classifier."))}
         for each in (ours, theirs)
     )
-    if our_head != their_head:
+    # Names may be a translation of the checkpoint's, but not if one of them stands for another output there.
+    moved = sorted(had) != sorted(classes) and any(name in had and name != old for name, old in zip(classes, had))
+    if our_head != their_head or moved:
         # From zero, the first updates do not disturb the layers below.
         theirs.update({name: torch.zeros_like(ours[name]) if name in _CLASSIFIER else ours[name] for name in our_head})
         return f"a new head for {len(classes):,} classes"

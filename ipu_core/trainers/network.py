@@ -44,6 +44,9 @@ def build_network(config: Config, data: Data, weights: Mapping[str, Tensor] | No
     model: Any = build_with_offer(component, offered)
     if not isinstance(model, nn.Module):
         raise InputError(f"model._target_={component.target} must give an nn.Module, not a {type(model).__name__}.")
+    lazy = [name for name, each in model.state_dict(keep_vars=True).items() if nn.parameter.is_lazy(each)]
+    if lazy:
+        raise InputError(f"{component.target} has the lazy {lazy[0]}. Give that layer its sizes in the constructor.")
     if weights is not None:
         _load(model, weights)
     return Network(model, load_pretrained(model, checkpoint, data.classes) if checkpoint else [])  # type: ignore[arg-type]
@@ -72,6 +75,9 @@ def settle_pretrained(
     data, notes = dict(resolved["data"]), [str(checkpoint.file)]
     if model["normalization"] == "auto":
         notes += [_settle_pixels(data, key, checkpoint, overridden) for key in ("mean", "std")]
+    if data["_target_"] in TARGETS["data"] and data["image_size"] is None and checkpoint.image_size:
+        data["image_size"] = checkpoint.image_size
+        notes.append(f"data.image_size={checkpoint.image_size} is the checkpoint's")
     model.update(pretrained=str(local_folder(name) or name), normalization="data")
     return {**resolved, "model": model, "data": data}, notes
 

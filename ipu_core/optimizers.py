@@ -45,6 +45,9 @@ def own(configured: Any, **settings: Any) -> Any:
         raise InputError(
             "configure_optimizers must return one optimiser and no scheduler: the schedule group sets the rate."
         )
+    for flag in ("amsgrad", "maximize"):
+        if any(group.get(flag) for group in configured.param_groups):
+            raise InputError(f"configure_optimizers sets {flag}=True, which PopTorch's optimisers lack.")
     optim, name = backend.poptorch().optim, type(configured).__name__
     if name in ("SGD", "RMSprop") and "first_order_momentum_accum_type" in settings:
         if not configured.defaults["momentum"]:

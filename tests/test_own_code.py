@@ -2,6 +2,8 @@
 
 import random
 import sys
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,10 +15,11 @@ from torch import nn
 from torch.nn import functional as F
 
 from ipu_core.cli import main
+from ipu_core.config.schema import Component
 from ipu_core.config.steps import Steps
 from ipu_core.data.order import training_rows
 from ipu_core.trainers import LightningTrainer, PopTorchTrainer
-from ipu_core.trainers.components import build_data
+from ipu_core.trainers.components import build_data, build_with_offer
 
 
 class Points(torch.utils.data.Dataset):
@@ -94,7 +97,6 @@ def own(folder, settings):
     [
         "task._target_=@regression ipu.async_loading=true",
         "task._target_=@regression trainer=lightning",
-        "model._target_=@Module trainer=lightning",
         "model._target_=@WithOptimizer trainer=lightning optimizer=own precision.loss_scale=8",
     ],
 )
@@ -219,6 +221,76 @@ class Loading(Module):
         return []
 
 
+class Annealed(Module):
+    def __init__(self, features):
+        super().__init__(features)
+        self.share = 1.0
+
+    def on_train_batch_end(self, *_):
+        self.share /= 2
+
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch, batch_idx) * self.share
+
+
+class ByEpoch(Module):
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch, batch_idx) * self.current_epoch
+
+
+class Collecting(Module):
+    def __init__(self, features):
+        super().__init__(features)
+        self.losses = []
+
+    def training_step(self, batch, batch_idx):
+        self.losses.append(super().training_step(batch, batch_idx))
+        return self.losses[-1]
+
+
+class Amsgrad(Module):
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), amsgrad=True)
+
+
+def counted_from_one():
+    return (torch.utils.data.TensorDataset(torch.arange(64) % 5, torch.arange(64) % 5 + 1),) * 2
+
+
+def lazy():
+    return nn.Sequential(nn.LazyLinear(1))
+
+
+class Flagged(Points):
+    classes = 2
+
+    def __init__(self, train=True):
+        super().__init__("train" if train else "val")
+
+
+def divided():
+    return torch.utils.data.random_split(Flagged(), [80, 20])
+
+
+def handing_on(**kwargs):
+    return Net(**kwargs)
+
+
+@pytest.mark.parametrize(("target", "sizes"), [("Flagged", (100, 37)), ("divided", (80, 20))])
+def test_data_sets_as_people_write_them(target, sizes):
+    data = build_data(SimpleNamespace(data=Component("data", f"{__name__}.{target}", {}), seed=0))
+    assert (len(data.train), len(data.val)) == sizes
+    assert (data.classes, data.model_arguments["features"]) == (["0", "1"], 3)
+
+
+def test_a_factory_need_not_take_the_offer_and_a_replaced_argument_is_named():
+    component = Component("model", f"{__name__}.handing_on", {"features": 5})
+    assert build_with_offer(component, {"classes": 2}).layers[0].in_features == 5
+    with mock.patch("ipu_core.trainers.components._log") as log:
+        assert build_with_offer(component, {"features": 2}).layers[0].in_features == 2
+    assert "model.features=5 is replaced" in log.warning.call_args[0][0]
+
+
 def one_set():
     return Points("train")
 
@@ -248,6 +320,12 @@ def lossless(model, batch):
         ("model._target_=@WithOptimizer trainer=lightning", "optimizer=own"),
         ("model._target_=@Scheduled trainer=lightning optimizer=own", "no scheduler"),
         ("model._target_=@Loading trainer=lightning", "train_dataloader"),
+        ("model._target_=@Annealed trainer=lightning", "changed self.share from 1.0 to 0.5"),
+        ("model._target_=@ByEpoch trainer=lightning", "reads self.current_epoch"),
+        ("model._target_=@Collecting trainer=lightning", "adds to self.losses"),
+        ("model._target_=@Amsgrad trainer=lightning optimizer=own", "amsgrad=True"),
+        ("model._target_=@lazy", "the lazy 0.weight"),
+        ("data._target_=@counted_from_one model._target_=@Words ipu=single", "label 5, but the classes are 0 to 4"),
     ],
 )
 def test_refusals(settings, message, tmp_path, capsys):

@@ -8,7 +8,7 @@ from typing import Any, Mapping, Sequence
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset, IterableDataset, default_collate
+from torch.utils.data import Dataset, IterableDataset, Subset, default_collate
 
 from ipu_core import backend
 from ipu_core.config import InputError
@@ -25,6 +25,7 @@ class OwnSplit:
             raise InputError(f"The {name} data has no samples.")
         self.dataset = dataset
         self._name = name
+        self.class_count: float | None = None  # A classifier sets it, to have the labels checked.
         self.first = self._batch_of_one(0, draw=None)
         self._layout = _layout(self.first)
 
@@ -38,6 +39,11 @@ class OwnSplit:
             raise InputError(
                 f"Sample {row} of the {self._name} data is {_layout(sample)}, but sample 0 is {self._layout}. "
                 "An IPU compiles for one shape and type, so pad or crop in __getitem__."
+            )
+        if self.class_count is not None and not 0 <= int(sample[1]) < self.class_count:
+            raise InputError(
+                f"Sample {row} of the {self._name} data has the label {int(sample[1])}, but the classes are 0 to "
+                f"{self.class_count - 1}."
             )
         return sample
 
@@ -59,8 +65,8 @@ class OwnData:
     def __init__(self, train: Any, val: Any, source: str) -> None:
         self.train, self.val = OwnSplit(train, "training"), OwnSplit(val, "validation")
         self.source = source
-        self.classes = [str(name) for name in getattr(train, "classes", ())]
-        val_classes = [str(name) for name in getattr(val, "classes", self.classes)]
+        self.classes = _class_names(train)
+        val_classes = _class_names(val) or self.classes
         if val_classes != self.classes:
             raise InputError(f"The training data's classes are {self.classes}, but the validation's {val_classes}.")
 
@@ -72,7 +78,20 @@ class OwnData:
         is_image = isinstance(inputs, Tensor) and inputs.dim() == 4 and inputs.shape[2] == inputs.shape[3]
         if inputs is not None and is_image and inputs.is_floating_point():
             known.update(channels=inputs.shape[1], image_size=inputs.shape[2])
-        return {**known, **getattr(self.train.dataset, "model_arguments", {})}
+        return {**known, **(_stated(self.train.dataset, "model_arguments") or {})}
+
+
+def _stated(dataset: Any, name: str) -> Any:
+    """What `random_split` gives hides the attributes of the whole."""
+    while isinstance(dataset, Subset) and not hasattr(dataset, name):
+        dataset = dataset.dataset
+    return getattr(dataset, name, None)
+
+
+def _class_names(dataset: Any) -> list[str]:
+    classes = _stated(dataset, "classes")
+    names = () if classes is None else range(classes) if isinstance(classes, (int, np.integer)) else classes
+    return [str(name) for name in names]
 
 
 class _Samples(Dataset):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,8 @@ class Classifier(Objective):
         if isinstance(data, OwnData):
             _check_sample(data.train.first, config)
             _check_sample(data.val.first, config)
+            # An IPU would not notice a label that no output stands for.
+            data.train.class_count = self._classes or _output_count(model, data.train.first[0])
 
     def forward(self, inputs: Tensor, labels: Tensor | None = None, mixup: Tensor | None = None) -> Any:
         if self.pixels is not None:
@@ -59,12 +62,24 @@ class Classifier(Objective):
         return self.loss(logits, labels), (logits.argmax(dim=1) == labels).float().mean()
 
 
+def _output_count(model: nn.Module, inputs: Tensor) -> float:
+    modes = {module: module.training for module in model.modules()}
+    try:
+        with torch.no_grad():
+            return model.eval()(inputs.clone()).shape[1]
+    except Exception:  # It may need a larger batch, or the device. A real fault shows again when it is compiled.
+        return math.inf
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
 def _check_sample(sample: Any, config: Config) -> None:
     is_pair = isinstance(sample, tuple) and len(sample) == 2 and all(isinstance(each, Tensor) for each in sample)
     if not is_pair or sample[1].dim() != 1 or sample[1].is_floating_point():
         raise InputError(
             f"task=classification needs samples of (input, class number), unlike those of {config.data.target}. "
-            "Name a task of your own as task._target_."
+            "The number must be one integer, of shape (). For other labels, name a task of your own as task._target_."
         )
     if config.mixup_alpha and not sample[0].is_floating_point():
         raise InputError(f"mixup_alpha cannot blend inputs of {sample[0].dtype}. Use mixup_alpha=0.")

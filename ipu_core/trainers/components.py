@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
+import logging
 import random
 from typing import Any, Mapping, Union
 
@@ -19,6 +20,8 @@ from ipu_core.data import ImageData
 from ipu_core.data.own import OwnData
 
 Data = Union[ImageData, OwnData]
+
+_log = logging.getLogger(__name__)
 
 
 def factory_of(component: Component) -> functools.partial[Any]:
@@ -48,25 +51,39 @@ def build_with_offer(component: Component, offered: Mapping[str, Any]) -> Any:
     """Supply only what the target asks for."""
     factory = factory_of(component)
     parameters = _signature(factory.func).parameters
-    takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    return _call(component, factory, **{name: offered[name] for name in offered if takes_all or name in parameters})
+    for name, value in offered.items():
+        if factory.keywords.get(name, value) != value:
+            _log.warning(
+                f"Warning: {component.group}.{name}={factory.keywords[name]} is replaced by the data's, {value}. "
+                "If the argument means something else, rename it."
+            )
+    if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        try:
+            return _call(component, factory, **offered)
+        except TypeError as error:  # A factory often hands its **kwargs on, to a class that takes none of ours.
+            if not any(f"unexpected keyword argument '{name}'" in str(error) for name in offered):
+                raise
+    return _call(component, factory, **{name: offered[name] for name in offered if name in parameters})
 
 
 def build_data(config: Config) -> Data:
-    """From a target that gives both splits, or from one that is called for each with `split`."""
+    """From a target that gives both splits, or from one that is called for each with `split` or `train`."""
     component, factory = config.data, factory_of(config.data)
     seed_generators(config.seed)
-    split = _signature(factory.func).parameters.get("split")
-    if split and "split" not in factory.keywords and (split.default is split.empty or split.default == "train"):
+    parameters = _signature(factory.func).parameters
+    split, flag = (None if name in factory.keywords else parameters.get(name) for name in ("split", "train"))
+    if split and (split.default is split.empty or split.default == "train"):
         made = tuple(_call(component, factory, split=name) for name in ("train", "val"))
+    elif flag and inspect.isclass(factory.func) and (flag.default is flag.empty or isinstance(flag.default, bool)):
+        made = tuple(_call(component, factory, train=each) for each in (True, False))
     else:
         made = _call(component, factory)
     if isinstance(made, ImageData):
         return made
-    if not isinstance(made, tuple) or len(made) != 2:
+    if not isinstance(made, (tuple, list)) or len(made) != 2:
         raise InputError(
             f"{_name(component)} gave one {type(made).__name__}, but a run needs two Datasets. Let it take `split`, "
-            'which will be "train" and then "val", or return the tuple (train, val).'
+            'which will be "train" and then "val", or return the pair (train, val).'
         )
     return OwnData(made[0], made[1], component.target)
 

@@ -18,6 +18,7 @@ from ipu_core.data import ImageData
 
 from .components import Data
 from .objective import Objective, training_on_loss
+from .traced_state import TracedState
 
 _METRIC = "metric:"  # Marks our additions to a step's outputs.
 _SPLIT_IN_NAME = re.compile(r"^(train|training|val|valid|validation)[_/]|[_/](train|val)$")
@@ -57,6 +58,11 @@ class OwnModule(Objective):
             raise InputError(*problems)
         super().__init__(model, data, config)
         self._source = config.model.target
+        self._traced = TracedState(model, self._source)
+        _log.warning(
+            f"Warning: {self._source}.validation_step sees one sample at a time, and its values are averaged. "
+            "So one that is not a mean over samples, such as RMSE, F1 or a contrastive loss, will be wrong."
+        )
 
     def training_inputs(self, batch: Any) -> tuple[Any, ...]:
         return (batch,)
@@ -79,7 +85,12 @@ class OwnModule(Objective):
         def configure_optimizers() -> Any:
             return optimizer
 
-        with _replacing(self.model, training_step, validation_step, configure_optimizers):
+        def on_train_batch_start(batch: Any, batch_idx: int) -> Any:
+            answer = type(self.model).on_train_batch_start(self.model, batch, batch_idx)  # type: ignore[attr-defined]
+            self._traced.check_unchanged()
+            return answer
+
+        with _replacing(self.model, training_step, validation_step, configure_optimizers, on_train_batch_start):
             yield self.model
 
     def step(self, step: str, batch: Any, batch_idx: Any) -> dict[str, Any]:
@@ -97,7 +108,7 @@ class OwnModule(Objective):
 
         function = getattr(type(self.model), step)
         arguments = (self.model, self.prepared(batch), batch_idx)
-        with _replacing(self.model, log, log_dict):
+        with _replacing(self.model, log, log_dict), self._traced.watching(step):
             result = function(*arguments[: 2 if len(inspect.signature(function).parameters) == 2 else 3])
         outputs = dict(result) if isinstance(result, Mapping) else {} if result is None else {"loss": result}
         training = step == "training_step"
@@ -148,6 +159,8 @@ def _problems(model: nn.Module, config: Config) -> Iterator[str]:
         yield " with manual optimisation, but an IPU runs the backward pass and the update itself."
     if defines(model, "configure_optimizers") and config.optimizer.target != OWN_OPTIMIZER:
         yield " with configure_optimizers. Choose that with optimizer=own, or remove it to use the optimizer group."
+    if defines(model, "configure_callbacks"):
+        yield " with configure_callbacks, but callbacks see no metrics. Remove it: a run keeps its best checkpoint."
     for hook in ("train_dataloader", "val_dataloader"):
         if defines(model, hook):
             yield f" with a {hook}, which a run would not use. Remove it, and name its Dataset as data._target_."

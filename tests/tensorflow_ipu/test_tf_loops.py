@@ -145,5 +145,10 @@ def test_mistakes(mistake, error, message):
 
 
 def test_half_arithmetic_outside_a_program_is_pointed_out():
-    with tf.Graph().as_default(), pytest.warns(UserWarning, match="stock float16"), ipu.scopes.ipu_scope("/IPU:0"):
-        _ = v1.placeholder(tf.half, [2]) * 2
+    @tf.function(autograph=False)
+    def uncompiled(x):
+        with ipu.scopes.ipu_scope("/IPU:0"):
+            return x * 2
+
+    with pytest.warns(UserWarning, match="stock float16"):
+        uncompiled(tf.ones(2, tf.half))

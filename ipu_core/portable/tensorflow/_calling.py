@@ -6,9 +6,10 @@ import inspect
 from typing import Any, Callable, Sequence
 
 import tensorflow as tf
+from tensorflow.python.autograph.core import config as autograph
 
-# Inside a tf.function, AutoGraph would otherwise rewrite our code, as it does not rewrite TensorFlow's own.
-library_function = tf.autograph.experimental.do_not_convert
+# Like TensorFlow's own code, ours is not for AutoGraph to rewrite. The user's layers that it calls still are.
+autograph.CONVERSION_RULES = (autograph.DoNotConvert(__package__), *autograph.CONVERSION_RULES)
 
 
 def as_list(values: Any) -> list[Any]:

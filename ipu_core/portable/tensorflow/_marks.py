@@ -8,7 +8,7 @@ from typing import Any, Iterator, NamedTuple
 
 import tensorflow as tf
 
-SUM, GATHER = "sum", "gather"
+SUM, GATHER, INDEX = "sum", "gather", "index"
 _MARK = "_ipu_across_replicas"
 
 
@@ -19,6 +19,7 @@ class Scope(NamedTuple):
     shard: int | None = None
     stochastic: bool | None = None
     half_partials: bool | None = None
+    host: bool | None = None
 
     def within(self, op: tf.Operation) -> Scope:
         attrs = op.node_def.attr
@@ -50,7 +51,7 @@ def scope(**values: Any) -> Iterator[None]:
 
 
 def across_replicas(kind: str, x: tf.Tensor) -> tf.Tensor:
-    """The replicas' values of `x`, summed or joined along axis 0. For one replica, that is `x`."""
+    """The replicas' values of `x`, summed or joined along axis 0, or each one's index. For one replica, that is `x`."""
     if tf.executing_eagerly():
         return x
     (marked,) = tf.raw_ops.IdentityN(input=[x])

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import secrets
 import threading
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Collection, Iterator
 
 import numpy as np
 
@@ -41,6 +41,7 @@ class System:
         self.seed = secrets.randbits(64)
         self.calls = 0  # Of programs that draw random bits. With the seed, this is the whole random state.
         self.counting = False
+        self.hardware: dict[str, Any] = {}  # The options that only tune hardware, as last given.
         self._counts: dict[int, np.ndarray] = {}
         self._lock = threading.Lock()
 
@@ -48,6 +49,12 @@ class System:
         self.settings = dataclasses.replace(self.settings, **settings)
         for listener in self.on_change:
             listener()
+
+    def record(self, function: str, options: dict[str, Any], known: Collection[str]) -> None:
+        for name, value in options.items():
+            if name not in known:
+                raise TypeError(f"{function}() has no argument {name!r}.")
+            self.hardware[f"{function}.{name}"] = value
 
     def next_key(self) -> int:
         with self._lock:

@@ -66,11 +66,11 @@ class Node:
 
 
 class Reader:
-    """Reads one traced graph. `block` has a parameter for each of its captures."""
+    """Reads one traced graph. `block` has a parameter for each of its arguments and captures."""
 
     def __init__(self, graph: Any, scope: Scope) -> None:
         self.scopes = {scope}
-        self.block = self._block(graph, [_value(each) for each in graph.internal_captures], "", scope)
+        self.block = self._block(graph, [_value(each) for each in graph.inputs], "", scope)
         for value in self.block.results:
             value.users.append(None)
         for node in self.block.walk():

@@ -45,13 +45,13 @@ def writes_variables(node: Node) -> bool:
 def updates_half_variables(node: Node) -> bool:
     """Whether it does arithmetic on half variables, in place."""
     writes = writes_variables(node) and node.kind != "AssignVariableOp"
-    return writes and any(each.dtype == tf.half for each in node.inputs)
+    return writes and not node.scope.host and any(each.dtype == tf.half for each in node.inputs)
 
 
 def exchanges_stored_values(node: Node) -> bool:
     """Whether its halves go to or come from a variable, a queue, a list or the host, which hold real ones."""
-    if node.kind in RANDOM:
-        return False
+    if node.scope.host or node.kind in RANDOM:
+        return bool(node.scope.host)
     opaque = any(each.dtype in _OPAQUE for each in (*node.inputs, *node.outputs))
     return opaque or node.op._is_stateful or node.kind in ("Bitcast", "PyFuncStateless")
 

@@ -53,8 +53,8 @@ def _matmul(node: Node, inputs: Sequence[tf.Tensor], shape: list[int], mode: Mod
 def _convolve(node: Node, inputs: Sequence[tf.Tensor], result: list[int], mode: Mode) -> tuple[tf.Tensor, tf.Tensor]:
     """The padding is made explicit, since it may be uneven."""
     op = node.op
-    x_shape = result if node.kind == "Conv2DBackpropInput" else inputs[0].shape
-    kernel_shape = result if node.kind == "Conv2DBackpropFilter" else inputs[1].shape
+    x_shape = result if node.kind == "Conv2DBackpropInput" else inputs[0].shape.as_list()
+    kernel_shape = result if node.kind == "Conv2DBackpropFilter" else inputs[1].shape.as_list()
     height, width, group_inputs, outputs = kernel_shape
     padding = _padding(op, x_shape, (height, width))
     batch, rows, columns, channels = (size + sum(sides) for size, sides in zip(x_shape, padding))

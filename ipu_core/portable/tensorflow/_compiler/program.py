@@ -45,7 +45,7 @@ class Program:
     def __init__(self, computation: Callable[[], Any]) -> None:
         self._scope = current_scope()
         self._returned: Any = None
-        self._call: tf.Operation | None = None
+        self.op: tf.Operation | None = None  # What calls it in a version 1 graph.
         self._target: Target | None = None
 
         def flat_computation() -> list[tf.Tensor]:
@@ -70,8 +70,8 @@ class Program:
         in_order = iter(tensors)
         finished = None if tf.executing_eagerly() else tf.group(done)
         if not tf.executing_eagerly() and not tf.inside_function():
-            self._call = done.op
-            self._call.graph.add_to_collection(_PROGRAMS, self)
+            self.op = done.op
+            self.op.graph.add_to_collection(_PROGRAMS, self)
         flat = [
             next(in_order) if _is_value(each) else None if each is None else finished
             for each in _flatten(self._returned)
@@ -80,10 +80,10 @@ class Program:
 
     def follow_settings(self) -> None:
         """A version 1 script may configure the IPUs after it has built its graph."""
-        if self._call is not None and self._current_target() != self._target:
+        if self.op is not None and self._current_target() != self._target:
             function = self._compile()
             function.add_to_graph()
-            self._call._set_func_attr("f", function.name)
+            self.op._set_func_attr("f", function.name)
 
     def _current_target(self) -> Target:
         return target_for(self._scopes, system.settings)
@@ -128,8 +128,12 @@ class Program:
         return tf.function(compiled, autograph=False).get_concrete_function()
 
 
+def programs_of(graph: tf.Graph) -> list[Program]:
+    return graph.get_collection(_PROGRAMS)
+
+
 def _follow_settings() -> None:
-    for program in tf.compat.v1.get_collection(_PROGRAMS):
+    for program in programs_of(tf.compat.v1.get_default_graph()):
         program.follow_settings()
 
 

@@ -11,7 +11,7 @@ from typing import Any, Callable, Dict, Sequence, Union
 
 import tensorflow as tf
 
-from .._marks import GATHER, SUM
+from .._marks import GATHER, INDEX, SUM
 from .._system import system
 from .arithmetic import Arithmetic
 from .graph import LOOPS, Block, Node, Value
@@ -65,6 +65,8 @@ class Replay:
             key = functools.partial(self._key, replica if own else None)
             if node.kind in (SUM, GATHER):
                 outputs: Sequence[tf.Tensor] = self._arithmetic.finish(node, parts, [joined], key)
+            elif node.kind == INDEX:
+                outputs = [tf.constant(replica)]
             else:
                 outputs = self._arithmetic.build(node, [self.get(each, replica) for each in node.inputs], key)
                 for tensor, value in zip(outputs, node.outputs):

@@ -8,7 +8,7 @@ from typing import Iterable, Sequence
 import tensorflow as tf
 from tensorflow.python.ops.resource_variable_ops import get_eager_safe_handle_data
 
-from .._marks import GATHER, SUM
+from .._marks import GATHER, INDEX, SUM
 from . import kinds
 from .graph import LOOPS, Block, Node, Value
 from .target import Target
@@ -61,7 +61,7 @@ class _Marker:
         target = self._target
         if node.kind in kinds.RANDOM:
             return not target.settings.identical_seeds
-        if node.kind.startswith(("IteratorGetNext", "Random")):
+        if node.kind == INDEX or node.kind.startswith(("IteratorGetNext", "Random")):
             return True
         return not target.replicas_round_equal_values_alike and kinds.rounds(node) and target.is_stochastic(node)
 

@@ -5,9 +5,22 @@ from __future__ import annotations
 import copy
 import difflib
 import enum
+import operator
 from typing import Any
 
 from .._system import system
+from ._config_fields import HARDWARE_FIELDS, MergeRemoteBuffersBehaviour, SchedulingAlgorithm, SelectionOrder
+
+__all__ = [
+    "DeviceConnectionType",
+    "IPUConfig",
+    "MergeRemoteBuffersBehaviour",
+    "SchedulingAlgorithm",
+    "SelectionOrder",
+    "StochasticRoundingBehaviour",
+    "configure_ipu_system",
+    "reset_ipu_configuration",
+]
 
 
 class StochasticRoundingBehaviour(enum.Enum):
@@ -61,11 +74,13 @@ class IPUConfig(_Category):
             convolutions=_Category(poplar_options={}),
             experimental=_Category(enable_prng_stability=False),
             device_connection=_Category(type=DeviceConnectionType.ALWAYS),
-            # These three tune the hardware, and change no emulated result.
-            norms=_Category(use_stable_statistics=False),
-            allow_recompute=False,
-            compilation_poplar_options={},
         )
+        for path, default in HARDWARE_FIELDS.items():
+            *categories, name = path.split(".")
+            owner = self
+            for category in categories:
+                owner = vars(owner).setdefault(category, _Category())
+            vars(owner)[name] = copy.copy(default)
 
     def configure_ipu_system(self, device: str = "cpu") -> None:
         if self.auto_select_ipus and _as_tuple(self.select_ipus):
@@ -78,6 +93,8 @@ class IPUConfig(_Category):
             raise ValueError(f"auto_select_ipus={self.auto_select_ipus}: a device needs at least one IPU.")
         floats, everything = self.floating_point_behaviour, self.floating_point_behaviour.set_all
         rounding = StochasticRoundingBehaviour.ON if everything else floats.esr
+        for path in (*HARDWARE_FIELDS, "matmuls.poplar_options", "convolutions.poplar_options"):
+            system.hardware[f"IPUConfig.{path}"] = copy.copy(operator.attrgetter(path)(self))
         system.change(
             ipus=ipus,
             stochastic=rounding is not StochasticRoundingBehaviour.OFF,
@@ -92,8 +109,14 @@ class IPUConfig(_Category):
         )
 
 
-def configure_ipu_system(config: IPUConfig, device: str = "cpu") -> None:
+def configure_ipu_system(config: IPUConfig, device: str = "cpu", reset_configuration: bool = True) -> None:
+    if not reset_configuration and system.settings.ipus:
+        raise RuntimeError("The IPUs have already been configured, and reset_configuration is False.")
     config.configure_ipu_system(device)
+
+
+def reset_ipu_configuration() -> None:
+    IPUConfig().configure_ipu_system()
 
 
 def _checked(name: str, value: Any, previous: Any) -> Any:
@@ -105,14 +128,17 @@ def _checked(name: str, value: Any, previous: Any) -> Any:
         wanted = "a dict of strings to strings"
         fits = isinstance(value, dict) and all(isinstance(each, str) for pair in value.items() for each in pair)
     else:
-        wanted, fits = f"a {type(previous).__name__}", isinstance(value, type(previous))
+        wanted, fits = (
+            f"a {type(previous).__name__}",
+            isinstance(value, (int, float) if type(previous) is float else type(previous)),
+        )
     if not fits:
         raise TypeError(f"IPUConfig's {name} must be {wanted}, not {value!r}.")
     return value
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:
-    return tuple(value) if isinstance(value, (list, tuple)) else (value,)
+    return tuple(value) if isinstance(value, (list, tuple, range)) else (value,)
 
 
 def _has_half_partials(options: dict[str, str]) -> bool:

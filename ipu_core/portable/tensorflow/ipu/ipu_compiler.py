@@ -6,11 +6,10 @@ from typing import Any, Callable
 
 import tensorflow as tf
 
-from .._calling import call_with_infeed, library_function, returned_tensors
+from .._calling import call_with_infeed, returned_tensors
 from .._compiler.program import run_on_ipu
 
 
-@library_function
 def compile(computation: Callable[..., Any], inputs: Any = None) -> Any:
     """Returns the outputs to fetch: a list of tensors, a nested structure as it is, or else an operation."""
     if inputs is not None and not isinstance(inputs, (list, tuple)):

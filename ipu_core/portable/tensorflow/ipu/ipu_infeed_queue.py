@@ -6,18 +6,27 @@ from typing import Any
 
 import tensorflow as tf
 
+from .._system import system
+
+
+def require_static_shapes(element_spec: Any) -> None:
+    for spec in tf.nest.flatten(element_spec):
+        if not spec.shape.is_fully_defined():
+            raise ValueError(
+                f"An infeed needs static shapes, but the dataset gives {spec.shape}. Batch it with drop_remainder=True."
+            )
+
 
 class IPUInfeedQueue:
     """Keeps its position between calls. Each replica takes its own element, and running out is an OutOfRangeError."""
 
-    def __init__(self, dataset: Any, device_ordinal: int = 0, prefetch_depth: int | None = None) -> None:
+    def __init__(
+        self, dataset: Any, device_ordinal: int = 0, prefetch_depth: int | None = None, **hardware: Any
+    ) -> None:
+        known = ("prefetch_depth", "optimise_latency", "feed_name")
+        system.record("IPUInfeedQueue", {"prefetch_depth": prefetch_depth, **hardware}, known)
         self._specs = tf.nest.flatten(dataset.element_spec)
-        for spec in self._specs:
-            if not spec.shape.is_fully_defined():
-                raise ValueError(
-                    f"An infeed needs static shapes, but the dataset gives {spec.shape}. "
-                    "Batch it with drop_remainder=True."
-                )
+        require_static_shapes(self._specs)
         if prefetch_depth is not None and not 1 <= prefetch_depth <= 255:
             raise ValueError(f"prefetch_depth must be from 1 to 255, not {prefetch_depth}.")
         self._dequeued = self._initializer_taken = False

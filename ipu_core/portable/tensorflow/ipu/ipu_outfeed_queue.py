@@ -10,8 +10,8 @@ from typing import Any, Iterator
 import numpy as np
 import tensorflow as tf
 
-from .._calling import library_function
 from .._marks import GATHER, across_replicas
+from .._system import system
 
 
 class IPUOutfeedMode(enum.Enum):
@@ -21,8 +21,14 @@ class IPUOutfeedMode(enum.Enum):
 
 class IPUOutfeedQueue:
     def __init__(
-        self, outfeed_mode: IPUOutfeedMode | None = None, device_ordinal: int = 0, buffer_depth: int = 3
+        self,
+        outfeed_mode: IPUOutfeedMode | None = None,
+        device_ordinal: int = 0,
+        buffer_depth: int = 3,
+        **hardware: Any,
     ) -> None:
+        known = ("buffer_depth", "optimise_latency", "feed_name")
+        system.record("IPUOutfeedQueue", {"buffer_depth": buffer_depth, **hardware}, known)
         if outfeed_mode is not None and not isinstance(outfeed_mode, IPUOutfeedMode):
             raise ValueError(f"outfeed_mode must be an IPUOutfeedMode, not {outfeed_mode!r}.")
         self._keeps_last = outfeed_mode is IPUOutfeedMode.LAST
@@ -36,7 +42,11 @@ class IPUOutfeedQueue:
     def enqueued(self) -> bool:
         return self._specs is not None
 
-    @library_function
+    @property
+    def deleter(self) -> Any:
+        """Drops what has not been dequeued. In a graph, the operation that does."""
+        return tf.numpy_function(lambda: self._entries.clear(), [], [])
+
     def enqueue(self, tensors: Any) -> Any:
         """Takes a tensor, or a tuple, list or dict of them. Returns the operation."""
         if not tf.executing_eagerly():
@@ -49,7 +59,6 @@ class IPUOutfeedQueue:
         gathered = [across_replicas(GATHER, each[tf.newaxis]) for each in tf.nest.flatten(tensors)]
         return tf.numpy_function(self._receive, gathered, [])
 
-    @library_function
     def dequeue(self) -> Any:
         """Empties the queue. Shapes are [enqueues, replicas, ...], less the first under LAST and the second for one."""
         if self._specs is None:

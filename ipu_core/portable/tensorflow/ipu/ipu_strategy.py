@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from typing import Any, Callable, ContextManager
+from typing import Any, Callable, Iterator
 
 import numpy as np
 import tensorflow as tf
 
-from .._calling import library_function
 from .._compiler.program import run_on_ipu
+from .._keras import extend_keras
+from .._keras.state import current_strategy
 from .._marks import current_scope, scope
+from .._summing import all_reduce_sums
 from .._system import system
+from .ipu_infeed_queue import require_static_shapes
 from .scopes import device_ordinal
 
 
@@ -26,16 +30,41 @@ class IPUStrategyV1:
         enable_keras_extensions: bool = True,
     ) -> None:
         self._device = device_ordinal(ipu_device)
+        self._has_infeeds = enable_dataset_iterators
+        self._extends_keras = enable_keras_extensions
         self._programs: dict[Any, Callable[..., Any]] = {}
 
-    def scope(self) -> ContextManager[None]:
-        return scope(device=self._device)
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        """A Keras model that is made inside it trains, evaluates and predicts on the IPU."""
+        if self._extends_keras:
+            extend_keras()
+        token = current_strategy.set(self if self._extends_keras else None)
+        try:
+            with scope(device=self._device):
+                yield
+        finally:
+            current_strategy.reset(token)
 
-    @library_function
+    # The strategy has one replica in TensorFlow's eyes, so the default strategy's answers are right.
+
+    def reduce(self, reduce_op: Any, value: Any, axis: Any) -> Any:
+        return tf.distribute.get_strategy().reduce(reduce_op, value, axis)
+
+    def experimental_local_results(self, value: Any) -> tuple[Any]:
+        return (value,)
+
+    def experimental_distribute_dataset(self, dataset: Any) -> Any:
+        return dataset
+
     def run(self, fn: Callable[..., Any], args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
         """Compiles `fn` on its first call with these shapes, and runs it."""
         kwargs = kwargs or {}
         _refuse_doubles((args, kwargs), "input")
+        for iterator in (each for each in tf.nest.flatten((args, kwargs)) if isinstance(each, tf.data.Iterator)):
+            if not self._has_infeeds:
+                raise ValueError("With enable_dataset_iterators=False an iterator is no infeed. Use IPUInfeedQueue.")
+            require_static_shapes(iterator.element_spec)
         with self.scope():
             if not tf.executing_eagerly():
                 return _run(fn, *args, **kwargs)
@@ -52,7 +81,8 @@ IPUStrategy = IPUStrategyV1
 
 def _run(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     def program() -> Any:
-        outputs = fn(*args, **kwargs)
+        with all_reduce_sums(True):
+            outputs = fn(*args, **kwargs)
         _refuse_doubles(outputs, "output")
         return outputs
 

@@ -6,11 +6,10 @@ from typing import Any, Callable
 
 import tensorflow as tf
 
-from .._calling import as_list, call_with_infeed, library_function, returned_tensors
+from .._calling import as_list, call_with_infeed, returned_tensors
 from .._compiler.program import run_on_ipu
 
 
-@library_function
 def repeat(
     n: Any, body: Callable[..., Any], inputs: Any = None, infeed_queue: Any = None, use_while_v1: bool = True
 ) -> Any:
@@ -18,7 +17,6 @@ def repeat(
     return run_on_ipu(lambda: _loop(None, body, inputs, infeed_queue, n))
 
 
-@library_function
 def while_loop(
     condition: Callable[..., Any],
     body: Callable[..., Any],

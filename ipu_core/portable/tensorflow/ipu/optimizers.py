@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable, Iterator, Tuple
+from typing import Any, Callable, Iterable, Iterator, Tuple
 
 import tensorflow as tf
 from tensorflow.python.ops.control_flow_v2_func_graphs import WhileBodyFuncGraph
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
-from .._calling import library_function
+from .._summing import all_reduce_sums
+from .._system import system
 from .cross_replica_ops import cross_replica_mean
-from .gradient_accumulation import GradientAccumulationReductionMethod as Reduction
+from .gradient_accumulation import GradientAccumulationReductionMethod
 
+Reduction = GradientAccumulationReductionMethod
 _Pairs = Iterable[Tuple[Any, Any]]
 
 
@@ -24,7 +26,6 @@ class IpuOptimizer(tf.compat.v1.train.Optimizer):
         super().__init__(use_locking=False, name=name or type(self).__name__)
         self._opt = opt
 
-    @library_function
     def compute_gradients(self, loss: Any, var_list: Any = None, **kwargs: Any) -> list[tuple[Any, Any]]:
         if var_list is None and tf.compat.v1.executing_eagerly_outside_functions():
             var_list = _variables_read()  # There is no collection of trainable ones then.
@@ -32,7 +33,6 @@ class IpuOptimizer(tf.compat.v1.train.Optimizer):
             return self._opt.compute_gradients(loss, var_list=var_list, **kwargs)
         return super().compute_gradients(loss, var_list=var_list, **kwargs)
 
-    @library_function
     def apply_gradients(self, grads_and_vars: _Pairs, global_step: Any = None, name: str | None = None) -> Any:
         if isinstance(self._opt, tf.compat.v1.train.Optimizer):
             return self._opt.apply_gradients(list(grads_and_vars), global_step, name)
@@ -51,10 +51,26 @@ class IpuOptimizer(tf.compat.v1.train.Optimizer):
 
 
 class CrossReplicaOptimizer(IpuOptimizer):
-    @library_function
     def apply_gradients(self, grads_and_vars: _Pairs, global_step: Any = None, name: str | None = None) -> Any:
         averaged = [(None if each is None else cross_replica_mean(each), var) for each, var in grads_and_vars]
-        return super().apply_gradients(averaged, global_step, name)
+        with all_reduce_sums(False):  # Or a Keras optimiser would add up the averages.
+            return super().apply_gradients(averaged, global_step, name)
+
+
+class ShardedOptimizer(IpuOptimizer):
+    """On an IPU this keeps each gradient on the shard of its forward operation."""
+
+
+class MapGradientOptimizer(IpuOptimizer):
+    def __init__(
+        self, wrapped_optimizer: Any, gradient_mapping_function: Callable[..., Any], name: str = "MapGradientOptimizer"
+    ) -> None:
+        super().__init__(wrapped_optimizer, name)
+        self._map = gradient_mapping_function
+
+    def compute_gradients(self, loss: Any, var_list: Any = None, **kwargs: Any) -> list[tuple[Any, Any]]:
+        pairs = super().compute_gradients(loss, var_list, **kwargs)
+        return [(None if each is None else self._map(each, var), var) for each, var in pairs]
 
 
 class GradientAccumulationOptimizerV2(IpuOptimizer):
@@ -73,15 +89,23 @@ class GradientAccumulationOptimizerV2(IpuOptimizer):
         super().__init__(opt, name)
         if not tf.is_tensor(num_mini_batches) and num_mini_batches < 1:
             raise ValueError(f"num_mini_batches must be positive, not {num_mini_batches}.")
+        hardware = dict(
+            offload_weight_update_variables=offload_weight_update_variables,
+            replicated_optimizer_state_sharding=replicated_optimizer_state_sharding,
+        )
+        system.record("GradientAccumulationOptimizerV2", hardware, known=hardware)
         self._count = num_mini_batches
         self._dtype = dtype
         self._reduction = Reduction.parse(reduction_method)
         self._state: dict[int, tf.Variable] = {}
 
-    @library_function
     def apply_gradients(self, grads_and_vars: _Pairs, global_step: Any = None, name: str | None = None) -> Any:
         if not _is_in_a_loop():
             raise ValueError(f"{type(self).__name__} must be used inside a loop on the IPU, such as loops.repeat().")
+        return self.accumulate(grads_and_vars, global_step, name)
+
+    def accumulate(self, grads_and_vars: _Pairs, global_step: Any = None, name: str | None = None) -> Any:
+        """`apply_gradients`, for a function that a loop will call."""
         pairs = list(grads_and_vars)
         done = self._zeros(self, (), tf.int32)
         before, count = done.read_value(), tf.cast(self._count, tf.int32)
@@ -111,11 +135,23 @@ class GradientAccumulationOptimizerV2(IpuOptimizer):
 
     def _zeros(self, owner: Any, shape: Any, dtype: tf.DType) -> tf.Variable:
         if id(owner) not in self._state:
-            self._state[id(owner)] = _device_state(shape, dtype)
+            self._state[id(owner)] = device_state(shape, dtype)
         return self._state[id(owner)]
 
 
 class CrossReplicaGradientAccumulationOptimizerV2(GradientAccumulationOptimizerV2):
+    def __init__(self, opt: Any, num_mini_batches: int, *args: Any, **kwargs: Any) -> None:
+        super().__init__(CrossReplicaOptimizer(opt), num_mini_batches, *args, **kwargs)
+
+
+class GradientAccumulationOptimizer(GradientAccumulationOptimizerV2):
+    def __init__(
+        self, opt: Any, num_mini_batches: int, verify_usage: bool = True, name: str = "GradientAccumulationOptimizer"
+    ) -> None:
+        super().__init__(opt, num_mini_batches, name=name)
+
+
+class CrossReplicaGradientAccumulationOptimizer(GradientAccumulationOptimizer):
     def __init__(self, opt: Any, num_mini_batches: int, *args: Any, **kwargs: Any) -> None:
         super().__init__(CrossReplicaOptimizer(opt), num_mini_batches, *args, **kwargs)
 
@@ -131,7 +167,7 @@ def _graphs_being_traced() -> Iterator[Any]:
         graph = graph.outer_graph
 
 
-def _device_state(shape: Any, dtype: tf.DType) -> tf.Variable:
+def device_state(shape: Any, dtype: tf.DType) -> tf.Variable:
     """Zeros that belong to the graphs being traced. `tf.Variable` could not be made again on a second trace."""
     with tf.init_scope():
         variable = ResourceVariable(tf.zeros(shape, dtype), trainable=False, name="accumulator")

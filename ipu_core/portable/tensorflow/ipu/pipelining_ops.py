@@ -2,17 +2,32 @@
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 from typing import Any, Callable, Sequence
 
 import tensorflow as tf
 
-from .._calling import as_list, call_with_infeed, library_function, returned_tensors
+from .._calling import as_list, call_with_infeed, returned_tensors
 from .._compiler.program import run_on_ipu
 from .._marks import scope
+from .._system import system
 from . import loops
 from .gradient_accumulation import GradientAccumulationReductionMethod as Reduction
-from .optimizers import GradientAccumulationOptimizerV2
+from .optimizers import GradientAccumulationOptimizerV2, device_state
+
+_HARDWARE_OPTIONS = (
+    "backward_propagation_stages_poplar_options",
+    "forward_propagation_stages_poplar_options",
+    "offload_activations",
+    "offload_gradient_accumulation_buffers",
+    "offload_weight_update_variables",
+    "offload_weights",
+    "recomputation_mode",
+    "replicated_optimizer_state_sharding",
+    "replicated_weight_sharding",
+    "weight_update_poplar_options",
+)
 
 
 class PipelineSchedule(enum.IntEnum):
@@ -21,37 +36,87 @@ class PipelineSchedule(enum.IntEnum):
     Sequential = 2
 
 
+class RecomputationMode(enum.Enum):
+    Auto = 0
+    RecomputeThenBackpropagate = 1
+    RecomputeAndBackpropagateInterleaved = 2
+
+
+@dataclasses.dataclass
+class PipelineStageOptions:
+    convolution_options: dict[str, str] | None = None
+    matmul_options: dict[str, str] | None = None
+    slice_options: dict[str, str] | None = None
+
+    def __post_init__(self) -> None:
+        if "partialsType" in {**(self.convolution_options or {}), **(self.matmul_options or {})}:
+            raise NotImplementedError("A stage's own partialsType is not emulated. Use scopes.partials_type() in it.")
+
+
+def recomputation_checkpoint(tensors: Any, name: str | None = None) -> Any:
+    """Nothing is recomputed here, so there is nothing to keep."""
+    return tensors
+
+
 class OptimizerFunctionOutput:
-    def __init__(self, opt: Any, loss: tf.Tensor, compute_gradients_kwargs: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        opt: Any,
+        loss: tf.Tensor,
+        compute_gradients_args: Sequence[Any] | None = None,
+        compute_gradients_kwargs: dict[str, Any] | None = None,
+        apply_gradients_args: Sequence[Any] | None = None,
+        apply_gradients_kwargs: dict[str, Any] | None = None,
+        variables: Sequence[Any] | None = None,
+    ) -> None:
         if not hasattr(opt, "apply_gradients") or not tf.is_tensor(loss):
             raise TypeError(f"OptimizerFunctionOutput takes an optimiser and a loss tensor, not {opt!r} and {loss!r}.")
         self.opt = opt
         self.loss = loss
-        self.compute_gradients_kwargs = compute_gradients_kwargs or {}
+        self.compute_gradients_args = compute_gradients_args or ()
+        self.compute_gradients_kwargs = {
+            **({"var_list": variables} if variables else {}),
+            **(compute_gradients_kwargs or {}),
+        }
+        self.apply_gradients_args = apply_gradients_args or ()
+        self.apply_gradients_kwargs = apply_gradients_kwargs or {}
 
 
-@library_function
 def pipeline(
     computational_stages: Sequence[Callable[..., Any]],
     gradient_accumulation_count: Any = None,
     *,
     gradient_accumulation_dtype: Any = None,
     repeat_count: Any = 1,
+    batch_serialization_iterations: int = 1,
     inputs: Any = None,
     infeed_queue: Any = None,
     outfeed_queue: Any = None,
     optimizer_function: Callable[..., OptimizerFunctionOutput] | None = None,
     device_mapping: Sequence[int] | None = None,
     pipeline_schedule: PipelineSchedule | None = None,
-    offload_weight_update_variables: bool | None = None,
-    replicated_optimizer_state_sharding: bool = False,
+    continuous_weight_updates: bool = False,
     outfeed_loss: bool = False,
+    accumulate_outfeed: bool = False,
+    accumulate_outfeed_dtype: Any = None,
     reduction_method: Reduction | str = Reduction.SUM,
     name: str | None = None,
+    **hardware: Any,
 ) -> Any:
     """Returns an operation that takes count x repeat_count micro batches, and makes repeat_count updates."""
     stages, count = computational_stages, gradient_accumulation_count
-    ipus = _check_layout(stages, count, device_mapping, pipeline_schedule, optimizer_function is not None)
+    record_hardware_options("pipeline", hardware)
+    if not isinstance(stages, (list, tuple)):
+        raise TypeError(f"computational_stages must be a list of functions, not a {type(stages).__name__}.")
+    ipus = check_layout(len(stages), count, device_mapping, pipeline_schedule, optimizer_function is not None)
+    if continuous_weight_updates:
+        raise NotImplementedError("continuous_weight_updates is not emulated: weights change once the pipeline drains.")
+    if batch_serialization_iterations != 1:
+        if batch_serialization_iterations < 1 or pipeline_schedule != PipelineSchedule.Sequential:
+            raise ValueError("batch_serialization_iterations must be positive, and needs the Sequential schedule.")
+        count = count * batch_serialization_iterations
+    if accumulate_outfeed and outfeed_queue is None:
+        raise ValueError("accumulate_outfeed needs an outfeed_queue.")
     if outfeed_loss and (optimizer_function is None or outfeed_queue is None):
         raise ValueError("outfeed_loss needs an optimizer_function and an outfeed_queue.")
 
@@ -63,37 +128,66 @@ def pipeline(
             accumulating = GradientAccumulationOptimizerV2(
                 output.opt, count, dtype=gradient_accumulation_dtype, reduction_method=reduction_method
             )
-            accumulating.apply_gradients(accumulating.compute_gradients(output.loss, **output.compute_gradients_kwargs))
+            pairs = accumulating.compute_gradients(
+                output.loss, *output.compute_gradients_args, **output.compute_gradients_kwargs
+            )
+            accumulating.apply_gradients(pairs, *output.apply_gradients_args, **output.apply_gradients_kwargs)
         elif values and outfeed_queue is None:
             raise ValueError("The last stage returns tensors, but there is no outfeed_queue or optimizer_function.")
         if outfeed_queue is not None and values:
-            outfeed_queue.enqueue(output.loss if outfeed_loss else values)
+            results = output.loss if outfeed_loss else values
+            if accumulate_outfeed:
+                _enqueue_sums(outfeed_queue, results, count, accumulate_outfeed_dtype)
+            else:
+                outfeed_queue.enqueue(results)
 
     with tf.name_scope(name or "pipeline"):
         return run_on_ipu(lambda: loops.repeat(count * repeat_count, micro_batch))
 
 
-def _check_layout(
-    stages: Any, count: Any, mapping: Sequence[int] | None, schedule: PipelineSchedule | None, training: bool
+def record_hardware_options(function: str, options: dict[str, Any]) -> None:
+    system.record(function, options, _HARDWARE_OPTIONS)
+
+
+def _enqueue_sums(outfeed_queue: Any, results: Any, count: Any, dtype: Any) -> None:
+    """Once for every `count` micro batches."""
+
+    def add(result: tf.Tensor) -> tf.Variable:
+        chosen = dtype(result) if callable(dtype) and not isinstance(dtype, type) else dtype
+        total = device_state(result.shape, tf.as_dtype(chosen or result.dtype))
+        total.assign_add(tf.cast(result, total.dtype), read_value=False)
+        return total
+
+    totals, done = tf.nest.map_structure(add, results), device_state((), tf.int32)
+    done.assign((done + 1) % tf.cast(count, tf.int32), read_value=False)
+
+    def send() -> None:
+        outfeed_queue.enqueue(totals)
+        for total in tf.nest.flatten(totals):
+            total.assign(tf.zeros(total.shape, total.dtype), read_value=False)
+
+    tf.cond(tf.equal(done, 0), send, lambda: None)
+
+
+def check_layout(
+    stages: int, count: Any, mapping: Sequence[int] | None, schedule: PipelineSchedule | None, training: bool
 ) -> Sequence[int]:
     """Returns the IPU of each stage."""
-    if not isinstance(stages, (list, tuple)):
-        raise TypeError(f"computational_stages must be a list of functions, not a {type(stages).__name__}.")
-    if len(stages) < 2:
-        raise ValueError(f"A pipeline needs at least two stages, not {len(stages)}.")
+    if stages < 2:
+        raise ValueError(f"A pipeline needs at least two stages, not {stages}.")
     if count is None or (not tf.is_tensor(count) and count < 1):
         raise ValueError(f"gradient_accumulation_count must be a positive number, not {count}.")
-    ipus = range(len(stages)) if mapping is None else mapping
-    if len(ipus) != len(stages) or min(ipus) < 0:
-        raise ValueError(f"device_mapping needs an IPU's index for each of the {len(stages)} stages, not {mapping}.")
+    ipus = range(stages) if mapping is None else mapping
+    if len(ipus) != stages or any(tf.nest.is_nested(each) or each < 0 for each in list(ipus)):
+        raise ValueError(f"device_mapping needs an IPU's index for each of the {stages} stages, not {mapping}.")
     schedule = PipelineSchedule(schedule or 0)
     if training and schedule is PipelineSchedule.Interleaved and len(set(ipus)) < len(ipus):
         raise ValueError("The Interleaved schedule cannot train with two stages on one IPU. Use Grouped.")
-    multiple = {PipelineSchedule.Grouped: 2 * len(stages), PipelineSchedule.Interleaved: len(stages)}.get(schedule, 1)
+    multiple = {PipelineSchedule.Grouped: 2 * stages, PipelineSchedule.Interleaved: stages}.get(schedule, 1)
     known = tf.get_static_value(count)
     if training and known is not None and known % multiple:
         raise ValueError(
-            f"To train {len(stages)} stages with the {schedule.name} schedule, gradient_accumulation_count must be a "
+            f"To train {stages} stages with the {schedule.name} schedule, gradient_accumulation_count must be a "
             f"multiple of {multiple}, but it is {known}."
         )
     return ipus

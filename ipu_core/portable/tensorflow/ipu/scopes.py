@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from .._compiler.program import is_tracing
 from .._marks import scope
+from .._sessions import watch_sessions
 
 # What gives away a model, as against the arithmetic of its initialisers.
 _HALF_WORK = ("MatMul", "BatchMatMulV2", "Conv2D", "AddV2", "Mul", "Sub", "RealDiv", "Sum", "Mean")
@@ -27,7 +28,9 @@ def device_ordinal(device: str) -> int:
 @contextlib.contextmanager
 def ipu_scope(device: str) -> Iterator[None]:
     variables = tf.compat.v1.get_variable_scope()
-    graph = None if tf.executing_eagerly() or is_tracing() else tf.compat.v1.get_default_graph()
+    if not tf.executing_eagerly() and not tf.inside_function():
+        watch_sessions()
+    graph = tf.compat.v1.get_default_graph() if tf.inside_function() and not is_tracing() else None
     known = len(graph.get_operations()) if graph else 0
     with tf.compat.v1.variable_scope(variables, use_resource=True, auxiliary_name_scope=False), scope(
         device=device_ordinal(device)
@@ -41,6 +44,11 @@ def ipu_scope(device: str) -> Iterator[None]:
                 stacklevel=3,
             )
             break
+
+
+def outside_compilation_scope(name: str = "outside") -> ContextManager[None]:
+    """Its operations run on the host, in stock arithmetic."""
+    return scope(host=True)
 
 
 def ipu_shard(index: int) -> ContextManager[None]:

@@ -20,6 +20,10 @@ class _Entry(NamedTuple):
     unless: str | None = None  # A module of the SDK whose presence turns the entry off.
 
 
+_TENSORFLOW_IPU = "tensorflow.python.ipu"
+# Keras 2 is loaded under each of these names.
+_KERAS = ("tf_keras", "tf_keras.api._v1.keras", "tf_keras.api._v2.keras", "tensorflow.keras")
+
 # A name, and every name below it, is ours wherever no real module has it.
 _MODULES = {
     "poptorch": _Entry(".poptorch"),
@@ -30,11 +34,17 @@ _MODULES = {
     "lightning": _Entry(".lightning.unified"),
     "lightning.pytorch": _Entry("pytorch_lightning"),
     "lightning.fabric": _Entry("lightning_fabric"),
+    _TENSORFLOW_IPU: _Entry(".tensorflow.ipu"),
+    **{f"{name}.ipu": _Entry(".tensorflow.ipu.keras", unless=_TENSORFLOW_IPU) for name in ("keras", *_KERAS)},
 }
 # Once the real module of that name has been imported, it is passed to the `extend` function of ours.
 _EXTENSIONS = {
     "pytorch_lightning": _Entry(".lightning._names", unless="poptorch"),
     "lightning.pytorch": _Entry(".lightning._names", unless="poptorch"),
+    **dict.fromkeys(
+        ("tensorflow", _TENSORFLOW_IPU, *_KERAS, *(f"{name}.optimizers" for name in _KERAS)),
+        _Entry(".tensorflow._names", unless=_TENSORFLOW_IPU),
+    ),
 }
 
 
@@ -67,6 +77,8 @@ class _Finder:
         if parent in _aliases:
             ours = _MODULES[name].ours if name in _MODULES else f"{_aliases[parent]}.{child}"
             return _alias_spec(name, ours)
+        if name in ("tensorflow", "keras") and _choose_keras_2() and name == "keras":
+            return ModuleSpec(name, _Alias("tf_keras"), origin="tf_keras", is_package=True)  # type: ignore[arg-type]
         if name not in _MODULES and name not in _EXTENSIONS:
             return None
         real = _real_spec(name, path)
@@ -86,8 +98,11 @@ class _Alias:
 
     def exec_module(self, module: ModuleType) -> None:
         # Python hands out whatever is left in `sys.modules`, so both names are the very same module.
-        _aliases[module.__name__] = self._ours
-        sys.modules[module.__name__] = importlib.import_module(self._ours, __package__)
+        name = module.__name__
+        _aliases[name] = self._ours
+        sys.modules[name] = importlib.import_module(self._ours, __package__)
+        if name == _TENSORFLOW_IPU:
+            _extend(name)
 
 
 class _Extending:
@@ -124,7 +139,24 @@ def _real_spec(name: str, path: Any = None) -> ModuleSpec | None:
 
 
 def _applies(entry: _Entry) -> bool:
-    return entry.unless is None or entry.unless in _aliases or _real_spec(entry.unless) is None
+    return entry.unless is None or entry.unless in _aliases or not _is_installed(entry.unless)
+
+
+def _is_installed(name: str) -> bool:
+    """Without importing its parents."""
+    spec, parts = None, name.split(".")
+    for depth in range(len(parts)):
+        spec = _real_spec(".".join(parts[: depth + 1]), spec and (spec.submodule_search_locations or []))
+        if spec is None:
+            return False
+    return True
+
+
+def _choose_keras_2() -> bool:
+    """Graphcore's TensorFlow had Keras 2, so `keras` and `tf.keras` are tf-keras, unless it is too late or unwanted."""
+    if "tensorflow" not in sys.modules and _is_installed("tf_keras") and not _is_installed(_TENSORFLOW_IPU):
+        os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
+    return os.environ.get("TF_USE_LEGACY_KERAS") in ("1", "true", "True") and _is_installed("tf_keras")
 
 
 def _extend(name: str) -> None:

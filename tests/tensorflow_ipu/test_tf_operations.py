@@ -113,7 +113,7 @@ def test_the_configuration_can_be_asked_about(monkeypatch):
 
 
 def test_an_iterator_is_an_infeed_only_if_enabled_and_static():
-    take, data = tf.function(next, autograph=False), tf.data.Dataset.range(4)
+    take, data = tf.function(lambda iterator: next(iterator), autograph=False), tf.data.Dataset.range(4)
     with pytest.raises(ValueError, match="no infeed"):
         ipu.ipu_strategy.IPUStrategy(enable_dataset_iterators=False).run(take, [iter(data)])
     with pytest.raises(ValueError, match="drop_remainder"):

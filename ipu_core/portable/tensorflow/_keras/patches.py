@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import warnings
 from typing import Any, Callable
 
@@ -53,7 +54,7 @@ def extend_keras_2() -> None:
 
 @functools.lru_cache(maxsize=None)
 def refuse_keras_3() -> None:
-    from keras.src.backend.tensorflow.trainer import TensorFlowTrainer
+    model_class = sys.modules["keras"].Model
 
     def note_strategy(model: Any) -> None:
         if current_strategy.get() is not None:
@@ -67,9 +68,10 @@ def refuse_keras_3() -> None:
                 "program with `ipu-core run`."
             )
 
-    _before(TensorFlowTrainer, "__init__", note_strategy)
+    _before(model_class, "__init__", note_strategy)
+    _before(model_class, "compile", note_strategy)
     for mode in (TRAIN, TEST, PREDICT):
-        _before(TensorFlowTrainer, f"make_{mode}_function", refuse)
+        _before(model_class, f"make_{mode}_function", refuse)
 
 
 def _note_strategy(model: Any) -> None:

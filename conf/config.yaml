@@ -10,6 +10,8 @@ defaults:
   - logger: local
   - _self_
   - experiment: null
+  - debug: null
+  - override hydra/launcher: processes
   # A run writes its own train.log.
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
@@ -30,6 +32,12 @@ require: # A run that misses one exits 3.
   min_val_accuracy: null
   max_val_loss: null
   fits: false # That the planner expects real IPUs to hold the run. Checked before any training.
+
+sweep: # With -m.
+  jobs: 1 # How many run at once. They share out the cores, or the GPUs.
+  skip_impossible: false # Run the other jobs, where some cannot run.
+  stop_on_failure: false # Start no more jobs after one has failed.
+  objective: val_loss # What a job returns to a sweeper that searches: a number in its summary.
 
 hydra:
   run:

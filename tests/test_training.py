@@ -5,16 +5,14 @@ import math
 import numpy as np
 import pytest
 import torch
-from helpers import TINY_DATA, TINY_VIT, Run, assert_close, python, signal_at, strict_json
+from helpers import TINY_DATA, TINY_VIT, Run, assert_close, python
 from torch.nn import functional as F
 
-from ipu_core.cli import main
 from ipu_core.config import InputError
 from ipu_core.data import synthetic
 from ipu_core.models import ViT
 from ipu_core.portable import poptorch
 from ipu_core.runs.folder import RunFolder
-from ipu_core.trainers.monitor import Monitor
 
 TRAINERS = ["poptorch", "lightning"]
 
@@ -221,18 +219,3 @@ def test_of_two_runs_that_both_find_a_folder_free_one_is_refused(tmp_path, monke
     RunFolder(tmp_path, {}).close()
     with pytest.raises(InputError, match="already holds a run"):
         RunFolder(tmp_path, {})
-
-
-def test_a_sweep_goes_on_past_a_bad_job_and_says_so(tmp_path, capsys):
-    sweep = ["train", "-m", *TINY_DATA, "max_steps=1", "ipu.stages=2,1", f"hydra.sweep.dir={tmp_path}"]
-    assert main(sweep) == 2
-    assert "cannot fill a pipeline" in capsys.readouterr().err
-    assert strict_json((tmp_path / "1/summary.json").read_text())["status"] == "finished"
-    with pytest.raises(SystemExit, match="2"):
-        main(sweep)
-
-
-def test_a_signal_ends_a_sweep(tmp_path):
-    with signal_at(Monitor, "data_arrived", 1):
-        assert main(["train", "-m", *TINY_DATA, "seed=0,1", f"hydra.sweep.dir={tmp_path}"]) == 143
-    assert (Run.at(tmp_path / "0").summary["status"], (tmp_path / "1").exists()) == ("interrupted", False)

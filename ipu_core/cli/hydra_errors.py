@@ -17,7 +17,7 @@ def check_option_names(arguments: Sequence[str]) -> None:
     for group, equals, values in (argument.lstrip("+").partition("=") for argument in arguments):
         known = groups.options(group) if equals else []
         for value in [values] if values.startswith("[") else values.split(","):
-            if (group, value) == ("experiment", "null"):
+            if group in ("experiment", "debug") and value == "null":
                 continue
             if known and re.fullmatch(r"[-+]?[\d.]+(e[-+]?\d+)?|true|false|null|\[.*|", value, re.IGNORECASE):
                 raise InputError(groups.unknown_option(group, value, known))

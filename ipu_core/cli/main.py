@@ -16,7 +16,8 @@ from . import exits
 # chosen one is imported, so none pays for another's libraries.
 _COMMANDS = {
     "train": "train a model, or sweep with -m",
-    "resume": "continue a run from its last checkpoint",
+    "resume": "continue a run from its last checkpoint, or finish a sweep",
+    "report": "compare runs and sweeps",
     "evaluate": "score a run's model, on its own data or on other",
     "predict": "classify image files with a run's model",
     "export": "write a run's model as ONNX",

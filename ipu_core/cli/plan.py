@@ -19,8 +19,8 @@ from ipu_core.config.groups import CONF
 from ipu_core.runs import outcome
 
 from . import exits, hydra_errors
+from .hydra_jobs import resolved_values
 from .own_folder import importing_from, overlaid_conf
-from .train import resolved_values
 
 
 def plan(arguments: Sequence[str]) -> int:

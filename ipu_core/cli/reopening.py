@@ -34,8 +34,11 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def reopen(path: Path, overrides: Sequence[str], trust_code: bool) -> Reopened:
+    return lay_over(open_run(path), overrides, trust_code)
+
+
+def lay_over(run: SavedRun, overrides: Sequence[str], trust_code: bool) -> Reopened:
     """`group=option` replaces the run's whole group, and `key=value` one key, as on train's command line."""
-    run = open_run(path)
     try:
         original = load_config(run.values)
     except InputError as error:
@@ -60,6 +63,8 @@ def reopen(path: Path, overrides: Sequence[str], trust_code: bool) -> Reopened:
 def _composed_groups(chosen: dict[str, Any]) -> dict[str, Any]:
     if "experiment" in chosen:
         raise InputError("An experiment cannot be laid over a saved run. Name the groups or keys to change.")
+    if "debug" in chosen:
+        raise InputError("debug is for a new run, and cannot be laid over a saved one.")
     if not chosen:
         return {}
     with overlaid_conf(), initialize_config_dir(str(groups.CONF), version_base="1.3"):

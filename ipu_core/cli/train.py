@@ -15,8 +15,7 @@ import yaml
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
-from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from ipu_core.config import InputError, load_config
@@ -26,24 +25,27 @@ from ipu_core.runs.storage import StorageError
 from ipu_core.trainers.interruption import Interrupted, signals
 
 from . import exits, hydra_errors
+from .hydra_jobs import resolved_values
+from .launcher import SweepLauncher
 from .own_folder import importing_from, overlaid_conf
 
 
 def train(arguments: Sequence[str]) -> int:
-    """The exit code is that of the first job that did not finish."""
     codes: list[int] = []
+
+    def announce() -> None:
+        for folder in own_conf:
+            print(f"Config from {folder} comes before the package's.")
 
     @hydra.main(config_path=str(CONF), config_name="config", version_base="1.3")
     def job(composed: DictConfig) -> None:
-        for folder in own_conf:
-            print(f"Config from {folder} comes before the package's.")
+        announce()
         codes.append(_run_job(composed))
-        if HydraConfig.get().mode is RunMode.MULTIRUN:
-            signals.raise_if_received()
 
+    sweep = SweepLauncher(announce)  # Under -m, it takes the place of `job`.
     try:
         hydra_errors.check_option_names(arguments)
-        with signals.noted(), _hydra_reading(arguments), overlaid_conf(arguments) as own_conf:
+        with signals.noted(), _hydra_reading(arguments), overlaid_conf(arguments) as own_conf, sweep.installed():
             job()
     except InputError as error:
         return exits.refuse(error)
@@ -53,7 +55,7 @@ def train(arguments: Sequence[str]) -> int:
         return exits.SIGNALLED + signal.SIGPIPE
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError) as error:
         return exits.refuse(hydra_errors.explain(error))
-    return next((code for code in codes if code), exits.FINISHED)
+    return max(codes, default=sweep.exit_code)
 
 
 class CheckBeforeWriting(Callback):
@@ -63,6 +65,9 @@ class CheckBeforeWriting(Callback):
         try:
             load_config(resolved_values(config))
             check_unused(Path(config.hydra.run.dir).absolute())
+            for override in config.hydra.overrides.task:
+                if override.lstrip("+").startswith("sweep."):
+                    raise InputError(f"{override} is for sweeps. Add -m.")
         except InputError as error:
             sys.exit(exits.refuse(error))
 
@@ -75,8 +80,6 @@ class CheckBeforeWriting(Callback):
 def _run_job(composed: DictConfig) -> int:
     settings = HydraConfig.get()
     path = Path(settings.runtime.output_dir)
-    if not OmegaConf.is_missing(settings.job, "num"):
-        print(f"\nJob {settings.job.num}: {' '.join(settings.overrides.task)}", flush=True)
     try:
         resolved = resolved_values(composed)
         config = load_config(resolved)
@@ -94,16 +97,8 @@ def _run_job(composed: DictConfig) -> int:
             path.rmdir()  # Hydra made it, and it is still empty.
         return exits.refuse(error)
     except Exception:
-        traceback.print_exc()  # Left to Hydra, a sweep would show only its first failure.
+        traceback.print_exc()
         return exits.FAILED
-
-
-def resolved_values(composed: DictConfig) -> dict[str, Any]:
-    own = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
-    try:
-        return OmegaConf.to_container(own, resolve=True, throw_on_missing=True)  # type: ignore[return-value]
-    except OmegaConfBaseException as error:
-        raise InputError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ from typing import Any, Iterator, Mapping
 from .errors import InputError
 from .parse import parse
 from .schema import CLASSIFICATION, TENSORFLOW, VIT, Component, Config, Ipu, Logger
+from .smoke import shrunk_if_smoke
 from .tensorflow_checks import tensorflow_problems
 
 _MAX_IPUS = 64
@@ -17,7 +18,7 @@ _FIXED_PARTS = {"ipu_core.models.CNN": 7, "ipu_core.models.LeakyCNN": 6}
 
 def load_config(values: Mapping[str, Any]) -> Config:
     """The typed config, or an `InputError` that lists everything wrong with it."""
-    config = _with_accumulator_type(parse(values))
+    config = _with_accumulator_type(parse(shrunk_if_smoke(values)))
     model_problems = list(_model_problems(config.model))
     problems = [*model_problems, *_ipu_problems(config.ipu), *_precision_problems(config), *_schedule_problems(config)]
     if config.mixup_alpha and config.task.target != CLASSIFICATION:

@@ -35,6 +35,12 @@ def shipped_values(group: str, target: str, name: str) -> list[Any]:
     return [each.get(name) for each in settings if each.get("_target_") == target]
 
 
+def shipped_options(group: str) -> dict[str, dict[str, Any]]:
+    """Each option's keys, with those that it inherits."""
+    settings = {option: _settings(group, option) for option in options(group)}
+    return {option: {k: v for k, v in own.items() if k != "defaults"} for option, own in settings.items()}
+
+
 def _settings(group: str, option: str) -> dict[str, Any]:
     own: Any = OmegaConf.to_container(OmegaConf.load(CONF / group / f"{option}.yaml"))
     bases = [_settings(group, base) for base in own.get("defaults", []) if base != "_self_"]

@@ -26,6 +26,17 @@ def parse(values: Mapping[str, Any]) -> Config:
     return config
 
 
+def parse_section(schema: Any, name: str, values: Any) -> Any:
+    """One section of the schema, by itself."""
+    if not isinstance(values, Mapping):
+        raise InputError(f"{name} is a group of keys, and cannot be set to {spell(values)}.")
+    problems: list[str] = []
+    section = _parse_section(schema, values, f"{name}.", problems)
+    if problems:
+        raise InputError(*problems)
+    return section
+
+
 def unknown_key(name: str) -> str:
     """The message for a key that the composed config does not have."""
     group, _, leaf = name.partition(".")

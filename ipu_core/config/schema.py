@@ -169,6 +169,14 @@ class Require:
 
 
 @dataclass(frozen=True)
+class Sweep:
+    jobs: int = key(whole(1).absent_means(1))
+    skip_impossible: bool = key(FLAG.absent_means(False))
+    stop_on_failure: bool = key(FLAG.absent_means(False))
+    objective: str = key(TEXT.absent_means("val_loss"))
+
+
+@dataclass(frozen=True)
 class Config:
     model: Component = _component()
     data: Component = _component()
@@ -181,6 +189,7 @@ class Config:
     logger: Logger = _section(Logger)
     checkpoint: Checkpointing = _section(Checkpointing)
     require: Require = _section(Require)
+    sweep: Sweep = _section(Sweep)
     seed: int = key(whole(0, 2**32 - 1))
     epochs: int = key(whole(1))
     max_steps: int | None = key(whole(1) | NULL)

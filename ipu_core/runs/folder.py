@@ -135,6 +135,16 @@ class RunFolder:
                 metrics.close()
 
 
+def wait_until_free(path: Path) -> None:
+    """Until no other process is writing to the run."""
+    with contextlib.suppress(OSError), (path / _LOCK).open("rb") as file:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            _log.warning(f"Waiting for another process to leave {path}.")
+            fcntl.lockf(file, fcntl.LOCK_SH)
+
+
 def _locked(path: Path) -> IO[bytes]:
     """A POSIX lock ends with its process however that ends, is not passed on to workers, and holds over NFS."""
     file = (path / _LOCK).open("ab")

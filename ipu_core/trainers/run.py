@@ -22,7 +22,7 @@ from ipu_core.runs.progress import log_file, logging_to
 from ipu_core.runs.saved import weights_at
 from ipu_core.runs.storage import StorageError
 
-from .components import build, build_data
+from .components import Data, build, build_data
 from .interruption import Interrupted, signals
 from .monitor import Diverged, Monitor
 from .network import settle_pretrained
@@ -61,7 +61,11 @@ def run(config: Config, resolved: Mapping[str, Any], path: Path, overridden: Col
 
 
 def prepare(
-    config: Config, resolved: Mapping[str, Any], overridden: Collection[str], checkpoint: Checkpoint | None = None
+    config: Config,
+    resolved: Mapping[str, Any],
+    overridden: Collection[str],
+    checkpoint: Checkpoint | None = None,
+    data: Data | None = None,
 ) -> Prepared:
     """All that can refuse a run, before anything is written."""
     started = time.monotonic()
@@ -75,7 +79,7 @@ def prepare(
     elif checkpoint is None:
         resolved, notes = settle_pretrained(config, resolved, overridden)
         config = load_config(resolved)
-    data = build_data(config)
+    data = build_data(config) if data is None else data
     steps = Steps(config, len(data.train))
     trainer = build(config.trainer, config, data, steps, *([] if weights is None else [_tensors(weights)]))
     if checkpoint:

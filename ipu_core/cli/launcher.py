@@ -1,0 +1,190 @@
+"""Our place in Hydra's multirun, between its sweeper and its launcher. Jobs are checked and listed, and then run."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import os
+import pickle
+import secrets
+from pathlib import Path
+from typing import Any, Callable, Iterator, Sequence
+
+from hydra.core.plugins import Plugins
+from hydra.core.utils import JobReturn, JobStatus
+from hydra.plugins.launcher import Launcher
+from hydra.plugins.sweeper import Sweeper
+from hydra.types import HydraContext
+from omegaconf import DictConfig
+
+from ipu_core.config import InputError
+from ipu_core.runs.folder import RunFolder
+from ipu_core.runs.progress import ConsoleHandler, logging_to
+from ipu_core.sweeps import checking
+from ipu_core.sweeps.manifest import HYDRAS_RECORD, MANIFEST, Job, Manifest
+from ipu_core.sweeps.processes import Processes
+from ipu_core.sweeps.results import result_of
+from ipu_core.sweeps.running import imports_of, run_jobs
+from ipu_core.trainers.interruption import Interrupted, signals
+
+from . import exits, hydra_jobs, jobs
+from .own_folder import importing_from
+from .sweeping import conclude
+
+_OURS = f"{__name__}.SweepLauncher"
+_BASIC = "hydra._internal.core_plugins.basic_launcher.BasicLauncher"
+_hydras_launcher = Plugins.instantiate_launcher
+
+_log = logging.getLogger(__name__)
+
+
+class _Stopped(Exception):
+    """Ends the sweeper's loop. The reason has been shown."""
+
+
+class SweepLauncher(Launcher):
+    """It runs the jobs in processes of its own, or hands them to the launcher that the user chose."""
+
+    def __init__(self, announce: Callable[[], None]) -> None:
+        self.exit_code = exits.FINISHED
+        self._announce = announce
+        self._sweep: Manifest | None = None
+        self._codes: dict[int, int] = {}
+        self._held = contextlib.ExitStack()
+        self._processes = self._held.enter_context(contextlib.closing(Processes()))
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        """Hydra has no hook that sees a sweep's jobs under every launcher, so two of its methods are replaced."""
+
+        def instantiate(plugins: Plugins, **arguments: Any) -> Launcher:
+            self.setup(**arguments)
+            return self
+
+        validate = Sweeper.validate_batch_is_legal  # It stops at the first job that does not compose.
+        Plugins.instantiate_launcher = instantiate  # type: ignore[method-assign,assignment]
+        Sweeper.validate_batch_is_legal = lambda *_: None  # type: ignore[method-assign,assignment]
+        try:
+            with self._held, self._concluding():
+                yield
+        finally:
+            Plugins.instantiate_launcher, Sweeper.validate_batch_is_legal = _hydras_launcher, validate  # type: ignore[method-assign]
+
+    @contextlib.contextmanager
+    def _concluding(self) -> Iterator[None]:
+        codes = []
+        try:
+            yield
+            if self._sweep and not self._sweep.lists_all:
+                self._sweep.lists_all = True
+                self._sweep.write()
+        except (Interrupted, Exception) as error:
+            if self._sweep is None:
+                raise
+            if not isinstance(error, (Interrupted, _Stopped)):
+                codes.append(exits.fail(RuntimeError(f"The sweep ended early. {type(error).__name__}: {error}")))
+        if self._sweep:
+            self._processes.close()
+            with logging_to(ConsoleHandler()):
+                self.exit_code = conclude(self._sweep, self._codes) or max(codes, default=exits.FINISHED)
+
+    def setup(self, *, hydra_context: HydraContext, task_function: Any, config: DictConfig) -> None:
+        self._announce()
+        self._context, self._config = hydra_context, config
+        self._path = Path(os.path.abspath(config.hydra.sweep.dir))
+        if (self._path / MANIFEST).exists():
+            raise InputError(
+                f"{self._path} already holds a sweep. Give another hydra.sweep.dir. `ipu-core resume` continues it."
+            )
+        self._target = config.hydra.launcher["_target_"]
+        self._settings = hydra_jobs.sweep_settings(config, launcher_is_ours=self._target == _OURS)
+        self._other = None
+        if self._target != _OURS:
+            task = functools.partial(jobs.work_for_launcher, self._path, self._target == _BASIC)
+            self._other = _hydras_launcher(Plugins.instance(), hydra_context, task, config)
+
+    def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
+        with logging_to(ConsoleHandler()):
+            batch, composed = self._admit(job_overrides, initial_job_idx)
+            possible = [job for job in batch if not job.problems]
+            if self._other is None:
+                self._run_here(possible, composed)
+        if self._other and possible:
+            with contextlib.nullcontext() if self._target == _BASIC else signals.stopping_at_once():
+                placed = [[*job.overrides, *hydra_jobs.placing(job, self._path)] for job in possible]
+                for job, returned in zip(possible, self._other.launch(placed, initial_job_idx)):
+                    self._codes[job.number] = returned.return_value
+        signals.raise_if_received()
+        if self._settings.stop_on_failure and any(self._codes.values()):
+            raise _Stopped
+        return [self._returned(job) for job in batch]
+
+    def _admit(self, overrides: Sequence[Sequence[str]], first: int) -> tuple[list[Job], dict[int, bytes]]:
+        """Check a batch, and add it to the list. A refusal of the first leaves nothing behind."""
+        try:
+            batch, composed = self._checked(overrides, first)
+            self._judge(batch)
+        except (InputError, Interrupted):
+            with contextlib.suppress(OSError):
+                if self._sweep is None:
+                    (self._path / HYDRAS_RECORD).unlink()
+                    self._path.rmdir()
+            raise
+        if self._sweep is None:
+            self._held.enter_context(contextlib.closing(RunFolder(self._path, None)))
+            group = f"{self._path.name}-{secrets.token_hex(3)}"
+            self._sweep = Manifest(self._path, self._settings, group, hydra_jobs.has_one_batch(self._config), [])
+            _log.info(f"Sweep folder: {self._path}")
+        self._sweep.jobs += batch
+        self._sweep.write()
+        return batch, composed
+
+    def _checked(self, overrides: Sequence[Sequence[str]], first: int) -> tuple[list[Job], dict[int, bytes]]:
+        _log.info(f"Checking {len(overrides)} job{'s' if len(overrides) > 1 else ''}.")
+        batch, composed = [], {}
+        for number, own in enumerate(overrides, first):
+            job, config = hydra_jobs.compose_job(self._context, self._config, number, list(own))
+            batch.append(job)
+            composed[number] = pickle.dumps(config) if self._other is None else b""
+            signals.raise_if_received()
+        configs = checking.check_settings(batch, self._sweep.jobs if self._sweep else ())
+        if any(config.sweep != self._settings for config in configs.values()):
+            raise InputError("The keys under sweep hold for all of its jobs, and so cannot be swept.")
+        # Another launcher's jobs may run where the data and the devices are not this machine's.
+        if configs and self._other is None:
+            self._processes.preload([hydra_jobs.__name__, *imports_of(list(configs.values()))])
+            importing: Callable[..., Any] = functools.partial(importing_from, os.getcwd())
+            preparable = [job for job in batch if not job.problems]
+            if not (self._config.hydra.job.chdir or self._config.hydra.job.env_set):
+                checking.check_by_preparing(self._processes, preparable, self._settings.jobs, importing)
+        return batch, composed
+
+    def _judge(self, batch: Sequence[Job]) -> None:
+        impossible = sum(bool(job.problems) for job in batch)
+        if not impossible:
+            return
+        listing = "\n".join([f"{impossible} of {len(batch)} jobs cannot run.", *checking.describe_impossible(batch)])
+        if impossible == len(batch) and hydra_jobs.has_one_batch(self._config):
+            raise InputError(listing)
+        if self._sweep is None and not self._settings.skip_impossible:
+            raise InputError(f"{listing}\nNothing was started. To run the others, add sweep.skip_impossible=true.")
+        _log.warning(f"Warning: {listing}\nThey are skipped.")
+
+    def _run_here(self, possible: Sequence[Job], composed: dict[int, bytes]) -> None:
+        assert self._sweep is not None
+        run = hydra_jobs.run_as_hydra_would
+        tasks = [(job, functools.partial(run, composed[job.number], job, self._sweep.group)) for job in possible]
+        self._codes.update(run_jobs(self._processes, self._sweep, tasks))
+
+    def _returned(self, job: Job) -> JobReturn:
+        """A job that failed has no value. It raises in the sweeper only if that was told how many may fail."""
+        result, objective = result_of(job), self._settings.objective
+        returned = JobReturn(overrides=job.overrides, status=JobStatus.COMPLETED)
+        returned.return_value = result.score(objective)
+        if result.status == "finished" and objective not in result.summary:
+            scores = ", ".join(name for name in result.summary if name.startswith(("val_", "train_")))
+            raise InputError(f"sweep.objective={objective} is not in a job's summary, which has {scores}.")
+        if result.status != "finished" and self._config.hydra.sweeper.get("max_failure_rate"):
+            returned.status, returned.return_value = JobStatus.FAILED, _Stopped(result.error)
+        return returned

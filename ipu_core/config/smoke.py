@@ -1,0 +1,77 @@
+"""The part of `debug=smoke` that depends on the rest of the config. conf/debug/smoke.yaml has the fixed part."""
+
+from __future__ import annotations
+
+import copy
+import os
+from typing import Any, Mapping
+
+from .errors import InputError
+from .groups import shipped_options
+from .schema import TARGETS, TENSORFLOW, VIT
+
+_SMALLEST = "smallest"
+_SYNTHETIC = "ipu_core.data.synthetic"
+_STEPS = 3
+_VAL_SAMPLES = 4
+# Each data set's channels and image size, where its config leaves them open.
+_SHAPES = {
+    "ipu_core.data.fashion_mini": (1, 28),
+    "ipu_core.data.fashion_mnist": (1, 28),
+    "ipu_core.data.cifar10": (3, 32),
+    "ipu_core.data.folder": (3, 224),
+    _SYNTHETIC: (3, 32),
+}
+
+
+def shrunk_if_smoke(values: Mapping[str, Any]) -> dict[str, Any]:
+    """An ordinary config, which a run's config.yaml can hold."""
+    if values.get("smoke") is not True:
+        return dict(values)
+    shrunk = {name: copy.deepcopy(value) for name, value in values.items() if name != "smoke"}
+    for group in ("model", "data", "ipu", "precision", "trainer"):
+        if not isinstance(shrunk.get(group), dict):
+            raise InputError(f"debug=smoke needs {group} to be a group of keys.")
+    _shrink_batch(shrunk)
+    model = shrunk["model"]
+    if model.get("_target_") == VIT and not os.path.exists(os.path.expanduser(str(model.get("pretrained")))):
+        model["pretrained"] = None  # It would be downloaded.
+    if str(shrunk["data"].get("_target_")) in _SHAPES:  # What a user's own data looks like, only it can tell.
+        shrunk["data"] = _synthetic_like(shrunk)
+    return shrunk
+
+
+def _count(value: Any, otherwise: int = 1) -> int:
+    """A bad value stays in the config, and is refused there."""
+    return value if type(value) is int and value > 0 else otherwise
+
+
+def _shrink_batch(values: dict[str, Any]) -> None:
+    ipu = values["ipu"]
+    stages = _count(ipu.get("stages"))
+    accumulation = 2 * stages - 1
+    if values["trainer"].get("_target_") == TENSORFLOW:
+        accumulation += -accumulation % stages
+    if values["precision"].get("accumulators") == "float16" and accumulation * _count(ipu.get("replicas")) == 1:
+        accumulation = 2
+    # A user's own model may have a batch norm that needs two samples.
+    micro_batch = 1 if str(values["model"].get("_target_")) in TARGETS["model"] else 2
+    for name, least in (("micro_batch", micro_batch), ("gradient_accumulation", accumulation)):
+        ipu[name] = least if ipu.get(name) == _SMALLEST else ipu.get(name)
+
+
+def _synthetic_like(values: Mapping[str, Any]) -> dict[str, Any]:
+    data, usual = values["data"], shipped_options("data")["synthetic"]
+    target = data["_target_"]
+    samples = _count(values.get("max_steps"), _STEPS)
+    for name in ("micro_batch", "gradient_accumulation", "replicas", "device_iterations"):
+        samples *= _count(values["ipu"].get(name))
+    channels, size = _SHAPES[target]
+    made = {**usual, "channels": channels, "image_size": size}
+    # A key that is not the data set's is kept too, to be refused.
+    made.update({k: v for k, v in data.items() if (k in usual and v is not None) or k not in TARGETS["data"][target]})
+    if isinstance(made["classes"], list):
+        made["classes"] = len(made["classes"])
+    for name, count in (("train_samples", samples), ("val_samples", _VAL_SAMPLES)):
+        made[name] = count if target != _SYNTHETIC or made[name] == usual[name] else made[name]
+    return {**made, "_target_": _SYNTHETIC}

@@ -76,6 +76,8 @@ def compose_job(context: HydraContext, main: DictConfig, number: int, overrides:
             config.hydra.runtime.output_dir = str(job.path)
         HydraConfig.instance().set_config(config)
         job.values = resolved_values(config)
+        if job.path == Path(os.path.abspath(main.hydra.sweep.dir)):
+            raise InputError("Its folder would be the sweep's own. Give another hydra.sweep.subdir.")
     except InputError as error:
         job.problems = list(error.problems)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:

@@ -82,7 +82,9 @@ class SweepLauncher(Launcher):
         except (Interrupted, Exception) as error:
             if self._sweep is None:
                 raise
-            if not isinstance(error, (Interrupted, _Stopped)):
+            if isinstance(error, InputError):
+                codes.append(exits.refuse(error))
+            elif not isinstance(error, (Interrupted, _Stopped)):
                 codes.append(exits.fail(RuntimeError(f"The sweep ended early. {type(error).__name__}: {error}")))
         if self._sweep:
             self._processes.close()

@@ -74,6 +74,7 @@ def test_impossible_jobs_can_be_skipped_and_the_others_keep_their_folders(projec
         (["sweep.jobs=2", BASIC], "hydra/launcher=processes"),
         (["sweep.objective=val_accuracy"], "optuna"),
         (["seed=0,1", "hydra.sweep.subdir=same", BASIC], "same folder"),
+        (["hydra.sweep.subdir=."], "the sweep's own"),
         (["epochs=0,-1", "sweep.skip_impossible=true"], "2 of 2 jobs"),
     ],
 )

@@ -118,6 +118,7 @@ def test_each_job_of_a_sweep_is_a_run_with_its_own_status(tmp_path):
     copies = [read_offline(tmp_path / job, each["wandb"]["id"]) for job, each in zip("01", summaries)]
     assert [(each.summary["status"], each.exit_code) for each in copies] == [("diverged", 1), ("finished", 0)]
     assert [each.config["optimizer"]["lr"] for each in copies] == [1e30, 0.01]
+    assert copies[0].about.run_group == copies[1].about.run_group != ""
 
 
 def test_a_missing_package_is_refused(tmp_path, monkeypatch, capsys):

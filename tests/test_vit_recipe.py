@@ -139,7 +139,7 @@ def test_sgd_clips_to_the_same_norm_whatever_the_loss_scale():
 
 def test_the_hardware_settings_reach_poptorch(monkeypatch):
     small = "model.width=12 model.mlp_width=8 ipu.gradient_accumulation=7 schedule=cosine ipu.executable_cache=cache"
-    trainer = trainer_of("experiment=vit_pretrain", *small.split(), "precision=fp32")
+    trainer = trainer_of("experiment=vit_pretrain", *small.split(), "precision=fp32", "ipu.layers_per_ipu=[3,3,3,3]")
     options = trainer.training_options
     assert options.hardware["available_memory_proportion"] == {f"IPU{number}": 0.3 for number in range(4)}
     assert options.hardware["cache_path"] == trainer.inference_options.hardware["cache_path"] == "cache"

@@ -126,6 +126,7 @@ def _on_shard(index):
         (lambda: ipu.ipu_infeed_queue.IPUInfeedQueue(tf.data.Dataset.range(5).batch(2)), ValueError, "drop_remainder"),
         (lambda: ipu.ipu_infeed_queue.IPUInfeedQueue(tf.data.Dataset.range(5), prefetch_depth=0), ValueError, "255"),
         (lambda: infeed([1]).get_next(), ValueError, "only by a loop"),
+        (lambda: compiled(lambda: v1.placeholder(tf.int32) + 1), ValueError, "made inside the program"),
         (lambda: outfeed().dequeue(), ValueError, "Nothing enqueues"),
         (lambda: ipu.ipu_compiler.compile(lambda: 1), Exception, "ipu_scope"),
         (lambda: ipu.ipu_strategy.IPUStrategy().run(lambda: 1), ValueError, "needs a tf.function"),

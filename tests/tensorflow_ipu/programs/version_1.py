@@ -13,9 +13,11 @@ def master_weights(getter, name, *args, dtype=None, **kwargs):
 
 
 def keras_model(queue, losses, rate):
-    model = tf.keras.Sequential([tf.keras.layers.Flatten(), tf.keras.layers.Dense(8), tf.keras.layers.Dense(2)])
-
     def body(x, y):
+        layers = tf.keras.layers
+        model = tf.keras.Sequential(
+            [layers.Flatten(input_shape=(4, 4, 1)), layers.BatchNormalization(), layers.Dense(2)]
+        )
         loss = tf.losses.sparse_softmax_cross_entropy(y, model(tf.cast(x, tf.float32), training=True))
         return tf.train.AdamOptimizer(rate).minimize(loss, tf.train.get_or_create_global_step()), losses.enqueue(loss)
 

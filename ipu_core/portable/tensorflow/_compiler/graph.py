@@ -85,10 +85,13 @@ class Reader:
         placeholders = {tensor.op.name for tensor in graph.inputs}
         nodes: list[Node] = []
         for op in graph.get_operations():
-            if op.name not in placeholders:
+            # A version 1 Keras model that is made in a program leaves its `Input`, and all built on that, unfed.
+            if op.type != "Placeholder" and op.name not in placeholders and all(x.name in values for x in op.inputs):
                 inputs = [values[tensor.name] for tensor in op.inputs]
                 outputs = self._read(op, inputs, f"{path}{op.name}", scope.within(op), nodes)
                 values.update((tensor.name, value) for tensor, value in zip(op.outputs, outputs))
+        for tensor in (each for each in graph.outputs if each.name not in values):
+            raise ValueError(f"{path}{tensor.name} needs a placeholder made inside the program. Pass it as an input.")
         return Block(parameters, nodes, [values[tensor.name] for tensor in graph.outputs])
 
     def _read(self, op: tf.Operation, inputs: list[Value], path: str, scope: Scope, nodes: list[Node]) -> list[Value]:

@@ -66,6 +66,8 @@ class StepFunction:
 class DataHandler(data_adapter.DataHandler):
     """A step is a batch for each replica."""
 
+    _initial_step: int
+
     def __init__(self, *, steps_per_execution: Any, **arguments: Any) -> None:
         model = arguments["model"]
         mode = TRAIN if "shuffle" in arguments else TEST if "y" in arguments else PREDICT  # As Keras's three call this.

@@ -27,7 +27,7 @@ class PatchEmbedding(nn.Module):
             images = F.pad(images, (0, self.padding, 0, self.padding))
         patches = self.projection(images).flatten(2).transpose(1, 2)
         # Layers follow their input's dtype, but a bare float32 parameter would promote all that follows.
-        class_token = self.class_token.to(patches.dtype).expand(len(patches), -1, -1)
+        class_token = self.class_token.to(patches.dtype).expand(patches.shape[0], -1, -1)
         return self.dropout(torch.cat([class_token, patches], dim=1) + self.positions.to(patches.dtype))
 
 

@@ -25,7 +25,7 @@ def seconds(*arguments):
 
 
 def swept(jobs, folder):
-    return ["-m", f"seed=range({jobs})", "sweep.jobs=2", f"hydra.sweep.dir={folder}"]
+    return [f"seed=range({jobs})", "sweep.jobs=2", f"hydra.sweep.dir={folder}", "-m"]
 
 
 def compare_times(jobs, scratch):

@@ -64,7 +64,7 @@ class SweepLauncher(Launcher):
 
         validate = Sweeper.validate_batch_is_legal  # It stops at the first job that does not compose.
         Plugins.instantiate_launcher = instantiate  # type: ignore[method-assign,assignment]
-        Sweeper.validate_batch_is_legal = lambda *_: None  # type: ignore[method-assign,assignment]
+        Sweeper.validate_batch_is_legal = lambda *_: None  # type: ignore[method-assign]
         try:
             with self._held, self._concluding():
                 yield

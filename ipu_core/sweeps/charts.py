@@ -70,7 +70,7 @@ def _scale(values: Sequence[float], start: float, end: float) -> Callable[[float
 def _ticks(low: float, high: float, whole: bool) -> list[float]:
     if not 1e-300 < high - low < math.inf:
         return [low]
-    rough = max((high - low) / 6, 1 if whole else 0)
+    rough = max((high - low) / 8, 1 if whole else 0)
     power = 10.0 ** math.floor(math.log10(rough))
     step = next((power * factor for factor in (1, 2, 5) if power * factor >= rough), power * 10)
     return [index * step for index in range(math.ceil(low / step), math.floor(high / step) + 1)]

@@ -54,7 +54,8 @@ def verdicts(comparison: Comparison) -> Iterator[str]:
 def troubles(comparison: Comparison) -> Iterator[str]:
     for group in comparison.groups:
         for run in (run for run in group.runs if run.exit_code):
-            yield f"{run.path} ({label(group.settings)}, seed {run.values.get('seed', 'unknown')}): {_trouble(run)}"
+            settings = {**group.settings, **({"seed": run.values["seed"]} if "seed" in run.values else {})}
+            yield f"{run.path}{f' ({label(settings)})' if settings else ''}: {_trouble(run)}"
 
 
 def as_terminal(comparison: Comparison) -> str:

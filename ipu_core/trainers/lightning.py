@@ -82,7 +82,7 @@ class LightningTrainer(TorchTrainer):
 
 def _skip_to(trainer: pl.Trainer, epoch: int, calls: int) -> None:
     """Set `current_epoch` and `global_step`. Lightning's own way to do that would unpickle a checkpoint."""
-    epochs = trainer.fit_loop.epoch_progress.current
+    epochs: Any = trainer.fit_loop.epoch_progress.current
     epochs.ready = epochs.started = epochs.processed = epochs.completed = epoch
     trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total.completed = calls
 

@@ -18,6 +18,8 @@ from ipu_core.runs.storage import StorageError
 from .interruption import signals
 from .record import Record
 
+_SCORES = ("val_loss", "val_accuracy", "val_samples")
+
 _log = logging.getLogger(__name__)
 
 
@@ -39,9 +41,6 @@ class _Totals:
     wait_seconds: float = 0.0
     rounding: dict[str, float] = dataclasses.field(default_factory=dict)
     runtime: dict[str, Any] = dataclasses.field(default_factory=dict)
-
-
-_SCORES = ("val_loss", "val_accuracy", "val_samples")
 
 
 class Monitor:

@@ -34,7 +34,7 @@ class TracedState:
                 self._constants[name] = numbers[name]
             return inherited(module, name)
 
-        kind.__getattribute__ = reading  # type: ignore[assignment]
+        kind.__getattribute__ = reading  # type: ignore[method-assign]
         try:
             yield
         finally:

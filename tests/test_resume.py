@@ -6,16 +6,21 @@ import itertools
 import os
 import random
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
 import time
 
 import pytest
+import torch
 from helpers import TINY_DATA, TINY_VIT, Run, resume, signal_at
+from omegaconf import OmegaConf
 
+from ipu_core.config.groups import CONF
 from ipu_core.data import torch_loading
 from ipu_core.trainers import components, monitor
+from ipu_core.trainers import resume as resuming
 
 EVERY_RANDOM_THING = [
     *TINY_DATA, *TINY_VIT, "model.layers=1", "model.dropout=0.1", "precision=fp16_sr", "precision.loss_scale=auto",
@@ -120,6 +125,9 @@ def test_a_finished_run_can_be_made_longer(unbroken, tmp_path, capsys):
     assert resume(tmp_path).code == 0
     assert resume(tmp_path, "require.min_val_accuracy=1").code == 3
     assert "already finished" in capsys.readouterr().out
+    for idle in ("optimizer.lr=0.5", "epochs=3"):
+        assert resume(tmp_path, idle).code == 2
+        assert "would have no effect: the run is at step 5, where its max_steps" in capsys.readouterr().err
     assert (tmp_path / "summary.json").read_bytes() == before
     run = resume(tmp_path, "max_steps=null")
     assert run.column("train_loss") == unbroken.column("train_loss")
@@ -146,6 +154,54 @@ def test_an_override_is_applied_and_logged_or_refused(tmp_path, capsys):
     assert run.summary["resumes"][1]["changes"] == {"optimizer.lr": [0.003, 0.5], "max_steps": [4, 6]}
     assert "optimizer.lr=0.5, where it was 0.003" in (tmp_path / "train.log").read_text()
     assert "lr: 0.5" in (tmp_path / "config.yaml").read_text()
+
+
+class Restless(torch.nn.Module):
+    """It is random in evaluation too, and has a changing buffer that its `state_dict` lacks."""
+
+    def __init__(self, channels, image_size, classes):
+        super().__init__()
+        self.linear = torch.nn.Linear(channels * image_size**2, classes)
+        self.register_buffer("centre", torch.zeros(classes), persistent=False)
+
+    def forward(self, images):
+        logits = self.linear(images.flatten(1))
+        if self.training:
+            self.centre.add_(0.1 * (logits.detach().mean(0) - self.centre))
+        return logits - self.centre + torch.randn_like(logits)
+
+
+@pytest.mark.parametrize("trainer", ["poptorch", "lightning"])
+def test_the_scores_of_a_model_with_state_outside_its_weights(trainer, tmp_path):
+    overrides = [*TINY_DATA, "model=cnn", f"model._target_={__name__}.Restless", f"trainer={trainer}"]
+    overrides += ["ipu.micro_batch=150", "epochs=3"]
+    with signal_at(monitor.Monitor, "data_arrived", 4):
+        assert Run(tmp_path / "stopped", *overrides).summary["last_checkpoint"] == "step_00000004_unscored"
+    assert_same_run(resume(tmp_path / "stopped", "--trust-code"), Run(tmp_path / "unbroken", *overrides))
+
+
+def test_a_kill_as_a_run_is_made_longer_does_not_leave_it_finished(unbroken, tmp_path, monkeypatch):
+    folder = shutil.copytree(unbroken.folder, tmp_path / "run")
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(resuming, "train", lambda *_: sys.exit(137))
+        resume(folder, "epochs=3", "max_steps=19")
+    summary = resume(folder).summary
+    assert (summary["steps"], summary["resumes"][0]["changes"]["epochs"]) == (19, [2, 3])
+
+
+def test_a_summary_without_its_results_is_written_anew(unbroken, tmp_path):
+    folder = shutil.copytree(unbroken.folder, tmp_path / "run")
+    (folder / "summary.json").write_text('{"format": 1, "status": "finished"}')
+    assert_same_run(resume(folder), unbroken)
+
+
+def test_a_relative_root_is_explained(tmp_path, capsys):
+    Run(tmp_path, *SHORT, "max_steps=1")
+    values = OmegaConf.load(tmp_path / "config.yaml")
+    values.data = {**OmegaConf.load(CONF / "data" / "folder.yaml"), "root": "no_such_photos"}
+    OmegaConf.save(values, tmp_path / "config.yaml")
+    assert resume(tmp_path, "max_steps=2").code == 2
+    assert "data.root=no_such_photos is relative" in capsys.readouterr().err
 
 
 def test_other_data_is_refused(tmp_path, capsys):

@@ -76,7 +76,8 @@ def _start_or_resume(job: Job, cwd: str, overrides: Sequence[str]) -> int:
 def is_complete(reopened: Reopened) -> bool:
     """Whether a resume would have nothing to train. It refuses overrides that a resume cannot take."""
     run, changes = reopened.run, changes_on_resume(reopened.original, reopened.config)
-    is_whole = run.summary.get("status") == "finished" and (run.path / WEIGHTS).exists()
+    has_results = {"steps", "val_loss", "val_accuracy"} <= set(run.summary)
+    is_whole = run.summary.get("status") == "finished" and has_results and (run.path / WEIGHTS).exists()
     return is_whole and all(key.startswith("require.") for key in changes)
 
 

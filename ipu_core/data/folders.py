@@ -116,7 +116,7 @@ def folder(
         "val_copies_of_train": len(leaked),
     }
     preprocessing = Preprocessing(channels, image_size or _natural_size(facts["side"]), background=background)
-    train, val = (Split(paths[rows], labels[rows], preprocessing) for rows in (~in_val, in_val))
+    train, val = map(Split(paths, labels, preprocessing, contents=facts["content"]).take, (~in_val, in_val))
     keys.update(split_seed=split_seed, workers=workers)
     return assemble(train, val, all_classes, mean, std, f"folder ({source})", notes, record, **keys)
 

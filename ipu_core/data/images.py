@@ -21,6 +21,7 @@ class Split:
     preprocessing: Preprocessing | None = None  # None hands the images on as they are. Files need one.
     augmentation: Augmentation = Augmentation()
     workers: int | str = "auto"
+    contents: np.ndarray | None = None  # A checksum of each file, by which copies are known.
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -30,7 +31,8 @@ class Split:
         return self.images.ndim == 1
 
     def take(self, rows: np.ndarray) -> Split:
-        return dataclasses.replace(self, images=self.images[rows], labels=self.labels[rows])
+        contents = None if self.contents is None else self.contents[rows]
+        return dataclasses.replace(self, images=self.images[rows], labels=self.labels[rows], contents=contents)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -87,6 +87,11 @@ def _skip_to(trainer: pl.Trainer, epoch: int, calls: int) -> None:
     trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total.completed = calls
 
 
+def _executor(trainer: pl.Trainer, stage: RunningStage) -> Any:
+    strategy: Any = trainer.strategy
+    return strategy.poptorch_models[stage]
+
+
 class _Module(pl.LightningModule):
     def __init__(self, parts: TorchTrainer, monitor: Monitor | None) -> None:
         super().__init__()
@@ -128,6 +133,10 @@ class _Scoring(pl.Callback):
 
     def on_validation_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         self._batches = []
+        self._parts.before_scoring(_executor(trainer, RunningStage.VALIDATING))
+
+    def on_validation_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        self._parts.after_scoring(_executor(trainer, RunningStage.VALIDATING))
 
     def on_validation_batch_end(
         self,
@@ -151,8 +160,7 @@ class _Training(_Scoring):
 
     def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         signals.reclaim()  # Lightning would end the run on SIGTERM before we had saved it.
-        strategy: Any = trainer.strategy
-        self._parts.adopt(strategy.poptorch_models[RunningStage.TRAINING])
+        self._parts.adopt(_executor(trainer, RunningStage.TRAINING))
 
     def on_train_epoch_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         self._monitor.begin_epoch()
@@ -174,4 +182,5 @@ class _Training(_Scoring):
         self._monitor.save_despite(exception)  # Lightning is about to destroy the executors.
 
     def on_validation_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        super().on_validation_end(trainer, module)
         self._monitor.record_scores(self.scores())

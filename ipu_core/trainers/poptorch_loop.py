@@ -43,8 +43,10 @@ class PopTorchTrainer(TorchTrainer):
     def _score(self, inference: Any, monitor: Monitor | None = None) -> dict[str, Any]:
         objective = self.objective.eval()
         batches = []
+        self.before_scoring(inference)
         for batch in self.evaluation_loader():
             if monitor:
                 monitor.stop_if_signalled()
             batches.append(objective.sample_scores(inference(*objective.evaluation_inputs(batch)), batch))
+        self.after_scoring(inference)
         return mean_scores(batches, len(self.data.val))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import datetime
 import logging
+import os
 from typing import Any, Mapping
 
 import torch
@@ -18,6 +19,8 @@ from ipu_core.runs.checkpoints import Checkpoint
 
 from .interruption import signals
 from .run import Prepared, misses_fit, prepare, train
+
+_TRAINING_KEYS = ("epochs", "max_steps", "mixup_alpha", "optimizer.", "schedule.")
 
 _log = logging.getLogger(__name__)
 
@@ -38,24 +41,36 @@ def resume(
         if threads:
             torch.set_num_threads(threads)
         config = _with_its_split(config, summary) if checkpoint else config
-        prepared = prepare(config, resolved, summary.get("overridden", ()), checkpoint)
+        try:
+            prepared = prepare(config, resolved, summary.get("overridden", ()), checkpoint)
+        except InputError as error:
+            raise InputError(*error.problems, *_missing_relative_paths(config)) from error
         if misses_fit(prepared):
             return outcome.REQUIREMENT_MISSED
         warnings = [f"Warning: {error} The one before it is used." for error in damaged.values()]
         warnings += _check_surroundings(progress, prepared) if progress else []
+        step = progress["step"] if progress else 0
+        if step == prepared.steps.total:
+            _check_nothing_is_ignored(changes, summary, prepared)
 
-    step = progress["step"] if progress else 0
     for path in damaged:
         folder.checkpoints.set_aside(path)
     folder.checkpoints.clear_scratch()
-    if changes or checkpoint is None:
-        folder.write_config(prepared.resolved)
     notes = [
         f"Resuming from {checkpoint.path.name}." if checkpoint else "There is no checkpoint, so the run starts anew."
     ]
     notes += [f"From here on {key}={spell(new)}, where it was {spell(old)}." for key, (old, new) in changes.items()]
     when = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
     resumes = [*summary.get("resumes", ()), {"step": step, "time": when, "changes": dict(changes)}]
+    if changes or checkpoint is None:
+        # The summary first: after a kill between the two, the new config must not pass for a finished one.
+        folder.write_summary({**summary, "status": "running", "exit_code": None, "resumes": resumes})
+        folder.write_config(prepared.resolved)
+    if checkpoint and summary.get("status") == "diverged":
+        warnings.append(
+            f"Warning: this run diverged, and {checkpoint.path.name} may be spoilt already. "
+            "To go back further, move it out of the checkpoints folder."
+        )
     del checkpoint  # It holds a copy of all the weights and state.
     return train(prepared, folder, progress, {**summary, "resumes": resumes}, notes, warnings)
 
@@ -66,6 +81,25 @@ def _with_its_split(config: Config, summary: Mapping[str, Any]) -> Config:
     if config.ipu.layers_per_ipu != "auto" or not list_of(whole(0), config.ipu.stages).accepts(split):
         return config
     return dataclasses.replace(config, ipu=dataclasses.replace(config.ipu, layers_per_ipu=split))  # type: ignore[arg-type]
+
+
+def _missing_relative_paths(config: Config) -> list[str]:
+    root = config.data.arguments.get("root")
+    path = os.path.expanduser(root) if isinstance(root, str) else None
+    if path is None or os.path.isabs(path) or os.path.exists(path):
+        return []
+    return [f"data.root={root} is relative. Resume from the folder that the run was started in, or give data.root."]
+
+
+def _check_nothing_is_ignored(changes: Mapping[str, Any], summary: Mapping[str, Any], prepared: Prepared) -> None:
+    """With no step left, config.yaml would credit the scores to settings that never ran."""
+    ending_here = () if summary.get("status") == "finished" else ("epochs", "max_steps")
+    idle = [key for key in changes if key.startswith(_TRAINING_KEYS) and key not in ending_here]
+    if idle:
+        raise InputError(
+            f"{', '.join(idle)} would have no effect: the run is at step {prepared.steps.total:,}, where its "
+            f"{prepared.steps.limited_by} ends it. Raise that to go on."
+        )
 
 
 def _check_start(checkpoint: Checkpoint | None, damage: list[str], summary: Mapping[str, Any]) -> None:

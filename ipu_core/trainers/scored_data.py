@@ -62,12 +62,34 @@ def scored_data(run: SavedRun, original: Config, config: Config, typed: Collecti
             f"Warning: {data.source} has changed since the run (its fingerprint is {data.record['fingerprint']}, "
             f"and was {recorded}). The scores may differ, and a seeded split may now hold training images."
         )
+    if chosen and not is_own and inputs and original.data.target == _FOLDER:
+        _warn_of_training_images(run, original, inputs, data)
     for note in data.notes:
         if note.startswith("Warning") and "no training samples" not in note:
             _log.warning(note)
     for fault in data.record.get("skipped_files", ()):
         _log.warning(f"Warning: skipped {fault}")
     return ScoredData(_as_trained(data, inputs) if inputs else data, is_own)
+
+
+def _warn_of_training_images(run: SavedRun, original: Config, inputs: ImageData, data: ImageData) -> None:
+    """Other data may be a changed copy of the run's own, whose split can no longer be told."""
+    if data.val.contents is None:
+        return
+    own: Any = None
+    with contextlib.suppress(InputError):
+        own = _build(run, original, original, set(), inputs)
+    if own is None or own.record["fingerprint"] != _fingerprint(run):
+        _log.warning(
+            "Warning: the run's own data has moved or changed, so these images cannot be compared with it. "
+            "If they come from it, they may include images that the model trained on, which flatter the scores."
+        )
+        return
+    seen = int(np.isin(data.val.contents, own.train.contents).sum())
+    if seen:
+        _log.warning(
+            f"Warning: the model trained on {seen:,} of these {len(data.val):,} images, which flatter the scores."
+        )
 
 
 def _build(run: SavedRun, original: Config, config: Config, keys: set[str], inputs: ImageData | None) -> Data:

@@ -29,6 +29,9 @@ from .network import build_network
 from .own_module import OwnModule
 from .planning import lay_out
 
+_EVALUATION = "evaluation/"
+_FIRST_REPLICA = "replica0/"
+
 
 class TorchTrainer(abc.ABC):
     """Given `weights`, the model starts from those, and not from its seed or `model.pretrained`."""
@@ -53,6 +56,7 @@ class TorchTrainer(abc.ABC):
         self._open_loaders: dict[str, Any] = {}
         self._executor: Any = None
         self._restored: tuple[dict[str, Tensor], Mapping[str, Any]] | None = None
+        self._evaluation_state: dict[str, Tensor] = {}
 
     @property
     def parameter_count(self) -> int:
@@ -98,11 +102,31 @@ class TorchTrainer(abc.ABC):
     def serialized_state(self) -> bytes:
         """All that a resume needs beside the weights."""
         if self._executor is None and self._restored:
-            return safetensors.torch.save(self._restored[0])
-        return safetensors.torch.save(backend.device_state(self._executor, self.optimizer))
+            return safetensors.torch.save({**self._restored[0], **self._evaluation_state})
+        return safetensors.torch.save(
+            {**backend.device_state(self._executor, self.optimizer), **self._evaluation_state}
+        )
 
     def restore(self, state: dict[str, Tensor], runtime: Mapping[str, Any]) -> None:
+        self._evaluation_state = {key: state.pop(key) for key in list(state) if key.startswith(_EVALUATION)}
         self._restored = (state, runtime)
+        # The weights lack non-persistent buffers, and an evaluation may come before any training.
+        buffers = dict(self.model.named_buffers())
+        for key in (key for key in state if key.startswith(_FIRST_REPLICA)):
+            names = [name for name in buffers if key.endswith((f".{name}", f"/{name}"))]
+            if names:
+                buffers[max(names, key=len)].copy_(state[key])
+
+    def before_scoring(self, inference: Any) -> None:
+        if self._evaluation_state and not inference.isCompiled():
+            state = {key[len(_EVALUATION) :]: value for key, value in self._evaluation_state.items()}
+            backend.restore_device_state(inference, None, state, {"fused_micro_batches": None})
+
+    def after_scoring(self, inference: Any) -> None:
+        """A model may draw random numbers in evaluation too, from a stream that goes on from epoch to epoch."""
+        state = backend.device_state(inference, None) if backend.runtime_state(inference) else {}  # Not on the SDK.
+        if "generator" in state:
+            self._evaluation_state = {_EVALUATION + key: value for key, value in state.items()}
 
     def adopt(self, executor: Any) -> None:
         self._executor = executor

@@ -68,6 +68,18 @@ def test_the_runs_own_folder_keeps_its_split_wherever_it_is(photo_run, photos, c
     assert "may hold images that the model trained on" in outcome.err and outcome.json["recorded"] is None
 
 
+def test_training_images_among_other_data_are_warned_of(photo_run, photos, command, tmp_path):
+    run, copy = shutil.copytree(photo_run.folder, tmp_path / "run"), shutil.copytree(photos, tmp_path / "copy")
+    shutil.copy(paint(tmp_path / "new", ["red"], 1, seed=9) / "red" / "0.png", copy / "red" / "new.png")
+    samples = photo_run.summary["samples"]
+    warning = f"trained on {samples['train']} of these {sum(samples.values()) + 1} images"
+    assert warning in command("evaluate", run, f"data.root={copy}").err
+    assert "trained on" not in command("evaluate", run, f"data.root={tmp_path / 'new'}").err
+    for root in (copy, tmp_path / "gone"):
+        (run / "config.yaml").write_text((photo_run.folder / "config.yaml").read_text().replace(str(photos), str(root)))
+        assert "may include images that the model trained on" in command("evaluate", run, f"data.root={copy}").err
+
+
 def test_changed_data_is_warned_of_and_unknown_classes_are_refused(photo_run, photos, command, tmp_path):
     run, root = shutil.copytree(photo_run.folder, tmp_path / "run"), tmp_path / "photos"
     (run / "config.yaml").write_text((run / "config.yaml").read_text().replace(str(photos), str(root)))

@@ -53,7 +53,8 @@ class DeviceCopy:
             raise AssertionError("This model is for an offline target (ConnectionType.Never): it cannot run.")
         self.copyWeightsToDevice()
         if self._state_to_restore:
-            self._send_loaded_optimizer_state(compiled.program)  # First, so that it cannot undo the restoring.
+            if self._training:  # First, so that it cannot undo the restoring.
+                self._send_loaded_optimizer_state(compiled.program)
             device_state.write(compiled.program, compiled.state, self._state_to_restore)
             self._state_to_restore = None
         self._attached = True

@@ -48,15 +48,9 @@ class Program:
         ipu = backend.tensorflow_ipu()
         self._micro_batch = micro_batch
         self._waiting: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        signature = (
-            tf.TensorSpec((None, micro_batch, data.channels, data.image_size, data.image_size), tf.uint8),
-            tf.TensorSpec((None, micro_batch), tf.int32),
-            tf.TensorSpec((None,), tf.float32),
-        )
-        calls = tf.data.Dataset.from_generator(
-            lambda take=self._waiting.get: iter(take, None), output_signature=signature
-        )
-        infeed = ipu.ipu_infeed_queue.IPUInfeedQueue(calls.unbatch().with_options(_without_threads()))
+        image = (data.channels, data.image_size, data.image_size)
+        fed = _fed_from(self._waiting, [(micro_batch, *image), (micro_batch,), ()], [tf.uint8, tf.int32, tf.float32])
+        infeed = ipu.ipu_infeed_queue.IPUInfeedQueue(fed)
         _ = infeed.initializer
         self._outfeed = ipu.ipu_outfeed_queue.IPUOutfeedQueue()
 
@@ -64,18 +58,17 @@ class Program:
             with ipu.scopes.ipu_scope(_DEVICE):
                 ipu.ipu_compiler.compile(lambda rate: build(rate, infeed, self._outfeed), [rate])
 
-        self._function = tf.function(
-            lambda wanted, rate: tf.cond(wanted, lambda: on_ipu(rate), lambda: None),
-            input_signature=(tf.TensorSpec((), tf.bool), tf.TensorSpec((), tf.float32)),
-            autograph=False,
-        )
-        self._function(False, 0.0)  # TensorFlow optimises a graph on its first run, which is not to count as training.
+        program = tf.function(lambda wanted, rate: tf.cond(wanted, lambda: on_ipu(rate), lambda: None), autograph=False)
+        self._function = program.get_concrete_function(tf.TensorSpec((), tf.bool), tf.TensorSpec((), tf.float32))
+        self._wanted = tf.constant(True)
+        # TensorFlow optimises a graph on its first run, which is not to count as training.
+        self._function(tf.constant(False), tf.constant(0.0))
 
     def __call__(self, images: np.ndarray, labels: np.ndarray, rate: float = 0.0, mixup: Any = 1.0) -> list[np.ndarray]:
         labels = labels.astype(np.int32).reshape(-1, self._micro_batch)
         shares = np.repeat(np.float32(mixup), len(labels) // np.size(mixup))
         self._waiting.put((images.reshape(*labels.shape, *images.shape[1:]), labels, shares))
-        self._function(True, rate)
+        self._function(self._wanted, tf.constant(rate, tf.float32))
         return [each.numpy() for each in self._outfeed.dequeue()]
 
     def close(self) -> None:
@@ -187,9 +180,9 @@ class Loops:
         return [stage(*bounds) for bounds in self._bounds]
 
     def _pixels(self, images: tf.Tensor) -> tf.Tensor:
-        mean, std = np.asarray(self._data.mean), np.asarray(self._data.std)
-        channels_last = tf.cast(tf.transpose(images, (0, 2, 3, 1)), tf.float32)
-        return channels_last * np.float32(1 / (255 * std)) - np.float32(mean / std)
+        mean, std = (np.reshape(each, (-1, 1, 1)) for each in (self._data.mean, self._data.std))
+        pixels = tf.cast(images, tf.float32) * np.float32(1 / (255 * std)) - np.float32(mean / std)
+        return tf.transpose(pixels, (0, 2, 3, 1))  # Last, since transposing bytes is several times slower.
 
 
 def _loss_and_accuracy(logits: tf.Tensor, labels: tf.Tensor) -> list[tf.Tensor]:
@@ -206,9 +199,21 @@ def _mix(share: tf.Tensor, own: tf.Tensor, other: tf.Tensor) -> tf.Tensor:
     return share * own + (1 - share) * other
 
 
-def _without_threads() -> Any:
-    """Autotuning would add a thread that waits on the generator, in a pool that may have only one."""
+def _fed_from(waiting: queue.SimpleQueue[Any], shapes: Sequence[Any], dtypes: Sequence[tf.DType]) -> Any:
+    """The rows of each item's arrays, until an item is None. `from_generator` would cost several times as much."""
+
+    def take() -> Any:
+        item = waiting.get()
+        if item is None:
+            raise StopIteration
+        return item
+
+    def arrays(_: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        tensors = tf.numpy_function(take, [], dtypes)
+        return tuple(tf.ensure_shape(tensor, (None, *shape)) for tensor, shape in zip(tensors, shapes))
+
     options = tf.data.Options()
     if hasattr(options, "autotune"):
-        options.autotune.enabled = False
-    return options
+        options.autotune.enabled = False  # It would add a thread that waits, in a pool that may have only one.
+    as_written = tf.autograph.experimental.do_not_convert(arrays)
+    return tf.data.Dataset.from_tensors(0).repeat().map(as_written).unbatch().with_options(options)

@@ -50,13 +50,13 @@ class Program:
         self._waiting: queue.SimpleQueue[Any] = queue.SimpleQueue()
         image = (data.channels, data.image_size, data.image_size)
         fed = _fed_from(self._waiting, [(micro_batch, *image), (micro_batch,), ()], [tf.uint8, tf.int32, tf.float32])
-        infeed = ipu.ipu_infeed_queue.IPUInfeedQueue(fed)
-        _ = infeed.initializer
+        self._infeed = ipu.ipu_infeed_queue.IPUInfeedQueue(fed)
+        _ = self._infeed.initializer
         self._outfeed = ipu.ipu_outfeed_queue.IPUOutfeedQueue()
 
         def on_ipu(rate: tf.Tensor) -> None:
             with ipu.scopes.ipu_scope(_DEVICE):
-                ipu.ipu_compiler.compile(lambda rate: build(rate, infeed, self._outfeed), [rate])
+                ipu.ipu_compiler.compile(lambda rate: build(rate, self._infeed, self._outfeed), [rate])
 
         program = tf.function(lambda wanted, rate: tf.cond(wanted, lambda: on_ipu(rate), lambda: None), autograph=False)
         self._function = program.get_concrete_function(tf.TensorSpec((), tf.bool), tf.TensorSpec((), tf.float32))

@@ -1,5 +1,8 @@
 """Loops, queues, compiling and the configuration."""
 
+import gc
+import operator
+
 import numpy as np
 import pytest
 from tf_helpers import compiled, configure, infeed, ipu, numpy, on_ipu, outfeed, tf
@@ -153,3 +156,15 @@ def test_half_arithmetic_outside_a_program_is_pointed_out():
 
     with pytest.warns(UserWarning, match="stock float16"):
         uncompiled(tf.ones(2, tf.half))
+
+
+def test_a_program_keeps_alive_the_python_functions_of_its_infeed():
+    @tf.autograph.experimental.do_not_convert
+    def doubled(x):
+        return tf.ensure_shape(tf.numpy_function(lambda x: 2 * x, [x], x.dtype), [])
+
+    queues = [ipu.ipu_infeed_queue.IPUInfeedQueue(tf.data.Dataset.range(9).map(doubled))]
+    function = tf.function(lambda: ipu.loops.repeat(3, operator.add, np.int64(0), queues.pop()), autograph=False)
+    program = function.get_concrete_function()
+    gc.collect()
+    assert program() == 6

@@ -66,4 +66,6 @@ class IPUInfeedQueue:
 
     def _dequeue(self) -> Any:
         self._dequeued = True
+        # The graph captures only the iterator's handle, which does not keep the dataset's Python functions alive.
+        tf.compat.v1.add_to_collection(("ipu_infeeds",), self)
         return self._iterator.get_next()

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset, Subset, default_collate
 
-from ipu_core import backend
 from ipu_core.config import InputError
+
+from .torch_loading import rows_loader
 
 
 class OwnSplit:
@@ -115,17 +116,7 @@ def own_loader(
     draw: tuple[int, int] | None = None,
 ) -> Any:
     """A loader for one pass over `rows`. Training gives `draw`, which is (seed, epoch)."""
-    poptorch = backend.poptorch()
-    return poptorch.DataLoader(
-        options,
-        _Samples(split, draw),
-        batch_size=micro_batch,
-        sampler=rows.tolist(),
-        collate_fn=_join,
-        auto_distributed_partitioning=False,
-        mode=poptorch.DataLoaderMode.Async if asynchronous else poptorch.DataLoaderMode.Sync,
-        async_options={"load_indefinitely": False} if asynchronous else None,
-    )
+    return rows_loader(_Samples(split, draw), _join, rows, options, micro_batch, asynchronous)
 
 
 def _seed_generators(key: Sequence[int]) -> None:

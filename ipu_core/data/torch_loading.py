@@ -34,13 +34,20 @@ def _collate(batch: Any) -> Any:
 
 
 def gathering_loader(split: Split, rows: np.ndarray, options: Any, micro_batch: int, asynchronous: bool) -> Any:
+    return rows_loader(_Rows(split), _collate, rows, options, micro_batch, asynchronous)
+
+
+def rows_loader(
+    dataset: Any, collate: Callable[[Any], Any], rows: np.ndarray, options: Any, micro_batch: int, asynchronous: bool
+) -> Any:
+    """A PopTorch loader for one pass over those rows of the dataset."""
     poptorch = backend.poptorch()
     return poptorch.DataLoader(
         options,
-        _Rows(split),
+        dataset,
         batch_size=micro_batch,
         sampler=rows.tolist(),
-        collate_fn=_collate,
+        collate_fn=collate,
         auto_distributed_partitioning=False,
         mode=poptorch.DataLoaderMode.Async if asynchronous else poptorch.DataLoaderMode.Sync,
         async_options={"load_indefinitely": False} if asynchronous else None,

@@ -121,7 +121,7 @@ def test_help_and_errors_do_not_import_torch(arguments, code, tmp_path):
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert result.returncode == code
     assert "hydra" in imported
-    assert not imported & {"torch", "numpy"}
+    assert not imported & {"torch", "numpy", "pytorch_lightning", "tensorflow", "matplotlib"}
 
 
 @pytest.mark.parametrize("group", sorted(path.name for path in groups.CONF.iterdir() if path.suffix == ""))

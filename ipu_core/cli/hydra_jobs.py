@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import pickle
+import re
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from omegaconf import DictConfig, OmegaConf, flag_override
 from omegaconf.errors import OmegaConfBaseException
 
 from ipu_core.config import InputError
-from ipu_core.config.parse import parse_section
+from ipu_core.config.parse import parse, parse_section
 from ipu_core.config.schema import Sweep
 from ipu_core.config.smoke import shrunk_if_smoke
 from ipu_core.sweeps.manifest import Job
@@ -33,6 +34,19 @@ def resolved_values(composed: DictConfig) -> dict[str, Any]:
         return shrunk_if_smoke(OmegaConf.to_container(own, resolve=True, throw_on_missing=True))  # type: ignore[arg-type]
     except OmegaConfBaseException as error:
         raise InputError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+
+
+def check_shown_keys() -> None:
+    """Refuses the unknown keys of the config that --cfg has shown. Its values may be unfinished, and are let be."""
+    shown = HydraConfig.get()._get_parent()  # type: ignore[attr-defined]
+    values: Any = OmegaConf.to_container(shown)
+    del values["hydra"]
+    try:
+        parse(shrunk_if_smoke(values))
+    except InputError as error:
+        unknown = [each for each in error.problems if re.match(r"Unknown key |\S+ is not a key ", each)]
+        if unknown:
+            raise InputError(*unknown) from None
 
 
 def sweep_settings(config: DictConfig, launcher_is_ours: bool) -> Sweep:

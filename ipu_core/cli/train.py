@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import gc
 import os
 import signal
 import sys
@@ -12,6 +14,7 @@ from typing import Any, Iterator, Sequence
 
 import hydra
 import yaml
+from hydra._internal.utils import get_args_parser
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
@@ -24,8 +27,8 @@ from ipu_core.runs.folder import check_unused
 from ipu_core.runs.storage import StorageError
 from ipu_core.trainers.interruption import Interrupted, signals
 
-from . import exits, hydra_errors
-from .hydra_jobs import resolved_values
+from . import exits, hydra_errors, hydra_shortcuts
+from .hydra_jobs import check_shown_keys, resolved_values
 from .launcher import SweepLauncher
 from .own_folder import importing_from, overlaid_conf
 
@@ -45,8 +48,11 @@ def train(arguments: Sequence[str]) -> int:
     sweep = SweepLauncher(announce)  # Under -m, it takes the place of `job`.
     try:
         hydra_errors.check_option_names(arguments)
-        with signals.noted(), _hydra_reading(arguments), overlaid_conf(arguments) as own_conf, sweep.installed():
-            job()
+        with signals.noted(), _hydra_reading(arguments), overlaid_conf(arguments) as own_conf:
+            with hydra_shortcuts.taken(), sweep.installed():
+                job()
+            if get_args_parser().parse_args().cfg:
+                check_shown_keys()
     except InputError as error:
         return exits.refuse(error)
     except Interrupted as stop:
@@ -55,6 +61,9 @@ def train(arguments: Sequence[str]) -> int:
         return exits.SIGNALLED + signal.SIGPIPE
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError) as error:
         return exits.refuse(hydra_errors.explain(error))
+    finally:
+        if "torch" not in sys.modules:  # Nothing ran here, and Python's last collection is a tenth of such a start.
+            atexit.register(gc.freeze)
     return max(codes, default=sweep.exit_code)
 
 

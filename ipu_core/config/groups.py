@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
+import yaml
 from omegaconf import OmegaConf
 
 from ipu_core.paths import shipped_folder
@@ -26,7 +28,12 @@ def options(group: str) -> list[str]:
 
 def options_with_key(group: str, name: str) -> list[str]:
     """Of the group's plain options, those that set the key."""
-    return [option for option in options(group) if name in OmegaConf.load(CONF / group / f"{option}.yaml")]
+    return [option for option in options(group) if name in _keys(CONF / group / f"{option}.yaml")]
+
+
+def _keys(path: Path) -> list[str]:
+    """libyaml, where PyYAML has it, is much faster than OmegaConf's loader."""
+    return list(yaml.load(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader)) or ())
 
 
 def shipped_values(group: str, target: str, name: str) -> list[Any]:
@@ -37,8 +44,11 @@ def shipped_values(group: str, target: str, name: str) -> list[Any]:
 
 def shipped_options(group: str) -> dict[str, dict[str, Any]]:
     """Each option's keys, with those that it inherits."""
-    settings = {option: _settings(group, option) for option in options(group)}
-    return {option: {k: v for k, v in own.items() if k != "defaults"} for option, own in settings.items()}
+    return {option: shipped_option(group, option) for option in options(group)}
+
+
+def shipped_option(group: str, option: str) -> dict[str, Any]:
+    return {name: value for name, value in _settings(group, option).items() if name != "defaults"}
 
 
 def _settings(group: str, option: str) -> dict[str, Any]:

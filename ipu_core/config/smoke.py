@@ -7,7 +7,7 @@ import os
 from typing import Any, Mapping
 
 from .errors import InputError
-from .groups import shipped_options
+from .groups import shipped_option
 from .schema import TARGETS, TENSORFLOW, VIT
 
 _SMALLEST = "smallest"
@@ -61,7 +61,7 @@ def _shrink_batch(values: dict[str, Any]) -> None:
 
 
 def _synthetic_like(values: Mapping[str, Any]) -> dict[str, Any]:
-    data, usual = values["data"], shipped_options("data")["synthetic"]
+    data, usual = values["data"], shipped_option("data", "synthetic")
     target = data["_target_"]
     samples = _count(values.get("max_steps"), _STEPS)
     for name in ("micro_batch", "gradient_accumulation", "replicas", "device_iterations"):

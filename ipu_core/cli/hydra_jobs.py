@@ -40,7 +40,7 @@ def check_shown_keys() -> None:
     """Refuses the unknown keys of the config that --cfg has shown. Its values may be unfinished, and are let be."""
     shown = HydraConfig.get()._get_parent()  # type: ignore[attr-defined]
     values: Any = OmegaConf.to_container(shown)
-    del values["hydra"]
+    values.pop("hydra", None)  # --cfg job has taken it out already.
     try:
         parse(shrunk_if_smoke(values))
     except InputError as error:

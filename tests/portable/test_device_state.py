@@ -3,7 +3,7 @@
 import pytest
 import safetensors.torch
 import torch
-from helpers import WithLoss, assert_same_weights, batch, mlp, options, precision
+from helpers import Forward, WithLoss, assert_same_weights, batch, mlp, options, precision
 from torch import nn
 
 from ipu_core.portable import poptorch
@@ -56,6 +56,33 @@ def test_a_restored_executor_continues_bit_for_bit(stateful, detach):
         torch.testing.assert_close([executor(*each)[0] for each in batches[3:]], expected, atol=0, rtol=0)
         torch.testing.assert_close(executor._device_state(), unbroken._device_state(), atol=0, rtol=0)
         assert_same_weights(model, unbroken_model, tolerance=0)
+
+
+@pytest.mark.parametrize("mode", [poptorch.OutputMode.All, poptorch.OutputMode.Sum])
+def test_a_replica_draws_and_rounds_alike_in_whichever_process_it_is(mode):
+    def outputs(x, replicas, process=0, processes=1):
+        made = precision(stochastic=True, iterations=3, replicas=replicas, mode=mode)
+        made.Distributed.configureProcessId(process, processes)
+        executor = poptorch.inferenceModel(Forward(lambda _, x: torch.dropout(x * 1.1, 0.5, True)), made)
+        calls = torch.stack([executor(x.flatten(0, 1)).view(-1, replicas, 64) for _ in range(2)])
+        assert executor._runtime_state() == {"fused_micro_batches": 3}
+        return calls
+
+    x = torch.randn(3, 1, 64).half().repeat(1, 4, 1)
+    whole = outputs(x, 4)
+    assert len(whole.transpose(0, 2).flatten(1).unique(dim=0)) == 4
+    assert torch.equal(torch.cat([outputs(x[:, :2], 2, process, 2) for process in (0, 1)], dim=2), whole)
+
+
+def test_a_state_in_which_replicas_shared_a_stream_goes_on_with_it():
+    def executor(**sizes):
+        model = Forward(lambda _, x: torch.dropout(x, 0.5, True))
+        return poptorch.inferenceModel(model, precision(**sizes))
+
+    x, single, replicated = torch.ones(4, 64), executor(iterations=4), executor(iterations=2, replicas=2)
+    single(x)
+    replicated._restore_device_state(single._device_state(), 4)
+    assert torch.equal(replicated(x), single(x))
 
 
 def test_restoring_pins_the_fusion_and_refuses_another_programs_state():

@@ -1,4 +1,4 @@
-"""`popdist` and `horovod.torch`."""
+"""`popdist` and `horovod.torch` in one process. tests/processes has several."""
 
 import pytest
 import torch
@@ -61,20 +61,3 @@ def test_horovods_collectives_give_back_their_input():
     assert hvd.allgather_object("mine") == ["mine"]
     with pytest.raises(ValueError, match="root_rank"):
         hvd.broadcast_parameters({}, root_rank=1)
-
-
-@pytest.mark.parametrize(
-    "variables",
-    [
-        {"OMPI_COMM_WORLD_SIZE": "2"},
-        {"PMI_SIZE": "2"},
-        {"WORLD_SIZE": "2"},
-        {"POPDIST_NUM_TOTAL_REPLICAS": "4", "POPDIST_NUM_LOCAL_REPLICAS": "2"},
-    ],
-)
-def test_a_launch_of_several_processes_is_refused(variables, monkeypatch):
-    for name, value in variables.items():
-        monkeypatch.setenv(name, value)
-    for call in (hvd.init, popdist.init, popdist.getInstanceIndex, popdist.getNumLocalReplicas, Options):
-        with pytest.raises(RuntimeError, match="one of several"):
-            call()

@@ -63,10 +63,11 @@ def test_hardware_settings_are_recorded():
     assert options.TensorLocations.hardware == {"optimizer": {"on_chip": False}}
 
 
-def test_training_over_several_processes_is_refused(monkeypatch):
-    monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "2")
-    with pytest.raises(poptorch.Error, match="one process"):
-        poptorch.trainingModel(mlp())
+def test_training_over_processes_that_were_never_started_is_refused():
+    made = poptorch.Options()
+    made.Distributed.configureProcessId(0, 2)
+    with pytest.raises(poptorch.Error, match="started as one process"):
+        poptorch.trainingModel(mlp(), made)
 
 
 def test_defaults():

@@ -1,1 +1,1 @@
-"""A portable Horovod, for one process."""
+"""A portable Horovod, over torch.distributed."""

@@ -1,38 +1,35 @@
-"""A portable `popdist`, for one process. Under a launch of several, every call that depends on them refuses."""
+"""A portable `popdist`. Any launcher stands in for poprun, and without poprun's variables a process has one replica."""
 
 from __future__ import annotations
 
 import os
 
-from ..launch import require_one_process
+from ipu_core import processes
 
 
 def isPopdistEnvSet() -> bool:
-    """Whether a launcher has set the `POPDIST_*` variables."""
-    return "POPDIST_NUM_TOTAL_REPLICAS" in os.environ
+    """Whether a launcher decides the replicas."""
+    return processes.detect().launcher is not None
 
 
 def init() -> None:
-    require_one_process("popdist")
+    processes.join()
 
 
 def getNumInstances() -> int:
-    require_one_process("popdist")
-    return 1
+    return processes.detect().size
 
 
 def getInstanceIndex() -> int:
-    require_one_process("popdist")
-    return 0
+    return processes.detect().rank
 
 
 def getNumTotalReplicas() -> int:
-    require_one_process("popdist")
-    return int(os.environ.get("POPDIST_NUM_TOTAL_REPLICAS", 1))
+    return processes.detect().replicas or getNumInstances()
 
 
 def getNumLocalReplicas() -> int:
-    return getNumTotalReplicas()
+    return getNumTotalReplicas() // getNumInstances()
 
 
 def getReplicaIndexOffset() -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import NoReturn
 
 from .. import popdist, poptorch
@@ -22,7 +23,7 @@ class Options(poptorch.Options):
     def __init__(self, ipus_per_replica: int | None = None) -> None:
         super().__init__()
         launched = popdist.getNumIpusPerReplica()
-        if popdist.isPopdistEnvSet() and ipus_per_replica not in (None, launched):
+        if "POPDIST_NUM_IPUS_PER_REPLICA" in os.environ and ipus_per_replica not in (None, launched):
             raise RuntimeError(
                 f"ipus_per_replica is {ipus_per_replica}, but the launcher gave each replica {launched}."
             )

@@ -22,7 +22,9 @@ from ._logging import logger
 from ._module_state import ModuleState
 from ._nested import fill
 from ._optimizer_settings import OptimizerSettings, check_optimizer
+from ._runtime.device_state import has_one_stream
 from ._runtime.program import Program, Training
+from ._runtime.replicas import training_group
 from ._runtime.updater import Updater
 from .enums import ConnectionType
 from .options import Options
@@ -183,8 +185,10 @@ class PoplarExecutor(DeviceCopy, HardwareMethods):
             with without_host_settings(torch.device("cpu"), tracing=True):
                 traced = trace(self._model, state, arguments, options, self._training)
             training = self._training_setup(state, traced.trained) if self._training else None
+            is_whole = options.Distributed.numProcesses == 1
+            one_stream = is_whole and has_one_stream(self._state_to_restore or {})
             with without_host_settings(device):
-                program = Program(traced, options, training, device, self._fused_micro_batches)
+                program = Program(traced, options, training, device, self._fused_micro_batches, one_stream)
             if program.updater:
                 _expose_state(self._optimizer, program.updater)
                 if self._saved_optimizer_state:
@@ -240,11 +244,8 @@ def _check_options(options: Options, training: bool) -> None:
     accumulation = options.Training.gradient_accumulation
     if not training and accumulation != 1:
         raise Error(f"Inference needs Options.Training.gradientAccumulation(1), but it is {accumulation}.")
-    if training and options.Distributed.numProcesses > 1:
-        raise Error(
-            f"The portable PopTorch trains in one process, but the options name {options.Distributed.numProcesses}. "
-            "Use Options.replicationFactor() instead, and Options.Distributed.disable()."
-        )
+    if training:
+        training_group(options)
 
 
 def _unwrapped(model: nn.Module | PoplarExecutor) -> nn.Module:

@@ -1,4 +1,7 @@
-"""Summing the gradients of one update's micro batches and replicas."""
+"""Summing the gradients of one update's micro batches and replicas.
+
+After `sum_replicas` the total is this process's. It is summed over the processes before `finish`.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,7 @@ from torch import Tensor
 from ..enums import ReductionType
 from ..options import Options
 from .arithmetic import Arithmetic
+from .replicas import all_replicas
 
 
 def _is_mean(options: Options) -> bool:
@@ -20,14 +24,17 @@ class FloatAccumulator:
     def __init__(self, total: Tensor, views: list[Tensor], options: Options) -> None:
         self._total = total
         self._views = views
-        count = options.Training.gradient_accumulation * options.replication_factor
+        count = options.Training.gradient_accumulation * all_replicas(options)
         self._divisor = count if _is_mean(options) else 1
 
-    def add(self, gradients: list[Tensor], steps_done: int, first: int, number: int) -> None:
-        """Take `number` micro batches' gradients. Those of several have a new first dimension."""
-        if first == 0:
+    def add(self, gradients: list[Tensor], steps_done: int, positions: range) -> None:
+        """Take some micro batches' gradients. Those of several have a new first dimension."""
+        if positions[0] == 0:
             self._total.zero_()
-        torch._foreach_add_(self._views, [each.sum(0) for each in gradients] if number > 1 else gradients)
+        torch._foreach_add_(self._views, [each.sum(0) for each in gradients] if len(positions) > 1 else gradients)
+
+    def sum_replicas(self) -> None:
+        """They share one sum already."""
 
     def finish(self) -> None:
         if self._divisor != 1:
@@ -41,23 +48,28 @@ class HalfAccumulator:
         self._total = total
         self._replicas = total.new_zeros(options.replication_factor, len(total))
         self._mean = _is_mean(options)
+        self._all_replicas = all_replicas(options)
         self._arithmetic = arithmetic
         self._site = site
 
-    def add(self, gradients: list[Tensor], steps_done: int, first: int, number: int) -> None:
-        if first == 0:
+    def add(self, gradients: list[Tensor], steps_done: int, positions: range) -> None:
+        if positions[0] == 0:
             self._replicas.zero_()
-        rows = torch.cat([each.reshape(number, -1) for each in gradients], dim=1)
-        for position, row in enumerate(rows, first):
+        rows = torch.cat([each.reshape(len(positions), -1) for each in gradients], dim=1)
+        for position, row in zip(positions, rows):
             before, replica = divmod(position, len(self._replicas))
             accumulator = self._replicas[replica]
             if self._mean:
                 accumulator.mul_(before / (before + 1)).add_(row, alpha=1 / (before + 1))
             else:
                 accumulator.add_(row)
-            self._arithmetic.begin_micro_batches(steps_done, position, 1)
+            self._arithmetic.begin_micro_batches(steps_done, [position])
             self._arithmetic.store(accumulator, self._site)
 
+    def sum_replicas(self) -> None:
+        torch.sum(self._replicas, dim=0, out=self._total)
+
     def finish(self) -> None:
-        (torch.mean if self._mean else torch.sum)(self._replicas, dim=0, out=self._total)
+        if self._mean:
+            self._total.div_(self._all_replicas)
         self._arithmetic.store(self._total, self._site)

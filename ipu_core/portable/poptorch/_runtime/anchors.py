@@ -45,25 +45,25 @@ class Anchors:
         for name, (source, plan) in self.wanted.items():
             self._gathering[name] = Outputs(plan, [self._trace.state[source.place]], self._arithmetic, self._device)
 
-    def add_step(self, state: Sequence[Tensor], gradients: Sequence[Tensor], first: int, count: int) -> None:
-        self._add_weights("", state, first, count)
+    def add_step(self, state: Sequence[Tensor], gradients: Sequence[Tensor], numbers: range) -> None:
+        self._add_weights("", state, numbers)
         for name, (source, _) in self.wanted.items():
             if source.prefix == _GRADIENT:
-                self._gathering[name].add([gradients[self._trace.trained.index(source.place)]], first, count)
+                self._gathering[name].add([gradients[self._trace.trained.index(source.place)]], numbers)
 
-    def add_update(self, state: Sequence[Tensor], first: int, count: int) -> None:
-        self._add_weights(_UPDATED, state, first, count)
+    def add_update(self, state: Sequence[Tensor], numbers: range) -> None:
+        self._add_weights(_UPDATED, state, numbers)
 
     def end_call(self) -> None:
         while self._gathering:
             name, gathered = self._gathering.popitem()
             (self.values[name],) = gathered.on_host()
 
-    def _add_weights(self, prefix: str, state: Sequence[Tensor], first: int, count: int) -> None:
+    def _add_weights(self, prefix: str, state: Sequence[Tensor], numbers: range) -> None:
         for name, (source, _) in self.wanted.items():
             if source.prefix == prefix:
-                weight = state[source.place]
-                self._gathering[name].add([weight.expand(count, *weight.shape) if count > 1 else weight], first, count)
+                weight, count = state[source.place], len(numbers)
+                self._gathering[name].add([weight.expand(count, *weight.shape) if count > 1 else weight], numbers)
 
     def _find(self, name: str) -> _Source:
         if name not in self.available:

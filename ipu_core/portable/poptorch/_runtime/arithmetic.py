@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from ipu_core.numerics import Keys, Tally, fold, round_half_
 
 from ..options import Options
 from ..poptorch_core import FloatingPointTrap
+from .replicas import own_replicas
 
 _UPDATE = -1  # In place of a micro batch's number.
 _OVERFLOW = 65520.0  # The least magnitude that IEEE rounds to infinity.
@@ -32,7 +33,7 @@ class Arithmetic:
         self._activations = Tally()
         self._stored = Tally()
         self.seed = seed
-        self._replicas = options.replication_factor
+        self._replicas = own_replicas(options)
         self._keys: Keys | None = None
         self._fused_input: Tensor | None = None
 
@@ -49,11 +50,12 @@ class Arithmetic:
             "state_saturated": self._stored.saturated / max(1, self._stored.seen),
         }
 
-    def begin_micro_batches(self, count: int, first: int, number: int) -> None:
-        """`first` counts micro batches since the weights last changed, the replica varying fastest."""
+    def begin_micro_batches(self, count: int, positions: Iterable[int]) -> None:
+        """`positions` count this process's micro batches since the weights changed, the replica varying fastest."""
         if self.stochastic:
             key = fold(self.seed, count)
-            self._keys = Keys([fold(key, *divmod(each, self._replicas)) for each in range(first, first + number)])
+            places = (divmod(each, len(self._replicas)) for each in positions)
+            self._keys = Keys([fold(key, before, self._replicas[replica]) for before, replica in places])
 
     def begin_update(self, count: int) -> None:
         """Replicas round their updates alike, so that their weights stay equal."""

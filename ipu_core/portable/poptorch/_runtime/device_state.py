@@ -1,6 +1,12 @@
-"""All that decides a program's later bits and is not in its module's `state_dict`, as named CPU tensors."""
+"""All that decides a program's later bits and is not in its module's `state_dict`, as named CPU tensors.
+
+Each of several processes reads its own replicas' entries. Merged, those are the state of one process with all the
+replicas, and from that any process can be restored.
+"""
 
 from __future__ import annotations
+
+import re
 
 import torch
 from torch import Tensor
@@ -10,6 +16,11 @@ from ..poptorch_core import Error
 from .program import Program
 
 _OPTIMIZER = "optimizer/"
+_OF_A_REPLICA = re.compile(r"generator(\d*)$|replica(\d+)/")
+
+
+def has_one_stream(state: dict[str, Tensor]) -> bool:
+    return [key for key in state if key.startswith("generator")] == ["generator"]
 
 
 def read(program: Program, module: ModuleState, attached: bool) -> dict[str, Tensor]:
@@ -18,8 +29,7 @@ def read(program: Program, module: ModuleState, attached: bool) -> dict[str, Ten
         "seed": torch.tensor(divmod(program.arithmetic.seed % 2**64, 2**32)),
         "inference_calls": torch.tensor(program.inference_calls),
     }
-    if program.random:
-        state["generator"] = program.random.state.clone()
+    state.update({stream.name: stream.state.clone() for stream in program.streams})
     if program.updater:
         state.update({_OPTIMIZER + name: value for name, value in program.updater.read_state().items()})
     for key, (replica, index) in _buffers(program, module).items():
@@ -31,8 +41,9 @@ def read(program: Program, module: ModuleState, attached: bool) -> dict[str, Ten
 def write(program: Program, module: ModuleState, state: dict[str, Tensor]) -> None:
     """For a program that has just been sent its module's weights."""
     buffers = _buffers(program, module)
+    state = {key: value for key, value in state.items() if not _is_held_elsewhere(key, program)}
     optimizer = {key[len(_OPTIMIZER) :]: value for key, value in state.items() if key.startswith(_OPTIMIZER)}
-    expected = {"seed", "inference_calls", *buffers, *(["generator"] if program.random else [])}
+    expected = {"seed", "inference_calls", *buffers, *(stream.name for stream in program.streams)}
     unlike = expected ^ {key for key in state if not key.startswith(_OPTIMIZER)}
     if bool(optimizer) != bool(program.updater):
         unlike.add("the optimiser's state")
@@ -41,22 +52,28 @@ def write(program: Program, module: ModuleState, state: dict[str, Tensor]) -> No
     high, low = state["seed"].tolist()
     program.arithmetic.seed = high * 2**32 + low
     program.inference_calls = int(state["inference_calls"])
-    if program.random:
-        program.random.state = state["generator"].clone()
+    for stream in program.streams:
+        stream.state = state[stream.name].clone()
     with torch.inference_mode(False), torch.no_grad():
         if program.updater:
             program.updater.write_state(optimizer)
         for key, (replica, index) in buffers.items():
             program.replica_states[replica][index].copy_(state[key])
-            if replica == 0:
+            if program.replicas[replica] == 0:
                 module.tensors()[index].copy_(state[key])
 
 
+def _is_held_elsewhere(key: str, program: Program) -> bool:
+    match = _OF_A_REPLICA.match(key)
+    replica = int(match[1] or match[2] or 0) if match else program.replicas[0]
+    return replica < program.all_replicas and replica not in program.replicas
+
+
 def _buffers(program: Program, module: ModuleState) -> dict[str, tuple[int, int]]:
-    """The replica and the place of each changing buffer that the module's `state_dict` lacks."""
+    """The local replica and the place of each changing buffer that the module's `state_dict` lacks."""
     return {
-        f"replica{replica}/{module.names[index]}": (replica, index)
-        for replica in range(len(program.replica_states))
+        f"replica{replica}/{module.names[index]}": (local, index)
+        for local, replica in enumerate(program.replicas)
         for index in program.private_state
         if replica or not program.updater or index not in module.persistent
     }

@@ -6,8 +6,6 @@ import math
 
 import torch
 
-from ipu_core.numerics import Tally
-
 _LARGE_SHARE = 1e-7
 
 
@@ -19,8 +17,9 @@ class AutomaticLossScale:
         # The scale seeds the backward pass in the loss's dtype. Beyond this it would saturate unnoticed.
         self._largest = 2.0 ** math.floor(math.log2(torch.finfo(loss_dtype).max))
 
-    def adjust(self, gradients: Tally, scale: float) -> None:
-        if gradients.large > _LARGE_SHARE * gradients.seen:
+    def adjust(self, large: int, seen: int, scale: float) -> None:
+        """From the counts of all replicas' gradients."""
+        if large > _LARGE_SHARE * seen:
             self.factor /= 2
         elif 2 * scale <= self._largest:
             self.factor *= 2

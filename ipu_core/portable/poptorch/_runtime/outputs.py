@@ -59,13 +59,13 @@ class Outputs:
             torch.zeros(plan.slots, *each.shape, dtype=held_dtype(each.dtype), device=device) for each in like
         ]
 
-    def add(self, values: Sequence[Tensor], first: int, count: int) -> None:
-        """Take the outputs of `count` micro batches. Those of several have a new first dimension."""
+    def add(self, values: Sequence[Tensor], numbers: range) -> None:
+        """Take the outputs of some micro batches. Those of several have a new first dimension."""
         for buffer, value in zip(self._buffers, values):
             if self._plan.mode is OutputMode.All:
-                buffer[first : first + count] = value
+                buffer[numbers.start : numbers.stop : numbers.step] = value
                 continue
-            for micro_batch, each in enumerate(value if count > 1 else [value], first):
+            for micro_batch, each in zip(numbers, value if len(numbers) > 1 else [value]):
                 slot = self._plan.slot(micro_batch)
                 if slot is not None:
                     buffer[slot] += each

@@ -27,6 +27,7 @@ from .inputs import Inputs
 from .loss_scale import AutomaticLossScale
 from .outputs import OutputPlan, Outputs
 from .random_state import RandomState
+from .replicas import all_replicas, own_replicas
 from .rules import Rule
 from .updater import Updater
 
@@ -41,8 +42,15 @@ class Program:
     """Stages and local replicas take turns on one device. Replicas share the weights, not the buffers."""
 
     def __init__(
-        self, trace: Trace, options: Options, training: Training | None, device: torch.device, fused: int | None = None
+        self,
+        trace: Trace,
+        options: Options,
+        training: Training | None,
+        device: torch.device,
+        fused: int | None = None,
+        one_stream: bool = False,
     ) -> None:
+        """`one_stream` goes on from an older saved state, in which all replicas drew from one random stream."""
         self._trace = trace
         self._device = device
         self._output_plan = OutputPlan(options, training is not None)
@@ -56,7 +64,11 @@ class Program:
 
         seed = torch.initial_seed() if options.random_seed is None else options.random_seed
         operations = graphs.operations(trace.graph)
-        self.random = RandomState(seed, device) if any(map(graphs.is_random, operations)) else None
+        self.replicas, self.all_replicas = own_replicas(options), all_replicas(options)
+        drawing = (self.replicas[:1] if one_stream else self.replicas) if any(map(graphs.is_random, operations)) else ()
+        self.streams = [RandomState(seed, replica, device) for replica in drawing]
+        # Fused micro batches draw from one stream, so they must be one replica's, which come at this stride.
+        self._stride = len(self.streams) or 1
         self.arithmetic = Arithmetic(options, seed)
         self._inputs = Inputs(trace, options, seed, device)
         self.anchors = Anchors(trace, options, training is not None, self.arithmetic, device)
@@ -79,12 +91,18 @@ class Program:
         # The kernels for half partials, and the checks for exceptions, take one micro batch.
         half_partials = self._uses_half and half_partials_kinds(options)
         fusable = not half_partials and not self.arithmetic.traps and fusion.is_fusable(trace)
-        self.fused = (fused or fusion.best_count(trace, self._round)) if fusable else 1
+        self.fused = (fused or fusion.best_count(trace, self._round // self._stride)) if fusable else 1
         self._function = lower(trace, options, self.arithmetic, device)
-        if self._round % self.fused or (self.fused > 1 and not fusion.can_run(self._rehearse)):
+        if self._round // self._stride % self.fused or (self.fused > 1 and not fusion.can_run(self._rehearse)):
             self.fused = 1
         if fused not in (None, self.fused):
             raise Error(f"The saved run fused {fused} micro batches at a time, which this program cannot.")
+        span = self.fused * self._stride
+        self._steps = [  # The micro batches of a round that run at once.
+            range(start + offset, start + span, self._stride)
+            for start in range(0, self._round, span)
+            for offset in range(self._stride)
+        ]
 
     def write_state(self, tensors: Sequence[Tensor]) -> None:
         first, *others = self.replica_states
@@ -105,7 +123,9 @@ class Program:
     def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         quiet = fusion.without_repeated_warnings() if self.fused > 1 else contextlib.nullcontext()
         neutral = without_host_settings(self._device)
-        with torch.inference_mode(False), torch.no_grad(), self._random_stream(), quiet, neutral:
+        with torch.inference_mode(False), torch.no_grad(), quiet, neutral:
+            if self.updater:
+                self.updater.start_alike()
             self.statistics = []
             self._step_times = []
             batches = self._inputs.upload(inputs)
@@ -130,28 +150,31 @@ class Program:
         self.arithmetic.reset_tallies()
         if updater:
             self._loss_scale.fill_(updater.loss_scale)
-        for first in range(start, start + self._round, self.fused):
+        for positions in self._steps:
+            numbers = range(start + positions.start, start + positions.stop, positions.step)
             self._step_times.append(time.perf_counter())
             count = updater.steps if updater else self.inference_calls
-            self.arithmetic.begin_micro_batches(count, first - start, self.fused)
-            results = self._step(batches, first)
-            outputs.add(results[:output_count], first, self.fused)
+            self.arithmetic.begin_micro_batches(count, positions)
+            with self._random_stream(numbers[0]):
+                results = self._step(batches, numbers)
+            outputs.add(results[:output_count], numbers)
             if self.anchors.wanted:
-                state = self.replica_states[first % len(self.replica_states)]
-                self.anchors.add_step(state, results[output_count:], first, self.fused)
+                state = self.replica_states[numbers[0] % len(self.replica_states)]
+                self.anchors.add_step(state, results[output_count:], numbers)
             if updater:
-                updater.accumulate(results[output_count:], first - start, self.fused)
+                updater.accumulate(results[output_count:], positions)
         if not updater:
             self.inference_calls += 1
             return
         loss_scale = updater.loss_scale
         updater.update()
         if self.anchors.wanted:
-            self.anchors.add_update(self.replica_states[0], start, self._round)
+            self.anchors.add_update(self.replica_states[0], range(start, start + self._round))
         if self._uses_half:
             self.statistics.append({"loss_scale": loss_scale, **self.arithmetic.shares()})
 
-    def _step(self, batches: list[Tensor], first: int) -> list[Tensor]:
+    def _step(self, batches: list[Tensor], numbers: range) -> list[Tensor]:
+        first = numbers[0]
         state = self.replica_states[first % len(self.replica_states)]
 
         def micro_batch(*inputs: Tensor) -> list[Tensor]:
@@ -163,13 +186,13 @@ class Program:
 
         if self.fused == 1:
             return micro_batch(*(batch[first] for batch in batches))
-        return fusion.run_fused(fused_micro_batch, [batch[first : first + self.fused] for batch in batches])
+        return fusion.run_fused(fused_micro_batch, [batch[first : numbers.stop : numbers.step] for batch in batches])
 
     def _rehearse(self) -> None:
         zeros = [self._zeros(like, self.fused) for like in self._trace.inputs]
-        self.arithmetic.begin_micro_batches(0, 0, self.fused)
-        with torch.no_grad(), RandomState(0, self._device).in_use() if self.random else contextlib.nullcontext():
-            self._step(zeros, 0)
+        self.arithmetic.begin_micro_batches(0, range(self.fused))
+        with torch.no_grad(), RandomState(0, 0, self._device).in_use() if self.streams else contextlib.nullcontext():
+            self._step(zeros, range(self.fused))
 
     def _zeros(self, like: Tensor, *leading: int) -> Tensor:
         return torch.zeros((*leading, *like.shape), dtype=held_dtype(like.dtype), device=self._device)
@@ -180,8 +203,8 @@ class Program:
         private = set(self.private_state)
         return [[each.clone() if i in private else each for i, each in enumerate(shared)] for _ in range(replicas)]
 
-    def _random_stream(self) -> ContextManager[None]:
-        return self.random.in_use() if self.random else contextlib.nullcontext()
+    def _random_stream(self, micro_batch: int) -> ContextManager[None]:
+        return self.streams[micro_batch % self._stride].in_use() if self.streams else contextlib.nullcontext()
 
 
 def _automatic_scale(trace: Trace, options: Options) -> AutomaticLossScale | None:

@@ -1,4 +1,4 @@
-"""The device's own random stream, which neither moves the host's nor is moved by it."""
+"""A replica's own random stream, which neither moves the host's nor is moved by it."""
 
 from __future__ import annotations
 
@@ -7,13 +7,17 @@ from typing import Iterator
 
 import torch
 
+from ipu_core.numerics import fold
+
 # Keeps dropout's draws apart from those that initialised the weights from the same seed.
 _SEED_OFFSET = 0x9E3779B9
 
 
 class RandomState:
-    def __init__(self, seed: int, device: torch.device) -> None:
+    def __init__(self, seed: int, replica: int, device: torch.device) -> None:
+        self.name = f"generator{replica or ''}"
         self._device = device
+        seed = fold(seed, replica) if replica else seed
         self.state = torch.Generator(device).manual_seed((seed + _SEED_OFFSET) % 2**63).get_state()
 
     @contextlib.contextmanager

@@ -10,12 +10,14 @@ from typing import Any, Iterator, NamedTuple
 import torch
 from torch import Tensor
 
+from .._logging import logger
 from .._optimizer_settings import OptimizerSettings
 from ..options import Options
 from ..poptorch_core import FloatingPointTrap
 from .accumulators import FloatAccumulator, HalfAccumulator
 from .arithmetic import Arithmetic
 from .loss_scale import AutomaticLossScale
+from .replicas import all_replicas, training_group
 from .rules import Bucket, Rule
 
 # Large enough to hide the cost of a call, and small enough to keep an update's passes in cache.
@@ -52,6 +54,8 @@ class Updater:
         self.settings = settings
         self.steps = 0
         self._rule = rule
+        self._group = training_group(options)
+        self._has_met_others = self._group.size == 1
         self._arithmetic = arithmetic
         self._automatic_scale = automatic_scale
         self._shapes = {name: parameter.shape for name, parameter in parameters.items()}
@@ -68,13 +72,33 @@ class Updater:
     def loss_scale(self) -> float:
         return self.settings.groups[0]["loss_scaling"] * self._scale_factor
 
-    def accumulate(self, gradients: list[Tensor], first: int, number: int) -> None:
+    def start_alike(self) -> None:
+        """Once: take process 0's weights, and its seed, without which stochastic rounding would part them."""
+        if self._has_met_others:
+            return
+        self._has_met_others = True
+        self._arithmetic.seed = self._group.gather_json(self._arithmetic.seed)[0]
+        weights = [part.bucket.weights for part in self._parts]
+        before = [each.view(torch.int32).sum().item() for each in weights]
+        self._group.broadcast_(weights)
+        if before != [each.view(torch.int32).sum().item() for each in weights]:
+            logger.warning(
+                f"Process {self._group.rank} began with other weights than process 0, and was given those. On IPUs "
+                "they would stay apart: seed all processes alike, or call hvd.broadcast_parameters()."
+            )
+
+    def accumulate(self, gradients: list[Tensor], positions: range) -> None:
         for part in self._parts:
-            part.accumulator.add([gradients[place] for place in part.places], self.steps, first, number)
+            part.accumulator.add([gradients[place] for place in part.places], self.steps, positions)
 
     def update(self) -> None:
         self._arithmetic.begin_update(self.steps)
         self.steps += 1
+        for part in self._parts:
+            part.accumulator.sum_replicas()
+        tally = self._arithmetic.gradients
+        counts = [torch.tensor([tally.large, tally.seen])] if self._automatic_scale else []
+        self._group.sum_([*(part.bucket.gradient for part in self._parts), *counts])
         prepared = []
         for part in self._parts:
             part.accumulator.finish()
@@ -88,7 +112,8 @@ class Updater:
             if self._arithmetic.traps and not part.bucket.weights.isfinite().all():
                 raise FloatingPointTrap("a weight that is not finite after the update")
         if self._automatic_scale:
-            self._automatic_scale.adjust(self._arithmetic.gradients, self.loss_scale)
+            large, seen = counts[0].tolist()
+            self._automatic_scale.adjust(large, seen, self.loss_scale)
 
     def read_state(self) -> dict[str, Tensor]:
         state = dict(zip(_SCALARS, map(torch.tensor, (self.steps, self._scale_factor))))
@@ -137,7 +162,7 @@ class Updater:
         bucket = Bucket(weights, sizes, torch.zeros_like(weights), {}, round_if_half)
         self._rule.allocate(bucket, settings)
         accumulator: FloatAccumulator | HalfAccumulator
-        if "accumulator" in half and options.Training.gradient_accumulation * options.replication_factor > 1:
+        if "accumulator" in half and options.Training.gradient_accumulation * all_replicas(options) > 1:
             accumulator = HalfAccumulator(bucket.gradient, options, self._arithmetic, sites["accumulator"])
         else:
             views = [view for _, view in self._views(bucket.gradient, names)]

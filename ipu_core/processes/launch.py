@@ -1,0 +1,82 @@
+"""Whether a launcher started this process as one of several, read from the environment."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+ALONE = "IPU_CORE_ONE_PROCESS"
+
+
+class LaunchError(RuntimeError):
+    """The processes were started in a way that cannot work."""
+
+
+class Launch(NamedTuple):
+    launcher: str | None = None
+    rank: int = 0
+    size: int = 1
+    on_one_host: bool = True  # False where the launcher does not say.
+    replicas: int | None = None  # In all processes. Only poprun decides that.
+
+
+class _Variables(NamedTuple):
+    launcher: str
+    rank: str
+    size: str
+    local_size: str | None
+
+
+# One launcher may start another, as srun does torchrun, so the innermost comes first.
+_LAUNCHERS = (
+    _Variables("torchrun", "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
+    _Variables("horovodrun", "HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_SIZE"),
+    _Variables("mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    _Variables("mpirun", "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),
+    # Not SLURM_NTASKS, which the one process of a batch script has too.
+    _Variables("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", None),
+)
+RANK_VARIABLES = tuple(each.rank for each in _LAUNCHERS)
+
+
+def detect() -> Launch:
+    if os.environ.get(ALONE, "") not in ("", "0"):
+        return Launch()
+    launch = _processes()
+    total, local = _number("POPDIST_NUM_TOTAL_REPLICAS"), _number("POPDIST_NUM_LOCAL_REPLICAS")
+    if total is None:
+        return launch
+    if not total or total != (local or total // launch.size) * launch.size:
+        raise LaunchError(f"poprun's {total} replicas, {local} in each process, do not fit {launch.size} processes.")
+    return launch._replace(launcher="poprun", replicas=total)
+
+
+def _processes() -> Launch:
+    is_shell = "SLURM_PTY_PORT" in os.environ  # What is typed into `srun --pty bash` runs once.
+    several = [each for each in _LAUNCHERS if (_number(each.size) or 1) > 1]
+    several = [each for each in several if not (is_shell and each.launcher == "srun")]
+    for names in several:
+        rank, size = _number(names.rank), _number(names.size) or 1
+        if rank is None:
+            continue
+        if rank >= size:
+            raise LaunchError(f"The environment has {names.rank}={rank}, which is not below {names.size}={size}.")
+        local_size = _number(names.local_size) if names.local_size else None
+        on_one_host = local_size == size if local_size else _number("SLURM_STEP_NUM_NODES") == 1
+        # Under its PMI plugin, srun sets MPICH's variables too, but for the local size.
+        is_srun = not local_size and names.rank == "PMI_RANK" and several[-1].launcher == "srun"
+        return Launch("srun" if is_srun else names.launcher, rank, size, on_one_host)
+    if several:
+        names = several[0]
+        raise LaunchError(
+            f"The environment has {names.size}={_number(names.size)}, but no {names.rank} to say which process this "
+            f"is. Set that, or {ALONE}=1 to run alone."
+        )
+    return Launch()
+
+
+def _number(name: str) -> int | None:
+    text = os.environ.get(name, "").strip()
+    if text and not text.isdecimal():
+        raise LaunchError(f"The environment's {name} must be a whole number, but is {text!r}.")
+    return int(text) if text else None

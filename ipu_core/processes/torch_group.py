@@ -1,0 +1,105 @@
+"""Collectives from torch.distributed: gloo, and NCCL for tensors on GPUs."""
+
+from __future__ import annotations
+
+import datetime
+import os
+import socket
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch import distributed as dist
+
+from . import meeting
+from .group import Pending, Several
+from .launch import Launch, LaunchError
+
+_WITHOUT_LIMIT = datetime.timedelta(days=20)  # Its milliseconds must fit 31 bits.
+_MOMENT = datetime.timedelta(seconds=0.25)
+
+
+class TorchGroup(Several):
+    library = "torch"
+
+    def __init__(self, launch: Launch) -> None:
+        self._owns_default = not dist.is_initialized()  # A script may have made its own.
+        self._nccl: Any = None
+        # Left to itself, gloo listens wherever the host's name leads, which the others often cannot reach.
+        interface = meeting.interface_with(meeting.own_address(launch))
+        if interface:
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        if self._owns_default:
+            _meet(launch)
+        self._gloo = None if self._owns_default else dist.new_group(backend="gloo", timeout=_WITHOUT_LIMIT)
+        super().__init__(launch)
+
+    def _start_sum(self, flat: Tensor, number: int) -> Pending:
+        return _pending(dist.all_reduce(flat, group=self._group_for(flat), async_op=True), flat)
+
+    def _start_broadcast(self, flat: Tensor, root: int, number: int) -> Pending:
+        return _pending(dist.broadcast(flat, root, group=self._group_for(flat), async_op=True), flat)
+
+    def _start_gather(self, flat: Tensor) -> Pending:
+        rows = flat.new_empty(self.size, len(flat))
+        return _pending(dist.all_gather(list(rows), flat, group=self._gloo, async_op=True), rows)
+
+    def _shut_down(self) -> None:
+        if self._owns_default and dist.is_initialized():
+            dist.destroy_process_group()
+
+    def _group_for(self, tensor: Tensor) -> Any:
+        if not tensor.is_cuda:
+            return self._gloo
+        if self._nccl is None:
+            # NCCL refuses two processes on one GPU. gloo takes their tensors too, through the host.
+            properties = torch.cuda.get_device_properties(tensor.device)
+            gpus = self.gather_json(f"{socket.gethostname()} {getattr(properties, 'uuid', tensor.device)}")
+            is_usable = dist.is_nccl_available() and len(set(gpus)) == self.size
+            self._nccl = is_usable and dist.new_group(backend="nccl", timeout=_WITHOUT_LIMIT)
+        return self._nccl or self._gloo
+
+
+def _pending(work: Any, result: Tensor) -> Pending:
+    def wait() -> Tensor | None:
+        if not result.is_cuda:  # There, waiting only orders the streams, and a time limit would abort NCCL.
+            try:
+                work.wait(_MOMENT)
+            except RuntimeError:
+                if not work.is_completed():
+                    return None
+        work.wait()
+        return result
+
+    return wait
+
+
+def _meet(launch: Launch) -> None:
+    limit, host = datetime.timedelta(seconds=meeting.SECONDS_TO_MEET), meeting.first_host(launch)
+    file = None if host else meeting.shared_file(launch)
+    try:
+        store: Any
+        if host:
+            serves = launch.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+            store = dist.TCPStore(*host, is_master=serves, timeout=limit, wait_for_workers=False)
+        else:
+            store = dist.FileStore(_fresh_path(str(file), launch), launch.size)
+        store = dist.PrefixStore(f"ipu_core/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        store.set(f"here/{launch.rank}", "")
+        store.wait([f"here/{rank}" for rank in range(launch.size)], limit)
+        dist.init_process_group("gloo", store=store, rank=launch.rank, world_size=launch.size, timeout=_WITHOUT_LIMIT)
+    except (RuntimeError, TimeoutError) as error:
+        place = "{}:{}".format(*host) if host else file
+        cause = str(error).partition("\n")[0]
+        raise LaunchError(
+            f"Process {launch.rank} of {launch.size} did not meet the others at {place}: {cause}"
+        ) from error
+
+
+def _fresh_path(known: str, launch: Launch) -> str:
+    """A store's file outlives killed processes. This one's is gone once all have read it, so it can be used again."""
+    store = dist.FileStore(known, launch.size)
+    if launch.rank == 0:
+        store.set("path", f"{known}.{os.urandom(8).hex()}")
+    store.wait(["path"], datetime.timedelta(seconds=meeting.SECONDS_TO_MEET))
+    return store.get("path").decode()

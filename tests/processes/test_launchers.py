@@ -1,0 +1,58 @@
+"""Reading a launcher's environment, and what is refused before any process waits for another."""
+
+import pytest
+
+from ipu_core.processes import Launch, LaunchError, detect, meeting
+
+SRUN = "SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=4 SLURM_NTASKS=4 SLURM_JOB_ID=77 SLURM_STEP_ID=0"
+OPEN_MPI = "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2"
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    def with_variables(text):
+        for each in text.split():
+            monkeypatch.setenv(*each.split("="))
+        return detect()
+
+    return with_variables
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ("", Launch()),
+        ("SLURM_PROCID=0 SLURM_NTASKS=4", Launch()),  # A batch script itself.
+        ("SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1", Launch()),
+        (f"{SRUN} SLURM_PTY_PORT=1", Launch()),
+        (f"{SRUN} IPU_CORE_ONE_PROCESS=1", Launch()),
+        (f"{SRUN} SLURM_STEP_NUM_NODES=1", Launch("srun", 1, 4, True)),
+        (f"{SRUN} SLURM_STEP_NUM_NODES=2 PMI_RANK=1 PMI_SIZE=4 WORLD_SIZE=4", Launch("srun", 1, 4, False)),
+        (f"{SRUN} RANK=5 WORLD_SIZE=8 LOCAL_WORLD_SIZE=2", Launch("torchrun", 5, 8, False)),
+        ("PMI_RANK=0 PMI_SIZE=2 MPI_LOCALNRANKS=2", Launch("mpirun", 0, 2, True)),
+        ("HOROVOD_RANK=2 HOROVOD_SIZE=3 HOROVOD_LOCAL_SIZE=3", Launch("horovodrun", 2, 3, True)),
+        (f"{OPEN_MPI} POPDIST_NUM_TOTAL_REPLICAS=8 POPDIST_NUM_LOCAL_REPLICAS=4", Launch("poprun", 1, 2, False, 8)),
+    ],
+)
+def test_the_launcher_is_read_from_the_environment(variables, expected, launched):
+    assert launched(variables) == expected
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ("WORLD_SIZE=2", "no RANK"),
+        ("WORLD_SIZE=two", "WORLD_SIZE must be a whole number"),
+        ("WORLD_SIZE=2 RANK=2", "not below"),
+        ("POPDIST_NUM_TOTAL_REPLICAS=4 POPDIST_NUM_LOCAL_REPLICAS=2", "do not fit 1 processes"),
+    ],
+)
+def test_a_launch_that_contradicts_itself_is_refused(variables, message, launched):
+    with pytest.raises(LaunchError, match=message):
+        launched(variables)
+
+
+@pytest.mark.parametrize(("nodes", "first"), [("a-1,b", "a-1"), ("n[07-09,12],m1", "n07"), ("r[2,4]n[1-3]", "r2n1")])
+def test_under_srun_the_processes_meet_on_the_first_node(nodes, first, launched):
+    host, port = meeting.first_host(launched(f"{SRUN} SLURM_STEP_NODELIST={nodes}"))
+    assert host == first and port != meeting.first_host(launched("SLURM_STEP_ID=1"))[1]

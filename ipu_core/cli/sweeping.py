@@ -14,7 +14,7 @@ from ipu_core.sweeps import tables
 from ipu_core.sweeps.comparison import compare
 from ipu_core.sweeps.manifest import Manifest
 from ipu_core.sweeps.report import write_report
-from ipu_core.sweeps.results import SKIPPED, result_of, worst_code
+from ipu_core.sweeps.results import NOT_STARTED, SKIPPED, result_of, worst_code
 from ipu_core.trainers.interruption import signals
 
 _log = logging.getLogger(__name__)
@@ -25,10 +25,12 @@ def conclude(sweep: Manifest, codes: Mapping[int, int], resume_arguments: Sequen
     results = [result_of(job) for job in sweep.jobs]
     comparison = compare(results)
     _log.info(f"\n{tables.as_terminal(comparison)}\n")
+    was_cut_short = sweep.settings.stop_on_failure and any(codes.values())  # The jobs not started did not fail.
     counted = [
         codes.get(job.number, result.exit_code)
         for job, result in zip(sweep.jobs, results)
         if not (job.problems and sweep.settings.skip_impossible)
+        and not (was_cut_short and result.status == NOT_STARTED and job.number not in codes)
     ]
     try:
         _log.info(write_report(comparison, sweep.path.name, sweep.path))
@@ -39,8 +41,6 @@ def conclude(sweep: Manifest, codes: Mapping[int, int], resume_arguments: Sequen
         _log.info(f"To go on: {_resume_command(sweep)} {shlex.join(resume_arguments)}".rstrip())
     if signals.received:
         return outcome.SIGNALLED + signals.received
-    if sweep.settings.stop_on_failure and any(codes.values()):
-        return worst_code(codes.values())  # The jobs that were not started did not fail.
     return worst_code(counted or [outcome.BAD_INPUT])
 
 

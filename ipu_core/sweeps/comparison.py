@@ -13,6 +13,7 @@ from ipu_core.config import InputError, groups
 from ipu_core.config.parse import parse
 from ipu_core.config.schema import Component
 
+from . import history
 from .results import Result
 
 SPEED = "samples_per_second"
@@ -56,10 +57,7 @@ class Comparison(NamedTuple):
 
 def compare(results: Sequence[Result]) -> Comparison:
     known = [result for result in results if result.values]
-    rows = _shortened(known, [_flat(result.values) for result in known])
-    devices = [result.summary.get("device") for result in known]
-    if len({str(device) for device in devices if device}) > 1:  # device=auto must not pool an IPU with its emulation.
-        rows = [{**row, "device": device or row.get("device")} for row, device in zip(rows, devices)]
+    rows = _with_what_happened(known, _shortened(known, [_flat(result.values) for result in known]))
     names = _differing(rows)
     settings = {result.path: row for result, row in zip(known, rows)}
     found: dict[str, Group] = {}
@@ -70,6 +68,20 @@ def compare(results: Sequence[Result]) -> Comparison:
     measured = (name for run in results for name in run.summary if run.score(name) is not None)
     scores = sorted({name for name in measured if name.startswith("val_")} - {"val_samples"})
     return Comparison(names, [*scores, "train_loss"], list(found.values()))
+
+
+def _with_what_happened(results: Sequence[Result], rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Equal configs do not make equal experiments, so more columns keep apart the runs that a mean must not pool."""
+    devices = [result.summary.get("device") for result in results]
+    if len({str(device) for device in devices if device}) > 1:  # device=auto must not pool an IPU with its emulation.
+        rows = [{**row, "device": device or row.get("device")} for row, device in zip(rows, devices)]
+    earlier = map(history.earlier_settings, results)
+    rows = [{**row, "before_resume": each} if each else row for row, each in zip(rows, earlier)]
+    names, fingerprints = _differing(rows), list(map(history.data_fingerprint, results))
+    read = {(_spelled([row.get(name) for name in names]), str(each)) for row, each in zip(rows, fingerprints) if each}
+    if len(read) > len(dict(read)):  # The same settings read different data.
+        rows = [{**row, "data_fingerprint": each} if each else row for row, each in zip(rows, fingerprints)]
+    return rows
 
 
 def _typed(result: Result) -> list[tuple[str, str]]:

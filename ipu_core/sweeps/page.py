@@ -19,8 +19,22 @@ from .results import Result
 _MOST_POINTS = 120
 _MOST_TICKS = 8
 _MOST_IN_A_KEY = 10
-# Okabe and Ito's, which colour-blind readers can tell apart.
-_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#777777")
+# Okabe and Ito's, which colour-blind readers can tell apart, and then three more that are unlike them.
+_COLOURS = (
+    "#0072b2",
+    "#e69f00",
+    "#009e73",
+    "#cc79a7",
+    "#56b4e9",
+    "#d55e00",
+    "#777777",
+    "#332288",
+    "#882255",
+    "#999933",
+)
+_CURVES_NOTE = (
+    f"A line for each run, finished or not, in its row's colour. Past {_MOST_POINTS} points, neighbours are averaged."
+)
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff; max-width: 1400px; margin: 2em auto;
   padding: 0 1em }
@@ -49,12 +63,13 @@ def as_html(comparison: Comparison, title: str) -> str:
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         f"<title>{escaped(title)}</title><style>{_STYLE}</style></head><body><h1>{escaped(title)}</h1>",
         f'<div class="table"><table>{"".join(table)}</table></div><p class="note">{escaped(tables.LEGEND)}</p>',
-        f"<ul>{_each('li', tables.verdicts(comparison))}</ul>",
+        f"<ul>{_each('li', tables.findings(comparison))}</ul>",
         f"<h2>Runs that need a look</h2><ul>{notes}</ul>" if notes else "",
-        _section("Learning curves", "A line for each run, in its row's colour.", _curves(comparison)),
+        _section("Learning curves", _CURVES_NOTE, _curves(comparison)),
         _section(
             "Scores against settings",
-            "A dot for each finished run. A line joins the means of rows that differ only in that setting.",
+            "A dot for each finished run. A line joins the means of rows that differ only in that setting. "
+            "The colours are each chart's own, and not the table's.",
             effects,
         ),
         "</body></html>\n",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 import os
 import time
 from pathlib import Path
@@ -47,8 +48,8 @@ class Result:
 
     def score(self, name: str) -> float | None:
         """Only a run that finished has scores to compare."""
-        value = self.summary.get(name)
-        return value if self.status == "finished" and type(value) in (int, float) else None
+        value: Any = self.summary.get(name)
+        return value if self.status == "finished" and type(value) in (int, float) and math.isfinite(value) else None
 
 
 def result_of(job: Job) -> Result:

@@ -10,8 +10,9 @@ from typing import Any, Iterator, Mapping
 from ipu_core.config.parse import spell
 from ipu_core.runs import outcome
 
+from . import cautions
 from .comparison import SPEED, Comparison, Group, Statistic
-from .results import Result
+from .results import NOT_STARTED, Result
 from .text import for_markdown, for_spreadsheet, printable
 
 LEGEND = "Each score is the mean ± the sample standard deviation over a row's finished runs."
@@ -48,28 +49,41 @@ def verdicts(comparison: Comparison) -> Iterator[str]:
             part = f", from {best.count} of its {len(group.runs)} runs" if best.count < len(group.runs) else ""
             ties = sum(each.mean == best.mean for each, _ in scored) - 1
             tied = f", tied with {ties} more" if ties else ""
-            yield f"{word} {name}: {_mean_and_spread(best)} with {label(group.settings)}{part}{tied}"
+            gaps = ((abs(each.mean - best.mean), max(each.std or 0, best.std or 0)) for each, _ in scored)
+            near = sum(0 < gap <= spread for gap, spread in gaps)
+            close = f", within a standard deviation of {near} more" if near else ""
+            yield f"{word} {name}: {_mean_and_spread(best)} with {label(group.settings)}{part}{tied}{close}"
+
+
+def findings(comparison: Comparison) -> Iterator[str]:
+    """What stands under the table: the best rows, and any reason to doubt its numbers."""
+    yield from verdicts(comparison)
+    yield from (f"Caution: {each}" for each in cautions.of_all(comparison))
+    for group in comparison.groups:
+        yield from (f"Caution, for {label(group.settings)}: {each}" for each in cautions.of_group(comparison, group))
 
 
 def troubles(comparison: Comparison) -> Iterator[str]:
+    """The table has all there is to say of the jobs that have not started."""
     for group in comparison.groups:
-        for run in (run for run in group.runs if run.exit_code):
+        for run in (run for run in group.runs if run.exit_code and run.status != NOT_STARTED):
             settings = {**group.settings, **({"seed": run.values["seed"]} if "seed" in run.values else {})}
-            yield f"{run.path}{f' ({label(settings)})' if settings else ''}: {_trouble(run)}"
+            name = label(settings) if run.values and settings else " ".join(run.overrides)
+            yield f"{run.path}{f' ({name})' if name else ''}: {_trouble(run)}"
 
 
 def as_terminal(comparison: Comparison) -> str:
     rows = [list(map(printable, row)) for row in cells(comparison)]
     widths = [max(map(len, column)) for column in zip(*rows)]
     table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    parts = ([*table, LEGEND], map(printable, verdicts(comparison)), map(printable, troubles(comparison)))
+    parts = ([*table, LEGEND], map(printable, findings(comparison)), map(printable, troubles(comparison)))
     return "\n\n".join(filter(None, map("\n".join, parts)))
 
 
 def as_markdown(comparison: Comparison) -> str:
     heading, *rows = (f"| {' | '.join(map(for_markdown, row))} |" for row in cells(comparison))
     rule = "|---" * (len(comparison.settings) + len(comparison.scores) + 2) + "|"
-    best, notes = ([f"- {for_markdown(each)}" for each in lines(comparison)] for lines in (verdicts, troubles))
+    best, notes = ([f"- {for_markdown(each)}" for each in lines(comparison)] for lines in (findings, troubles))
     parts = ([heading, rule, *rows], [LEGEND], best, ["Runs that need a look:"] if notes else [], notes)
     return "\n\n".join(filter(None, map("\n".join, parts))) + "\n"
 
@@ -77,12 +91,14 @@ def as_markdown(comparison: Comparison) -> str:
 def as_csv(comparison: Comparison) -> str:
     statuses = list(dict.fromkeys([*_USUAL_STATUSES, *(each for g in comparison.groups for each in g.statuses)]))
     measures = [(name, part) for name in (*comparison.scores, SPEED) for part in ("mean", "std", "min", "max")]
-    rows = [[*comparison.settings, "runs", *statuses, *(f"{name}_{part}" for name, part in measures), "seeds"]]
+    figure_names = (f"{name}_{part}" for name, part in measures)
+    rows = [[*comparison.settings, "runs", *statuses, *figure_names, "seeds", "cautions"]]
     for group in comparison.groups:
         counts = [len(group.runs), *(group.statuses.get(status, 0) for status in statuses)]
         numbers = [*counts, *(getattr(group.statistic(name), part, None) for name, part in measures)]
         seeds = " ".join(spell(run.values["seed"]) for run in group.runs if "seed" in run.values)
-        rows.append([*_setting_cells(comparison, group), *("" if n is None else repr(n) for n in numbers), seeds])
+        figures = ("" if n is None else repr(n) for n in numbers)
+        rows.append([*_setting_cells(comparison, group), *figures, seeds, " ".join(_cautions(comparison, group))])
     text = io.StringIO()
     csv.writer(text, quoting=csv.QUOTE_ALL).writerows(map(for_spreadsheet, row) for row in rows)
     return text.getvalue()
@@ -94,6 +110,7 @@ def as_json(comparison: Comparison) -> str:
         {
             "settings": group.settings,
             "statuses": group.statuses,
+            "cautions": _cautions(comparison, group),
             **{name: each and each._asdict() for name in names for each in [group.statistic(name)]},
             "runs": [
                 {
@@ -112,6 +129,10 @@ def as_json(comparison: Comparison) -> str:
     return json.dumps(json.loads(json.dumps(rows, default=str, skipkeys=True), parse_constant=str), indent=2)
 
 
+def _cautions(comparison: Comparison, group: Group) -> list[str]:
+    return [*cautions.of_group(comparison, group), *cautions.of_all(comparison)]
+
+
 def _setting_cells(comparison: Comparison, group: Group) -> list[str]:
     return [spell(group.settings[name]) if name in group.settings else "" for name in comparison.settings]
 
@@ -120,7 +141,10 @@ def _mean_and_spread(statistic: Statistic | None) -> str:
     if statistic is None:
         return ""
     style = ".4f" if 0.01 <= abs(statistic.mean) < 1e5 or statistic.mean == 0 else ".3g"
-    return " ± ".join(format(each, style) for each in (statistic.mean, statistic.std) if each is not None)
+    mean, spread = format(statistic.mean, style), statistic.std
+    if spread is None:
+        return mean
+    return f"{mean} ± {spread:{'.1g' if spread and not float(format(spread, style)) else style}}"  # Never a false 0.
 
 
 def _trouble(run: Result) -> str:

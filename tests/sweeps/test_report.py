@@ -19,11 +19,11 @@ RELEASED = Path(__file__).parents[1] / "fixtures/format1/first_release"
 BASE = yaml.safe_load((RELEASED / "config.yaml").read_text())
 
 
-def write_run(folder, loss=1.0, status="finished", error=None, device="cpu", **sections):
+def write_run(folder, loss=1.0, status="finished", error=None, device="cpu", recorded=(), **sections):
     folder.mkdir(parents=True)
     (folder / "config.yaml").write_text(yaml.safe_dump({**copy.deepcopy(BASE), **sections}, sort_keys=False))
     scores = {"train_loss": loss, "val_loss": loss, "val_accuracy": 1 / (1 + loss), "samples_per_second": 1000 * loss}
-    summary = {"format": 1, "status": status, "error": error, "device": device, **scores}
+    summary = {"format": 1, "status": status, "error": error, "device": device, **scores, **dict(recorded)}
     (folder / "summary.json").write_text(json.dumps(summary))
     lines = [{"step": step, "train_loss": loss + 9 / step, "val_loss": loss + 8 / step} for step in range(1, 300)]
     (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines) + '{"step": 3')
@@ -115,3 +115,61 @@ def test_a_damaged_run_is_listed_and_bad_arguments_are_refused(tmp_path, capsys)
     ):
         assert main(["report", *arguments]) == 2
         assert message in capsys.readouterr().err
+
+
+def resumed(*resumes):
+    return {"resumes": [{"step": step, "changes": changes} for step, changes in resumes]}
+
+
+@pytest.mark.parametrize(
+    ("decay", "recorded", "column"),
+    [
+        ("cosine", resumed((50, {"optimizer.lr": [0.1, 0.01]})), {"before_resume": "optimizer.lr=0.1 until step 50"}),
+        ("cosine", resumed((50, {"epochs": [1, 6]}), (40, {})), {"before_resume": "epochs=1 until step 40"}),
+        ("constant", resumed((50, {"epochs": [1, 6]})), None),
+        ("cosine", resumed((50, {"max_steps": [50, None], "data.workers": [0, 2]})), None),
+        ("cosine", resumed((50, {"optimizer.lr": [0.1, 0.01]}), (0, {})), None),
+        ("cosine", {"data": {"fingerprint": "other"}}, {"data_fingerprint": "other"}),
+    ],
+)
+def test_runs_with_one_config_are_pooled_only_if_they_trained_alike(decay, recorded, column, tmp_path, capsys):
+    schedule = {"decay": decay, "warmup_steps": 0, "total_steps": None}
+    for seed in range(3):
+        own = {"data": {"fingerprint": "usual"}, **(recorded if seed == 2 else {})}
+        write_run(tmp_path / str(seed), loss=1.0 + seed, recorded=own, seed=seed, schedule=schedule)
+    found = rows(capsys, tmp_path)
+    assert [row["val_loss"]["mean"] for row in found] == ([1.5, 3.0] if column else [2.0])
+    assert found[-1]["settings"] == (column or {})
+
+
+@pytest.mark.parametrize(
+    ("seed", "recorded", "caution"),
+    [
+        (2, {}, None),
+        (1, {}, "2 runs have seed 1"),
+        (2, {"train_loss": None}, "is from only 2 of the 3"),
+        (2, {"val_loss": float("nan")}, "is from only 2 of the 3"),
+        (2, {"val_samples": 7}, "validation sets differ"),
+        (2, {"threads": 8}, "speeds do not compare"),
+    ],
+)
+def test_every_form_cautions_against_a_misleading_mean(seed, recorded, caution, tmp_path, capsys):
+    usual = {"val_samples": 100, "threads": 1}
+    for number, own in enumerate([usual, usual, {**usual, **recorded}]):
+        write_run(tmp_path / f"runs/{number}", recorded=own, seed=seed if number == 2 else number)
+    assert main(["report", str(tmp_path / "runs"), "-o", str(tmp_path)]) == 0
+    texts = [capsys.readouterr().out, *((tmp_path / f"report.{form}").read_text("utf-8") for form in ("md", "html"))]
+    texts += [report_rows(tmp_path)[0]["cautions"], "".join(rows(capsys, tmp_path / "runs")[0]["cautions"])]
+    if caution:
+        assert all(caution in text for text in texts)
+    else:
+        assert not any("Caution" in text for text in texts) and texts[3:] == ["", ""]
+
+
+def test_a_small_spread_is_not_shown_as_zero_and_a_narrow_win_says_so(tmp_path, capsys):
+    for epochs, losses in enumerate([(1.0, 1.00004), (0.95, 1.15), (2.0, 2.1)], start=1):
+        for seed, loss in enumerate(losses):
+            write_run(tmp_path / f"{epochs}_{seed}", loss, seed=seed, epochs=epochs)
+    assert main(["report", str(tmp_path)]) == 0
+    lowest = "Lowest val_loss: 1.0000 ± 3e-05 with epochs=1, within a standard deviation of 1 more\n"
+    assert lowest in capsys.readouterr().out

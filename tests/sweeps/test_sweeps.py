@@ -66,6 +66,12 @@ def test_impossible_jobs_can_be_skipped_and_the_others_keep_their_folders(projec
     assert sweep(project / "sweep", *arguments) == 2
 
 
+def test_a_skipped_job_that_does_not_compose_is_named_by_its_overrides(tmp_path, capsys):
+    arguments = [*TINY_DATA, BASIC, "max_steps=1", "model=cnn,cnnn", "sweep.skip_impossible=true"]
+    assert sweep(tmp_path, *arguments) == 0
+    assert "model=cnnn" in (tmp_path / "report.md").read_text().partition("skipped. ")[0]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -91,6 +97,13 @@ def test_a_single_run_refuses_a_sweeps_keys(tmp_path, capsys):
 def test_a_sweep_can_stop_at_its_first_failure(project):
     assert sweep(project / "sweep", *OWN, "+model.fault=raises,none", "sweep.stop_on_failure=true") == 1
     assert statuses(project / "sweep", 2) == ["failed", None]
+
+
+def test_a_resume_that_stops_at_a_failure_still_counts_the_earlier_ones(project):
+    arguments = [*OWN, BASIC, "optimizer=sgd", "optimizer.lr=1e38,0.01", "require.max_val_loss=0"]
+    assert sweep(project / "sweep", *arguments) == 1
+    assert statuses(project / "sweep", 2) == ["diverged", "finished"]
+    assert main(["resume", "sweep", "--trust-code", "sweep.stop_on_failure=true"]) == 1
 
 
 def test_missed_requirements_exit_3_unless_something_worse_happened(project, capsys):

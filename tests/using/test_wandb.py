@@ -211,3 +211,12 @@ def test_a_signal_to_the_process_group_leaves_the_true_status(number, steps, tmp
     wait_until(lambda: not processes(tmp_path))
     assert (done.stdout, done.stderr) == (b"", b"")
     assert ([line["_step"] for line in server.history], server.exit_codes) == (steps, [128 + number])
+
+
+def test_the_jobs_of_a_sweep_share_a_group(tmp_path):
+    arguments = [*OFFLINE, "max_steps=1", "seed=0,1", "hydra/launcher=basic", f"hydra.sweep.dir={tmp_path}/study"]
+    assert main(["train", "-m", *arguments]) == 0
+    jobs = [Run.at(tmp_path / f"study/{number}") for number in range(2)]
+    first, second = (read_offline(job.folder, job.summary["wandb"]["id"]).about for job in jobs)
+    assert first.run_group == second.run_group and first.run_group.startswith("study-")
+    assert first.run_id != second.run_id

@@ -1,0 +1,39 @@
+"""What would make a report's numbers mean less than they seem to."""
+
+from __future__ import annotations
+
+import collections
+from typing import Iterator
+
+from ipu_core.config.parse import spell
+
+from .comparison import Comparison, Group
+from .results import Result
+
+
+def of_group(comparison: Comparison, group: Group) -> Iterator[str]:
+    finished = _finished(group)
+    seeds = collections.Counter(spell(run.values.get("seed")) for run in finished)
+    for seed, count in seeds.items():
+        if count > 1:
+            yield f"{count} runs have seed {seed}, so that seed weighs more and the spread is too small."
+    for name in comparison.scores:
+        count = len(group.scores(name))
+        if 0 < count < len(finished):
+            yield f"{name} is from only {count} of the {len(finished)} finished runs."
+
+
+def of_all(comparison: Comparison) -> Iterator[str]:
+    finished = [run for group in comparison.groups for run in _finished(group)]
+    if _differ(finished, "val_samples") or _differ(finished, "classes"):
+        yield "The runs' validation sets differ in size or classes, so their scores may not compare."
+    if _differ(finished, "threads") or _differ(finished, "processor"):
+        yield "The runs had different thread counts or processors, so their speeds do not compare."
+
+
+def _finished(group: Group) -> list[Result]:
+    return [run for run in group.runs if run.status == "finished"]
+
+
+def _differ(runs: list[Result], name: str) -> bool:
+    return len({repr(run.summary[name]) for run in runs if run.summary.get(name)}) > 1

@@ -16,7 +16,7 @@ def of_group(comparison: Comparison, group: Group) -> Iterator[str]:
     seeds = collections.Counter(spell(run.values.get("seed")) for run in finished)
     for seed, count in seeds.items():
         if count > 1:
-            yield f"{count} runs have seed {seed}, so that seed weighs more and the spread is too small."
+            yield f"{count} runs have seed {seed}, so that seed weighs more and the spread may be too small."
     for name in comparison.scores:
         count = len(group.scores(name))
         if 0 < count < len(finished):

@@ -23,7 +23,15 @@ def answer(capsys, arguments):
 
 @pytest.mark.parametrize(
     "arguments",
-    ["--help", "--cfg all experiment=vit_pretrain", "+ipu.replcas=2", "model=vitt", "seed=0,1", "-m seed=-1,-2"],
+    [
+        "--help",
+        "--hydra-help",
+        "--cfg all experiment=vit_pretrain",
+        "+ipu.replcas=2",
+        "model=vitt",
+        "seed=0,1",
+        "-m seed=-1,-2",
+    ],
 )
 def test_the_answer_is_plain_hydras(arguments, capsys, monkeypatch):
     quick = answer(capsys, arguments)

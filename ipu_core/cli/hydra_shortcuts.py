@@ -7,27 +7,45 @@ import functools
 import re
 from typing import Any, Iterator
 
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.hydra import Hydra
 from hydra.core.config_store import ConfigStore
+from hydra.core.object_type import ObjectType
 
 from ipu_core.config.groups import CONF
 
-_hydras_get_mode, _hydras_listing = Hydra.get_mode, Hydra.list_all_config_groups
+_hydras_get_mode, _hydras_options = Hydra.get_mode, ConfigLoaderImpl.get_group_options
 
 
 @contextlib.contextmanager
 def taken() -> Iterator[None]:
-    # Each composition, and each listing of a group, copies the whole store: over a hundred times for --help.
-    # The copies are only read, and the store copies each config that it hands out.
+    # Each composition copies the whole store. The copy is only read, and a store hands out copies of its configs.
     ConfigStore.__deepcopy__ = lambda store, _: store  # type: ignore[attr-defined]
-    # --help walks all the groups twice.
-    Hydra.list_all_config_groups = functools.lru_cache(_hydras_listing)  # type: ignore[method-assign]
-    Hydra.get_mode = _get_mode  # type: ignore[method-assign]
+    Hydra.get_mode, ConfigLoaderImpl.get_group_options = _get_mode, _options  # type: ignore[method-assign]
     try:
         yield
     finally:
         del ConfigStore.__deepcopy__  # type: ignore[attr-defined]
-        Hydra.get_mode, Hydra.list_all_config_groups = _hydras_get_mode, _hydras_listing  # type: ignore[method-assign]
+        Hydra.get_mode, ConfigLoaderImpl.get_group_options = _hydras_get_mode, _hydras_options  # type: ignore[method-assign]
+        _listed.cache_clear()
+
+
+def _options(
+    self: ConfigLoaderImpl,
+    group_name: str,
+    results_filter: ObjectType | None = ObjectType.CONFIG,
+    config_name: str | None = None,
+    overrides: list[str] | None = None,
+) -> list[str]:
+    """--help asks a hundred times, and Hydra sets up a composition for each. Only a config can add places to look."""
+    if config_name or overrides:
+        return _hydras_options(self, group_name, results_filter, config_name, overrides)
+    return list(_listed(self, group_name, results_filter))
+
+
+@functools.lru_cache(maxsize=None)
+def _listed(loader: ConfigLoaderImpl, group: str, kind: ObjectType | None) -> list[str]:
+    return loader.repository.get_group_options(group, kind)
 
 
 def _get_mode(self: Hydra, config_name: str | None, overrides: list[str]) -> Any:

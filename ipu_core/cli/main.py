@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import importlib
 import signal
 import sys
-from typing import Sequence
+from typing import Callable, Sequence
 
 import ipu_core
-
-from . import exits
 
 # The command NAME is the function NAME of the module NAME here, from its arguments to an exit code. Only the
 # chosen one is imported, so none pays for another's libraries.
@@ -39,7 +38,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help=summaries)
     name = parser.parse_args(arguments[:1]).command
     try:
-        command = getattr(importlib.import_module(f"{__package__}.{name}"), name)
-        return command(arguments[1:])
+        return _imported(name)(arguments[1:])
     except KeyboardInterrupt:
-        return exits.SIGNALLED + signal.SIGINT
+        return 128 + signal.SIGINT  # `exits` may be half imported.
+
+
+def _imported(name: str) -> Callable[[Sequence[str]], int]:
+    """Imports make many objects and little garbage, so the collector would only slow them."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return getattr(importlib.import_module(f"{__package__}.{name}"), name)
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 SDK_VENV := .venv-sdk
+HOROVOD_VENV := .venv-horovod
 
-.PHONY: setup train test lint test-sdk-stack clean
+.PHONY: setup train test lint wheel test-sdk-stack test-horovod clean
 
 # Without a C++ compiler everything else still works, so that is not an error.
 setup: $(VENV)/.installed
@@ -37,13 +38,28 @@ $(SDK_VENV)/.installed:
 	$(SDK_VENV)/bin/pip install --quiet 'pytorch-lightning==2.0.*' pytest pytest-xdist
 	touch $@
 
-# The tests run on the installed wheel: from another folder, the checkout is not importable.
-test-sdk-stack: setup $(SDK_VENV)/.installed
+# conda-forge builds Horovod for no newer torch, and for no older Python. Its MPICH brings mpirun.
+$(HOROVOD_VENV)/.installed:
+	rm -rf $(HOROVOD_VENV)
+	micromamba create --quiet --yes --prefix ./$(HOROVOD_VENV) --override-channels --channel conda-forge \
+		python=3.9 horovod=0.28.1 mpich 'pytorch=2.1.*=cpu*' 'numpy<2' pip
+	$(HOROVOD_VENV)/bin/pip install --quiet 'pytorch-lightning==2.0.*' pytest
+	touch $@
+
+wheel: setup
 	rm -rf build dist
 	$(BIN)/python -m build --wheel . > /dev/null
+
+# The tests run on the installed wheel: from another folder, the checkout is not importable.
+test-sdk-stack: wheel $(SDK_VENV)/.installed
 	$(SDK_VENV)/bin/pip uninstall --quiet --yes ipu-core
 	$(SDK_VENV)/bin/pip install --quiet dist/*.whl
 	cd dist && ../$(SDK_VENV)/bin/pytest --numprocesses 2 -p no:cacheprovider ../tests --ignore ../tests/checkout $(ARGS)
 
+test-horovod: wheel $(HOROVOD_VENV)/.installed
+	$(HOROVOD_VENV)/bin/pip uninstall --quiet --yes ipu-core
+	$(HOROVOD_VENV)/bin/pip install --quiet dist/*.whl 'numpy<2'
+	cd dist && ../$(HOROVOD_VENV)/bin/pytest -p no:cacheprovider ../tests/processes/test_real_horovod.py $(ARGS)
+
 clean:
-	rm -rf $(VENV) $(SDK_VENV) build dist ops/build *.egg-info
+	rm -rf $(VENV) $(SDK_VENV) $(HOROVOD_VENV) build dist ops/build *.egg-info

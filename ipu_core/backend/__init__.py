@@ -14,12 +14,13 @@ from typing import Any, Iterator, Mapping
 
 import torch
 
-from ipu_core import numerics
+from ipu_core import numerics, processes
 from ipu_core.config import InputError
 from ipu_core.paths import shipped_folder
 from ipu_core.portable import device as emulation
 from ipu_core.portable import poptorch as portable_poptorch
 from ipu_core.portable import profiling as profiling  # For the planner, with or without the SDK.
+from ipu_core.processes.group import Group
 
 from . import tensorflow as _tensorflow
 
@@ -46,12 +47,34 @@ class Device:
 _selected = Device("cpu", "the default")
 
 
+def join_processes(library: str) -> Group:
+    """Before `select`, which gives each process a GPU of its own."""
+    try:
+        if processes.detect().launcher == "poprun" and _obstacle_to_ipu() is None:
+            importlib.import_module("popdist").init()
+        return processes.join(library)
+    except processes.LaunchError as error:
+        raise InputError(str(error)) from error
+
+
 def select(requested: str, tensorflow: bool = False) -> Device:
     """Settle `device=`. From here on, the functions below give that device's APIs."""
     global _selected
-    _selected = _choose(requested, tensorflow)
+    _selected, group = _choose(requested, tensorflow), processes.current()
+    if _selected.kind == "cuda" and group.size > 1:
+        if tensorflow:
+            _tensorflow.take_gpu(group.local_rank)
+        else:
+            torch.cuda.set_device(group.local_rank % torch.cuda.device_count())
+    if not _selected.emulated and group.size > 1 and (tensorflow or group.launch.launcher != "poprun"):
+        raise InputError(
+            f"On IPUs, several processes need poprun and a PyTorch trainer, and {group.launch.launcher} started "
+            f"{group.size}{' of trainer=tensorflow' if tensorflow else ''}. Use one process, or change that."
+        )
     if _selected.emulated and tensorflow:
         _tensorflow.emulate_on(_selected.kind, torch.get_num_threads())
+        if group.size > 1:
+            _tensorflow.portable_system().change(process=group.rank, processes=group.size)
     elif _selected.emulated:
         emulation.set_device(_selected.kind)
     return _selected
@@ -70,6 +93,15 @@ def emulating() -> Iterator[None]:
 
 def poptorch() -> Any:
     return portable_poptorch if _selected.emulated else importlib.import_module("poptorch")
+
+
+def replicated_options(replicas: int) -> Any:
+    """`poptorch.Options` for this process's share of the replicas. PopTorch reduces gradients over them all."""
+    if not _selected.emulated and processes.detect().launcher == "poprun":
+        return importlib.import_module("popdist.poptorch").Options()
+    group, options = processes.current(), poptorch().Options()
+    options.Distributed.configureProcessId(group.rank, group.size)
+    return options.replicationFactor(replicas // group.size)
 
 
 def tensorflow_ipu() -> Any:

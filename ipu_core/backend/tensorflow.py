@@ -48,6 +48,12 @@ def gpu_name() -> str | None:
     return config.experimental.get_device_details(gpus[0]).get("device_name", "a GPU") if gpus else None
 
 
+def take_gpu(number: int) -> None:
+    config = load().config
+    gpus = config.list_physical_devices("GPU")
+    config.set_visible_devices(gpus[number % len(gpus)], "GPU")
+
+
 def emulate_on(kind: str, threads: int) -> None:
     """TensorFlow fixes its devices and threads when it first runs, for the rest of the process."""
     config = load().config

@@ -14,6 +14,7 @@ from typing import Any, Iterator, Sequence
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import env_override
 
+from ipu_core import processes
 from ipu_core.config import InputError
 from ipu_core.config.resuming import changes_on_resume
 from ipu_core.runs import outcome
@@ -26,7 +27,7 @@ from ipu_core.sweeps.progress import heading
 from ipu_core.sweeps.results import record_failure
 from ipu_core.trainers.interruption import Interrupted, signals
 
-from . import exits
+from . import exits, launches
 from .own_folder import importing_from
 from .reopening import Reopened, lay_over
 
@@ -58,6 +59,7 @@ def work(job: Job, group: str, cwd: str, overrides: Sequence[str] = ()) -> int:
 
 
 def _start_or_resume(job: Job, cwd: str, overrides: Sequence[str]) -> int:
+    launches.require_one_process("A sweep's job")
     with signals.stopping_at_once():
         wait_until_free(job.path)  # The job of a sweep that was killed may still be writing its checkpoint.
     reopened = lay_over(saved_job(job), overrides, trust_code=True)
@@ -86,11 +88,17 @@ def resume_run(reopened: Reopened, cwd: str) -> int:
     if is_complete(reopened):
         _log.info(f"{run.path} has already finished its {run.summary['steps']:,} steps. To go on, raise its epochs.")
         return outcome.finished_code(config.require, run.summary)
-    with contextlib.closing(RunFolder(run.path, None)) as folder, importing_from(cwd, config):
-        from ipu_core.trainers import resume as resuming
+    launches.check_replicas(config)
 
-        changes = changes_on_resume(reopened.original, config)
-        return resuming.resume(folder, run.summary, config, reopened.values, changes)
+    def go_on() -> int:
+        opened = contextlib.closing(RunFolder(run.path, None)) if processes.is_first() else contextlib.nullcontext()
+        with opened as folder, importing_from(cwd, config):
+            from ipu_core.trainers import resume as resuming
+
+            changes = changes_on_resume(reopened.original, config)
+            return resuming.resume(run.path, folder, run.summary, config, reopened.values, changes)
+
+    return launches.in_every_process(config, go_on)
 
 
 def work_for_launcher(sweep_folder: Path, in_sweeps_process: bool, composed: Any) -> int:

@@ -10,6 +10,7 @@ import sys
 from typing import Callable, Sequence
 
 import ipu_core
+from ipu_core import processes
 
 # The command NAME is the function NAME of the module NAME here, from its arguments to an exit code. Only the
 # chosen one is imported, so none pays for another's libraries.
@@ -23,6 +24,7 @@ _COMMANDS = {
     "plan": "estimate whether IPUs would hold a run, and how busy each would be",
     "run": "run an existing IPU script or module unchanged",
 }
+_IN_ONE_PROCESS = ("report", "evaluate", "predict", "export")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -38,7 +40,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help=summaries)
     name = parser.parse_args(arguments[:1]).command
     try:
-        return _imported(name)(arguments[1:])
+        command = _imported(name)
+        if name in _IN_ONE_PROCESS:
+            from .launches import in_one_process
+
+            return in_one_process(f"`ipu-core {name}`", lambda: command(arguments[1:]))
+        return processes.leave(command(arguments[1:]))
     except KeyboardInterrupt:
         return 128 + signal.SIGINT  # `exits` may be half imported.
 

@@ -40,7 +40,7 @@ def reopen(path: Path, overrides: Sequence[str], trust_code: bool) -> Reopened:
 def lay_over(run: SavedRun, overrides: Sequence[str], trust_code: bool) -> Reopened:
     """`group=option` replaces the run's whole group, and `key=value` one key, as on train's command line."""
     try:
-        original = load_config(run.values)
+        original = load_config(run.values, processes=None)
     except InputError as error:
         raise InputError(*(f"In the run's config.yaml: {problem}" for problem in error.problems)) from error
     hydra_errors.check_option_names(overrides)
@@ -55,7 +55,7 @@ def lay_over(run: SavedRun, overrides: Sequence[str], trust_code: bool) -> Reope
             raise InputError(f"{each.input_line} must set one value: a saved run cannot be swept, or lose a key.")
         if each.key_or_group not in chosen:
             _set(values, each.key_or_group, each.value())
-    config = load_config(values)
+    config = load_config(values, processes=None)
     check_trust(config, trust_code, chosen)
     return Reopened(run, original, config, values, {each.key_or_group for each in parsed})
 

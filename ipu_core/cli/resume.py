@@ -27,7 +27,7 @@ from ipu_core.sweeps.results import find_jobs
 from ipu_core.sweeps.running import imports_of, run_jobs
 from ipu_core.trainers.interruption import Interrupted, signals
 
-from . import exits, hydra_errors, jobs
+from . import exits, hydra_errors, jobs, launches
 from .reopening import Reopened, add_run_arguments, lay_over, reopen
 from .sweeping import conclude
 
@@ -48,6 +48,7 @@ def resume(arguments: Sequence[str]) -> int:
     try:
         with signals.noted():
             if is_sweep(path):
+                launches.require_one_process("Resuming a sweep")
                 with logging_to(ConsoleHandler()), contextlib.closing(RunFolder(path, None)):
                     return _resume_sweep(_open_sweep(path), given.overrides, given.trust_code)
             with logging_to(ConsoleHandler()):

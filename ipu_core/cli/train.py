@@ -21,13 +21,14 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
+from ipu_core import processes
 from ipu_core.config import InputError, load_config
 from ipu_core.config.groups import CONF
 from ipu_core.runs.folder import check_unused
 from ipu_core.runs.storage import StorageError
 from ipu_core.trainers.interruption import Interrupted, signals
 
-from . import exits, hydra_errors, hydra_shortcuts
+from . import exits, hydra_errors, hydra_shortcuts, launches
 from .hydra_jobs import check_shown_keys, resolved_values
 from .launcher import SweepLauncher
 from .own_folder import importing_from, overlaid_conf
@@ -37,7 +38,7 @@ def train(arguments: Sequence[str]) -> int:
     codes: list[int] = []
 
     def announce() -> None:
-        for folder in own_conf:
+        for folder in own_conf if launches.launch().rank == 0 else ():
             print(f"Config from {folder} comes before the package's.")
 
     @hydra.main(config_path=str(CONF), config_name="config", version_base="1.3")
@@ -72,8 +73,9 @@ class CheckBeforeWriting(Callback):
 
     def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
         try:
-            load_config(resolved_values(config))
-            check_unused(Path(config.hydra.run.dir).absolute())
+            launches.check_replicas(load_config(resolved_values(config), processes=None))
+            if launches.launch().size == 1:  # Several leave it to the first, once they have met.
+                check_unused(Path(config.hydra.run.dir).absolute())
             for override in config.hydra.overrides.task:
                 if override.lstrip("+").startswith("sweep."):
                     raise InputError(f"{override} is for sweeps. Add -m.")
@@ -81,6 +83,10 @@ class CheckBeforeWriting(Callback):
             sys.exit(exits.refuse(error))
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        try:
+            launches.require_one_process("A sweep")
+        except InputError as error:
+            sys.exit(exits.refuse(error))
         folder = Path(config.hydra.sweep.dir)
         if (folder / "multirun.yaml").exists():
             sys.exit(exits.refuse(InputError(f"{folder} already holds a sweep. Give another hydra.sweep.dir.")))
@@ -91,23 +97,28 @@ def _run_job(composed: DictConfig) -> int:
     path = Path(settings.runtime.output_dir)
     try:
         resolved = resolved_values(composed)
-        config = load_config(resolved)
+        config = load_config(resolved, processes=None)
+        launches.check_replicas(config)
 
         from ipu_core.runs.progress import ConsoleHandler, logging_to
         from ipu_core.trainers.run import run
 
         overridden = {override.partition("=")[0].lstrip("+") for override in settings.overrides.task}
         with logging_to(ConsoleHandler()), importing_from(settings.runtime.cwd, config):
-            return run(config, resolved, path, overridden)
+            return launches.in_every_process(
+                config, lambda: run(config, resolved, launches.shared_folder(path), overridden)
+            )
     except StorageError as error:
         return exits.fail(error)
     except InputError as error:
-        with contextlib.suppress(OSError):
-            path.rmdir()  # Hydra made it, and it is still empty.
         return exits.refuse(error)
     except Exception:
         traceback.print_exc()
         return exits.FAILED
+    finally:
+        with contextlib.suppress(OSError):
+            if processes.is_first():
+                path.rmdir()  # If Hydra made it, and it is still empty.
 
 
 @contextlib.contextmanager

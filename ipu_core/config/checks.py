@@ -16,11 +16,12 @@ _MAX_C600_CARDS = 8
 _FIXED_PARTS = {"ipu_core.models.CNN": 7, "ipu_core.models.LeakyCNN": 6}
 
 
-def load_config(values: Mapping[str, Any]) -> Config:
-    """The typed config, or an `InputError` that lists everything wrong with it."""
+def load_config(values: Mapping[str, Any], processes: int | None = 1) -> Config:
+    """The typed config, or an `InputError` that lists everything wrong with it. None allows any `processes`."""
     config = _with_accumulator_type(parse(shrunk_if_smoke(values)))
     model_problems = list(_model_problems(config.model))
     problems = [*model_problems, *_ipu_problems(config.ipu), *_precision_problems(config), *_schedule_problems(config)]
+    problems += process_problems(config.ipu, processes) if processes else ()
     if config.mixup_alpha and config.task.target != CLASSIFICATION:
         problems.append(f"mixup_alpha blends class labels, which {config.task.target} may lack. Use mixup_alpha=0.")
     problems += _logger_problems(config.logger)
@@ -112,8 +113,19 @@ def _ipu_problems(ipu: Ipu) -> Iterator[str]:
             f"ipu.chip=C600 links at most {_MAX_C600_CARDS} cards, but ipu.stages={ipu.stages} x ipu.replicas="
             f"{ipu.replicas} = {ipu.ipus}. Use fewer, or another chip."
         )
-    if ipu.ipus > _MAX_IPUS:
-        remedy = f"ipu.replicas={_MAX_IPUS // ipu.stages}" if ipu.stages <= _MAX_IPUS else f"ipu.stages={_MAX_IPUS}"
+
+
+def process_problems(ipu: Ipu, processes: int) -> Iterator[str]:
+    """Why so many processes cannot share the replicas."""
+    if ipu.replicas % processes:
+        fewer = max(count for count in range(1, processes) if ipu.replicas % count == 0)
+        yield (
+            f"ipu.replicas={ipu.replicas} is the total, which {processes} processes cannot share equally. "
+            f"Use ipu.replicas={ipu.replicas + -ipu.replicas % processes}, or a launch of {fewer}."
+        )
+    elif ipu.ipus > _MAX_IPUS * processes:
+        most = _MAX_IPUS // ipu.stages * processes
+        remedy = f"ipu.replicas={most}" if most else f"ipu.stages={_MAX_IPUS}"
         yield (
             f"ipu.stages={ipu.stages} x ipu.replicas={ipu.replicas} = {ipu.ipus} IPUs, but one process can have "
             f"at most {_MAX_IPUS}. Use {remedy} or fewer."

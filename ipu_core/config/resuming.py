@@ -11,7 +11,7 @@ from .schema import Component, Config
 
 # A key, or the start of one. The others decide the shape of the saved state, or the place in the data.
 _CHANGEABLE = (
-    "epochs", "max_steps", "device", "mixup_alpha", "checkpoint.", "logger.", "require.", "schedule.",
+    "epochs", "max_steps", "device", "distributed", "mixup_alpha", "checkpoint.", "logger.", "require.", "schedule.",
     "optimizer.lr", "optimizer.weight_decay", "optimizer.betas", "optimizer.eps", "optimizer.max_grad_norm",
     "data.root", "data.csv", "data.val_csv", "data.workers", "ipu.async_loading", "ipu.executable_cache",
     "ipu.memory_proportion", "ipu.optimizer_state", "ipu.optimizer_sharding", "ipu.chip", "ipu.report",
@@ -20,7 +20,7 @@ _CHANGEABLE = (
 
 def changes_on_resume(before: Config, after: Config) -> dict[str, list[Any]]:
     """Each changed key's old and new value, or an `InputError` that names those which may not change."""
-    old, new = dict(_flatten(before)), dict(_flatten(after))
+    old, new = dict(flatten(before)), dict(flatten(after))
     changes = {key: [old.get(key), new.get(key)] for key in {**old, **new} if old.get(key) != new.get(key)}
     refused = [key for key in changes if not key.startswith(_CHANGEABLE)]
     if refused:
@@ -34,13 +34,13 @@ def changes_on_resume(before: Config, after: Config) -> dict[str, list[Any]]:
     return changes
 
 
-def _flatten(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flatten(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for field in dataclasses.fields(section):
         value = getattr(section, field.name)
         if isinstance(value, Component):
             values = {"_target_": value.target, **value.arguments}
             yield from ((f"{field.name}.{name}", each) for name, each in values.items())
         elif dataclasses.is_dataclass(value):
-            yield from _flatten(value, f"{field.name}.")
+            yield from flatten(value, f"{field.name}.")
         else:
             yield prefix + field.name, value

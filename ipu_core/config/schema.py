@@ -196,3 +196,4 @@ class Config:
     mixup_alpha: float = key(NOT_NEGATIVE.absent_means(0.0))
     weights_from: str | None = key((TEXT | NULL).absent_means(None))
     device: str = key(one_of("auto", "ipu", "cuda", "cpu"))
+    distributed: str = key(one_of("auto", "torch", "horovod").absent_means("auto"))

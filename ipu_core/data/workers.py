@@ -21,6 +21,8 @@ import traceback
 from typing import Any, Callable, Generator, Iterable
 
 from ipu_core.config import InputError
+from ipu_core.processes import on_this_host
+from ipu_core.processes.launch import cores_each
 
 _MOST_AUTOMATIC = 16
 # Schedulers signal every process of a job, and it is for the parent to decide when to stop.
@@ -37,8 +39,7 @@ serve(int(sys.argv[1]))
 def worker_count(setting: int | str, spare_cores: int = 1) -> int:
     if isinstance(setting, int):
         return setting
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(cores - spare_cores, _MOST_AUTOMATIC))
+    return max(1, min(cores_each(on_this_host()) - spare_cores, _MOST_AUTOMATIC))
 
 
 def results(

@@ -16,7 +16,18 @@ from .lifeline import Failure, ProcessFailed
 if TYPE_CHECKING:
     from .group import Group
 
-__all__ = ["Failure", "Launch", "LaunchError", "ProcessFailed", "current", "detect", "join", "leave"]
+__all__ = [
+    "Failure",
+    "Launch",
+    "LaunchError",
+    "ProcessFailed",
+    "current",
+    "detect",
+    "is_first",
+    "join",
+    "leave",
+    "on_this_host",
+]
 
 _joined: Group | None = None
 
@@ -51,6 +62,15 @@ def current() -> Group:
     from .group import Group
 
     return _joined or Group()
+
+
+def is_first() -> bool:
+    """Process 0 speaks and writes for all."""
+    return not _joined or _joined.rank == 0
+
+
+def on_this_host() -> int:
+    return _joined.local_size if _joined else 1
 
 
 def leave(code: int) -> int:

@@ -147,7 +147,7 @@ class Several(Group, abc.ABC):
         error = getattr(sys, "last_value", None)  # What the interpreter has just printed a traceback of.
         if error is not None and not hasattr(sys, "ps1") and "pytest" not in sys.modules:
             text = traceback.format_exception_only(type(error), error)[-1].strip()
-            exit_now(self.fail(Failure(self.rank, f"Process {self.rank} of {self.size} failed: {text}")).code)
+            exit_now(self.fail(Failure(self.rank, f"Process {self.rank} of {self.size}: {text}")).code)
         self._lifeline.leave(self.failure.code if self.failure else 0)
         if self.failure:
             exit_now(self.failure.code)

@@ -51,6 +51,13 @@ def detect() -> Launch:
     return launch._replace(launcher="poprun", replicas=total)
 
 
+def cores_each(processes_on_host: int) -> int:
+    """For this process to use. A launcher may have bound it to its share already."""
+    every = os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else every
+    return allowed if allowed * processes_on_host <= every else max(1, allowed // processes_on_host)
+
+
 def _processes() -> Launch:
     is_shell = "SLURM_PTY_PORT" in os.environ  # What is typed into `srun --pty bash` runs once.
     several = [each for each in _LAUNCHERS if (_number(each.size) or 1) > 1]

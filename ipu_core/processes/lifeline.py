@@ -30,7 +30,6 @@ class Failure(NamedTuple):
     message: str
     status: str = "failed"
     code: int = 1
-    is_lost: bool = False  # The process cannot speak for itself.
 
 
 class ProcessFailed(RuntimeError):
@@ -44,6 +43,7 @@ class _Peer:
         self.rank = rank
         self.unread = b""
         self.silent_ticks = 0
+        self.is_done = False
 
 
 class Lifeline:
@@ -81,7 +81,9 @@ class Lifeline:
             self._news.wait_for(lambda: self.failure, seconds)
 
     def await_first_process(self) -> None:
+        """This one's work is done, so that its death would no longer be a failure."""
         with self._news:
+            self._send({"done": True})
             self._news.wait_for(lambda: not self._peers)
 
     def leave(self, code: int) -> None:
@@ -117,6 +119,7 @@ class Lifeline:
         peer.silent_ticks = 0
         *lines, peer.unread = (peer.unread + received).split(b"\n")
         for message in map(json.loads, lines):
+            peer.is_done |= "done" in message
             if "failure" in message:
                 self._hear(Failure(*message["failure"]))
             if "left" in message:
@@ -125,8 +128,9 @@ class Lifeline:
                 return
 
     def _lose(self, connection: socket.socket, what: str) -> None:
-        rank = self._peers[connection].rank
-        self._hear(Failure(rank, f"Process {rank} of {self._size} {what}.", is_lost=True))
+        peer = self._peers[connection]
+        if not peer.is_done:
+            self._hear(Failure(peer.rank, f"Process {peer.rank} of {self._size} {what}."))
         self._drop(connection)
 
     def _hear(self, failure: Failure) -> None:

@@ -11,6 +11,8 @@ from typing import Any, Iterator, Mapping
 
 from tqdm import tqdm
 
+from ipu_core import processes
+
 _SECONDS_BETWEEN_LINES = 10.0
 
 _log = logging.getLogger(__name__)
@@ -20,6 +22,8 @@ class ConsoleHandler(logging.Handler):
     """Prints above the progress bar, if there is one. Warnings and errors go to standard error."""
 
     def emit(self, record: logging.LogRecord) -> None:
+        if not processes.is_first() and not record.exc_info:  # Only a traceback is another process's own to show.
+            return
         stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
         with contextlib.suppress(BrokenPipeError):  # As under `| head`: the run folder is the record.
             tqdm.write(self.format(record), file=stream)
@@ -76,7 +80,7 @@ class Progress:
         wants_bar = style == "bar" or (style == "auto" and sys.stdout.isatty())
         self._bar = (
             tqdm(total=total_steps, initial=steps_done, unit="step", file=sys.stdout, leave=False, dynamic_ncols=True)
-            if wants_bar
+            if wants_bar and processes.is_first()
             else None
         )
 

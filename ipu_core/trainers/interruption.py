@@ -55,6 +55,20 @@ class _Signals:
         finally:
             self.stops_at_once = False
 
+    @contextlib.contextmanager
+    def killing(self) -> Iterator[None]:
+        """For a wait in a library, during which no handler of Python's would run."""
+        previous = {number: signal.signal(number, signal.SIG_DFL) for number in _SIGNALS}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    def adopt(self, number: int) -> None:
+        """One that another process of the run has received."""
+        self._first = self._first or (number, time.monotonic())
+
     @property
     def received(self) -> int | None:
         return self._first[0] if self._first else None

@@ -21,7 +21,6 @@ from .components import Data
 from .interruption import signals
 from .monitor import Monitor
 from .own_module import OwnModule, metrics_in
-from .scores import mean_scores
 from .torch_trainer import TorchTrainer
 
 # Lightning's advice on workers and the like, which does not apply to our loaders.
@@ -58,11 +57,11 @@ class LightningTrainer(TorchTrainer):
             warnings.filterwarnings("ignore", _ADVICE)
             trainer = pl.Trainer(
                 accelerator="ipu",
-                devices=self.config.ipu.replicas,
+                devices=self.own_replicas,
                 strategy=self._strategy_class(
                     training_opts=self.training_options, inference_opts=self.inference_options
                 ),
-                plugins=[LightningEnvironment()],  # One process, even inside a cluster's job.
+                plugins=[LightningEnvironment()],  # PopTorch joins any other processes, and Lightning must not.
                 callbacks=[callback],
                 max_epochs=self.steps.epochs,
                 reload_dataloaders_every_n_epochs=1,
@@ -150,7 +149,7 @@ class _Scoring(pl.Callback):
         self._batches.append(self._parts.objective.sample_scores(outputs, batch))
 
     def scores(self) -> dict[str, Any]:
-        return mean_scores(self._batches, len(self._parts.data.val))
+        return self._parts.scores_from(self._batches)
 
 
 class _Training(_Scoring):

@@ -9,14 +9,17 @@ import time
 from typing import Any, Mapping, Sequence
 
 import numpy as np
+import torch
 
+from ipu_core import processes
 from ipu_core.config import Config
 from ipu_core.config.steps import Steps
 from ipu_core.runs.progress import Progress
 from ipu_core.runs.storage import StorageError
 
 from .interruption import signals
-from .record import Record
+from .record import Record, Unrecorded
+from .together import Call
 
 _SCORES = ("val_loss", "val_accuracy", "val_samples")
 
@@ -46,11 +49,20 @@ class _Totals:
 class Monitor:
     """For each of `epochs_left`, a trainer calls `begin_epoch`; `data_arrived` and `record_metrics` for each call;
     `stop_if_signalled` before each batch of the evaluation; and `record_scores`.
+
+    Every process has a monitor. They see the same metrics and signals, and so save and stop at the same step.
     """
 
     def __init__(
-        self, config: Config, steps: Steps, record: Record, trainer: Any, progress: Mapping[str, Any] | None = None
+        self,
+        config: Config,
+        steps: Steps,
+        record: Record | Unrecorded,
+        trainer: Any,
+        progress: Mapping[str, Any] | None = None,
     ) -> None:
+        self.has_stopped_all = False  # Whether every process's monitor has raised the same error.
+        self._group = processes.current()
         self._steps = steps
         self._global_batch = config.ipu.global_batch
         self._every_steps = config.checkpoint.every_steps
@@ -93,6 +105,7 @@ class Monitor:
             signals.raise_if_received()
 
     def end_compile(self) -> None:
+        self._group.barrier()  # Or waiting for a slower compile would count as training.
         signals.stops_at_once = False
         seconds = time.perf_counter() - self._compile_started
         self._totals.compile_seconds += seconds
@@ -106,22 +119,26 @@ class Monitor:
     def data_arrived(self) -> None:
         self._is_between_calls = False
         self._waited = time.perf_counter() - self._wait_started
-        self._totals.wait_seconds += self._waited
 
     def record_metrics(
         self, rate: float, metrics: Mapping[str, np.ndarray], numerics: Sequence[dict[str, float]]
     ) -> None:
         """Take the "loss" and other metrics of each micro batch of a call, and any float16 statistics of each step."""
-        seconds = time.perf_counter() - self._call_started
-        self._totals.train_seconds += seconds
         per_call = self._steps.per_call
         means = {
             f"train_{name}": values.reshape(per_call, -1).mean(axis=1, dtype=np.float64).tolist()
             for name, values in metrics.items()
         }
+        shares = {name: [each[name] for each in numerics] for name in (numerics[0] if numerics else ())}
+        call = Call({**means, **shares}, self._waited or 0.0, bool(signals.received)).over_all_processes()
+        means = {name: call.columns[name] for name in means}
+        numerics = [{name: call.columns[name][index] for name in shares} for index in range(len(numerics))]
+        seconds = time.perf_counter() - self._call_started
+        self._totals.train_seconds += seconds
+        self._totals.wait_seconds += call.waited
         timing = {"samples_per_second": per_call * self._global_batch / seconds, "step_seconds": seconds / per_call}
         if self._waited is not None:
-            timing["data_wait_share"] = self._waited / seconds
+            timing["data_wait_share"] = call.waited / seconds
         lines = []
         for index, (loss, rounding) in enumerate(zip(means["train_loss"], numerics or [{}] * per_call)):
             self._totals.step += 1
@@ -140,6 +157,7 @@ class Monitor:
             self._note_saturation(rounding)
             if not math.isfinite(loss):
                 self._record.metrics(lines)
+                self.has_stopped_all = True
                 raise Diverged(f"The training loss is {loss} at step {self.step}.")
         self._progress.show(lines[-1])
         if self.awaits_scores:
@@ -149,11 +167,12 @@ class Monitor:
         if not self.awaits_scores:
             if self._every_steps and self.step % self._every_steps < per_call:
                 self._save()
-            self.stop_if_signalled()
+            if call.is_signalled or self._group.size == 1:
+                self.stop_if_signalled()
         self._call_started = self._wait_started = time.perf_counter()
 
     def record_runtime(self, state: dict[str, Any]) -> None:
-        self._totals.runtime = state
+        self._totals.runtime = {**state, "processes": self._group.size}
 
     def record_scores(self, scores: Mapping[str, Any]) -> None:
         """Take an evaluation's `val_loss`, other `val_` metrics and `val_samples`."""
@@ -166,6 +185,7 @@ class Monitor:
         if self._reopened:
             self._record.rescore({**self._reopened.pop(), **metrics})
         if not math.isfinite(scores["val_loss"]):
+            self.has_stopped_all = True
             raise Diverged(f"The validation loss is {scores['val_loss']} after step {self.step}.")
         self._save()
         _log.info(
@@ -176,12 +196,17 @@ class Monitor:
             self.stop_if_signalled()
 
     def stop_if_signalled(self) -> None:
-        if signals.received:
+        number = int(self._group.gather(torch.tensor(signals.received or 0)).max())
+        if number:
+            signals.adopt(number)
             self._save()
+            self.has_stopped_all = True
             signals.raise_if_received()
 
     def save_despite(self, error: BaseException) -> None:
         """An error in loading or scoring leaves the model whole. So does the death of a signalled loader."""
+        if self._group.size > 1:  # A checkpoint takes all the processes, and the others have moved on.
+            return
         if self._is_between_calls and isinstance(error, Exception) and not isinstance(error, (Diverged, StorageError)):
             self._save()
 
@@ -227,6 +252,7 @@ class Monitor:
             self._flush()
             progress = {**dataclasses.asdict(self._totals), "unscored": self.awaits_scores}
             self._record.checkpoint(self._trainer, progress, self.results())
+            self._group.barrier()
             self._saved_at = (self.step, self._totals.scored_step)
 
     def _flush(self) -> None:

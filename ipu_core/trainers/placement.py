@@ -20,8 +20,8 @@ from .objective import Objective
 
 def new_options(config: Config, layout: Layout, device_iterations: int, training: bool) -> Any:
     poptorch, ipu = backend.poptorch(), config.ipu
-    options = poptorch.Options()
-    options.deviceIterations(device_iterations).replicationFactor(ipu.replicas)
+    options = backend.replicated_options(ipu.replicas)
+    options.deviceIterations(device_iterations)
     options.outputMode(poptorch.OutputMode.All).autoRoundNumIPUs(True).randomSeed(config.seed)
     precision.set_options(options, config.precision, training)
     if layout.head_returns:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Sequence
 
+from ipu_core import processes
 from ipu_core.config import Config
 from ipu_core.config.schema import CLASSIFICATION, OWN_OPTIMIZER, Component, Ipu, Precision
 from ipu_core.config.steps import Steps
@@ -28,6 +29,7 @@ def describe_plan(
         "Task": config.task.target if config.task.target != CLASSIFICATION else _mixup(config),
         "Layers": _layers(trainer.layout),
         "IPUs": _ipus(ipu),
+        "Processes": _processes(ipu),
         "Memory": _memory(trainer.layout),
         "On IPUs only": _tuning(ipu),
         "Global batch": (
@@ -116,6 +118,16 @@ def _ipus(ipu: Ipu) -> str:
     reserved = 1 << (ipu.ipus - 1).bit_length()
     idle = f"; {reserved} are reserved, since IPUs come in powers of two" if reserved > ipu.ipus else ""
     return f"{ipu.ipus} = stages {ipu.stages} x replicas {ipu.replicas}{idle}"
+
+
+def _processes(ipu: Ipu) -> str:
+    group = processes.current()
+    if group.size == 1:
+        return ""
+    return (
+        f"{group.size} from {group.launch.launcher}, each with {ipu.replicas // group.size} of the replicas; "
+        f"hosts: {len(set(group.hosts))}; collectives from {group.library}"
+    )
 
 
 def _steps(config: Config, steps: Steps) -> str:

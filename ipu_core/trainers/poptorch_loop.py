@@ -7,7 +7,6 @@ from typing import Any
 from ipu_core import backend
 
 from .monitor import Monitor
-from .scores import mean_scores
 from .torch_trainer import TorchTrainer
 
 
@@ -49,4 +48,4 @@ class PopTorchTrainer(TorchTrainer):
                 monitor.stop_if_signalled()
             batches.append(objective.sample_scores(inference(*objective.evaluation_inputs(batch)), batch))
         self.after_scoring(inference)
-        return mean_scores(batches, len(self.data.val))
+        return self.scores_from(batches)

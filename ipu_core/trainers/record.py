@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 import ipu_core
+from ipu_core import processes
 from ipu_core.backend import Device
 from ipu_core.config import Config
 from ipu_core.data import ImageData
@@ -124,12 +125,30 @@ class Record:
         }
 
 
+class Unrecorded:
+    """In place of a record, in every process but the first."""
+
+    def begin(self, results: Mapping[str, Any], reopens_last_line: bool) -> list[dict[str, Any]]:
+        return []
+
+    def rescore(self, line: Mapping[str, Any]) -> None:
+        pass
+
+    def metrics(self, lines: Sequence[Mapping[str, Any]]) -> None:
+        pass
+
+    def checkpoint(self, trainer: Any, progress: Mapping[str, Any], results: Mapping[str, Any]) -> None:
+        trainer.serialized_state()  # That hands this process's part of it to the first.
+
+
 def describe_setting(config: Config, device: Device, data: Data, trainer: Any) -> dict[str, Any]:
     libraries = {name: str(getattr(sys.modules[name], "__version__", "")) for name in _LIBRARIES if name in sys.modules}
     setting = {
         "device": device.kind,
         "emulated": device.emulated,
         "processor": device.gpu_name or _processor(),
+        "processes": processes.current().size,
+        "distributed": processes.current().library,
         "classes": list(data.classes),
         "samples": {"train": len(data.train), "val": len(data.val)},
         "layers_per_ipu": trainer.layers_per_ipu,

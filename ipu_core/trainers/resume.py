@@ -6,19 +6,21 @@ import dataclasses
 import datetime
 import logging
 import os
+from pathlib import Path
 from typing import Any, Mapping
 
 import torch
 
+from ipu_core import processes
 from ipu_core.config import Config, InputError
 from ipu_core.config.parse import spell
 from ipu_core.config.rules import list_of, whole
 from ipu_core.runs import folder as files
 from ipu_core.runs import outcome
-from ipu_core.runs.checkpoints import Checkpoint
+from ipu_core.runs.checkpoints import Checkpoint, Checkpoints
 
 from .interruption import signals
-from .run import Prepared, misses_fit, prepare, train
+from .run import Prepared, follow, misses_fit, prepare, train
 
 _TRAINING_KEYS = ("epochs", "max_steps", "mixup_alpha", "optimizer.", "schedule.")
 
@@ -26,19 +28,23 @@ _log = logging.getLogger(__name__)
 
 
 def resume(
-    folder: files.RunFolder,
+    path: Path,
+    folder: files.RunFolder | None,
     summary: Mapping[str, Any],
     config: Config,
     resolved: Mapping[str, Any],
     changes: Mapping[str, list[Any]],
 ) -> int:
-    """Returns the exit code. The folder is left as it was until nothing can refuse the resume."""
+    """Returns the exit code. The folder is left as it was until nothing can refuse the resume.
+
+    Every process reads the run at `path`, and only the first has it open as `folder`.
+    """
     with signals.stopping_at_once():
-        checkpoint, damaged = folder.checkpoints.latest()
+        checkpoint, damaged = Checkpoints(path).latest()
         _check_start(checkpoint, [str(error) for error in damaged.values()], summary)
         progress = checkpoint.progress if checkpoint else None
         threads = progress["runtime"].get("threads") if progress else None
-        if threads:
+        if threads and progress and _has_as_many_processes(progress):
             torch.set_num_threads(threads)
         config = _with_its_split(config, summary) if checkpoint else config
         try:
@@ -53,8 +59,11 @@ def resume(
         if step == prepared.steps.total:
             _check_nothing_is_ignored(changes, summary, prepared)
 
-    for path in damaged:
-        folder.checkpoints.set_aside(path)
+    if folder is None:
+        del checkpoint
+        return follow(prepared, progress)
+    for each in damaged:
+        folder.checkpoints.set_aside(each)
     folder.checkpoints.clear_scratch()
     notes = [
         f"Resuming from {checkpoint.path.name}." if checkpoint else "There is no checkpoint, so the run starts anew."
@@ -73,6 +82,10 @@ def resume(
         )
     del checkpoint  # It holds a copy of all the weights and state.
     return train(prepared, folder, progress, {**summary, "resumes": resumes}, notes, warnings)
+
+
+def _has_as_many_processes(progress: Mapping[str, Any]) -> bool:
+    return progress["runtime"].get("processes", 1) == processes.current().size
 
 
 def _with_its_split(config: Config, summary: Mapping[str, Any]) -> Config:
@@ -130,6 +143,10 @@ def _check_surroundings(progress: Mapping[str, Any], prepared: Prepared) -> list
         )
     old, new = ({"the processor": each["processor"], **each["versions"]} for each in (progress, now))
     changed = [f"{name} was {old[name]}, and is {new[name]}" for name in old if new.get(name, old[name]) != old[name]]
+    if not _has_as_many_processes(progress):
+        changed.append(
+            f"the number of processes was {progress['runtime'].get('processes', 1)}, and is {now['processes']}"
+        )
     return [f"Warning: the bits may differ from an unbroken run's, since {'; '.join(changed)}."] if changed else []
 
 

@@ -10,10 +10,11 @@ from typing import Any, Collection, Mapping, NamedTuple
 
 import safetensors.torch
 
-from ipu_core import backend
+from ipu_core import backend, processes
 from ipu_core.config import Config, InputError, load_config
 from ipu_core.config.schema import TENSORFLOW
 from ipu_core.config.steps import Steps
+from ipu_core.processes import ProcessFailed
 from ipu_core.runs import folder as files
 from ipu_core.runs import outcome, tracker
 from ipu_core.runs.checkpoints import Checkpoint
@@ -27,8 +28,9 @@ from .interruption import Interrupted, signals
 from .monitor import Diverged, Monitor
 from .network import settle_pretrained
 from .plan import describe_plan
-from .record import Record, describe_setting
+from .record import Record, Unrecorded, describe_setting
 from .report import poplar_reporting, write_report
+from .together import check_same_run, own_ending, stop_others
 
 _SEE_PLAN = "`ipu-core plan`, with the same overrides, says more."
 
@@ -50,12 +52,17 @@ def run(config: Config, resolved: Mapping[str, Any], path: Path, overridden: Col
     try:
         with signals.stopping_at_once():
             prepared = prepare(config, resolved, overridden)
-    except Interrupted as stop:
-        return _stopped_early(config, resolved, path, overridden, stop)
+    except (Interrupted, ProcessFailed) as stop:
+        status, cause, code = stop_others(stop)
+        if status != "interrupted" or not processes.is_first():
+            raise
+        return _stopped_early(config, resolved, path, overridden, cause, code)
     if misses_fit(prepared):
         with contextlib.suppress(OSError):
             path.rmdir()  # Hydra made it, and it is still empty.
         return outcome.REQUIREMENT_MISSED
+    if not processes.is_first():
+        return follow(prepared)
     with contextlib.closing(files.RunFolder(path, prepared.resolved)) as folder:
         return train(prepared, folder)
 
@@ -78,8 +85,9 @@ def prepare(
         notes = [str(source)]
     elif checkpoint is None:
         resolved, notes = settle_pretrained(config, resolved, overridden)
-        config = load_config(resolved)
+        config = load_config(resolved, processes=None)
     data = build_data(config) if data is None else data
+    check_same_run(config, data, checkpoint.progress["step"] if checkpoint else 0)
     steps = Steps(config, len(data.train))
     trainer = build(config.trainer, config, data, steps, *([] if weights is None else [_tensors(weights)]))
     if checkpoint:
@@ -123,47 +131,51 @@ def train(
                 if config.ipu.report:
                     with signals.stopping_at_once():
                         write_report(config, trainer.layout, folder)
-                if monitor.awaits_scores:
-                    with signals.stopping_at_once():
-                        scores = trainer.evaluate()
-                    monitor.record_scores(scores)
-                if monitor.step < prepared.steps.total:
-                    _fit(trainer, monitor)
+                _fit(prepared, monitor)
                 folder.write(files.WEIGHTS, trainer.serialized_weights())
                 folder.write(files.CURVES, draw_curves(folder.read_metrics()))
         except (Interrupted, Exception) as error:
-            return record.end(monitor.results(), *_ending(error, folder))
+            return record.end(monitor.results(), *_ending(error, monitor, folder))
         return record.end(monitor.results(), "finished")
 
 
-def _fit(trainer: Any, monitor: Monitor) -> None:
+def follow(prepared: Prepared, progress: Mapping[str, Any] | None = None) -> int:
+    """As `train`, in a process that leaves the folder, and the verdict, to the first."""
+    monitor = Monitor(prepared.config, prepared.steps, Unrecorded(), prepared.trainer, progress)
     try:
-        trainer.fit(monitor)
+        with contextlib.closing(monitor):
+            _fit(prepared, monitor)
+    except (Interrupted, Exception) as error:
+        return _ending(error, monitor, None)[2]
+    return outcome.FINISHED
+
+
+def _fit(prepared: Prepared, monitor: Monitor) -> None:
+    if monitor.awaits_scores:
+        with signals.stopping_at_once():
+            scores = prepared.trainer.evaluate()
+        monitor.record_scores(scores)
+    try:
+        if monitor.step < prepared.steps.total:
+            prepared.trainer.fit(monitor)
     except Exception as error:
         monitor.save_despite(error)
         raise
 
 
-def _ending(error: BaseException, folder: files.RunFolder) -> tuple[str, BaseException, int]:
-    if isinstance(error, Diverged):
+def _ending(error: BaseException, monitor: Monitor, folder: files.RunFolder | None) -> tuple[str, BaseException, int]:
+    status = "diverged" if isinstance(error, Diverged) else None
+    ending = own_ending(error, status) if monitor.has_stopped_all else stop_others(error, status)
+    if folder and ending[0] == "diverged":
         with contextlib.suppress(StorageError):
             folder.write(files.CURVES, draw_curves(folder.read_metrics()))
-        return "diverged", error, outcome.FAILED
-    if isinstance(error, StorageError):
-        return "failed", error, outcome.FAILED
-    if signals.received:  # Any other error then is the stop itself, as a library passed it on.
-        return "interrupted", Interrupted(signals.received), outcome.SIGNALLED + signals.received
-    if isinstance(error, InputError):
-        return "failed", error, outcome.BAD_INPUT
-    _log.exception("Training raised an error:")
-    return "failed", error, outcome.FAILED
+    return ending
 
 
 def _stopped_early(
-    config: Config, resolved: Mapping[str, Any], path: Path, overridden: Collection[str], stop: Interrupted
+    config: Config, resolved: Mapping[str, Any], path: Path, overridden: Collection[str], stop: BaseException, code: int
 ) -> int:
     """Leave enough for `resume` to start the run."""
-    code = outcome.SIGNALLED + stop.signal_number
     summary = {"status": "interrupted", "error": str(stop), "exit_code": code, "steps": 0}
     with contextlib.closing(files.RunFolder(path, resolved)) as folder:
         folder.write_summary({**summary, "overridden": sorted(overridden)})

@@ -16,7 +16,7 @@ import safetensors.torch
 import tensorflow as tf
 import torch
 
-from ipu_core import backend
+from ipu_core import backend, processes
 from ipu_core.config import Config, InputError
 from ipu_core.config.steps import Steps
 from ipu_core.data import ImageData
@@ -33,6 +33,7 @@ from .planning import lay_out_twin
 from .precision import cast_weights
 from .scores import score
 from .tensorflow_programs import Loops, Program, configure_ipus
+from .together import all_rows, own_rows
 
 _RANDOM_CALLS = "random_calls"
 
@@ -49,6 +50,9 @@ class TensorFlowTrainer:
         self.data = data
         self.steps = steps
         self._twin, self.pretrained_notes = build_network(config, data, weights)
+        self._group = processes.current()
+        self._group.broadcast_(self._twin.state_dict().values())
+        self._rows_in_turn = config.ipu.micro_batch * config.ipu.replicas // self._group.size
         cast_weights(self._twin, config.precision)
         self.model = _keras_model(config, data)
         self.model.set_torch_weights({name: value.numpy() for name, value in self._twin.state_dict().items()})
@@ -115,13 +119,25 @@ class TensorFlowTrainer:
     def _score(self, program: Program, monitor: Monitor | None = None) -> dict[str, Any]:
         ipu, val = self.config.ipu, self.data.val
         call = ipu.micro_batch * ipu.replicas * ipu.evaluation_iterations
+        rows, call = own_rows(evaluation_rows(len(val), call), self._rows_in_turn), call // self._group.size
+        self._take_first_replicas_statistics()
         logits = []
-        with contextlib.closing(batches(val, evaluation_rows(len(val), call), call)) as calls:
+        with contextlib.closing(batches(val, rows, call)) as calls:
             for images, labels in calls:
                 if monitor:
                     monitor.stop_if_signalled()
                 logits.append(program(images, labels)[0].reshape(call, -1))
-        return score(np.concatenate(logits)[: len(val)], val.labels)
+        return score(all_rows(np.concatenate(logits), self._rows_in_turn)[: len(val)], val.labels)
+
+    def _take_first_replicas_statistics(self) -> None:
+        """Batch norm's, which are the ones that a run saves."""
+        if self._group.size > 1:
+            buffers = dict(self._twin.named_buffers())
+            variables = [variable for name, variable in self.model.named_variables().items() if name in buffers]
+            values = [torch.tensor(each.numpy()) for each in variables]
+            self._group.broadcast_(values)
+            for variable, value in zip(variables, values):
+                variable.assign(value.numpy())
 
     def _training_batches(self, epoch: int, first_call: int) -> Any:
         ipu, seed, split = self.config.ipu, self.config.seed, self.data.train
@@ -129,7 +145,9 @@ class TensorFlowTrainer:
             split = dataclasses.replace(split, workers=max(1, worker_count(split.workers)))
         rows = training_rows(len(split), seed, epoch)
         rows = rows[first_call * ipu.combined_batch : self.steps.calls_in(epoch) * ipu.combined_batch]
-        return batches(split, rows, ipu.combined_batch, draw=(seed, epoch))
+        return batches(
+            split, own_rows(rows, self._rows_in_turn), ipu.combined_batch // self._group.size, draw=(seed, epoch)
+        )
 
     def _program(self, build: Callable[..., Any], counting: bool = False) -> contextlib.closing[Program]:
         with self._system.counting_rounding() if self._system and counting else contextlib.nullcontext():

@@ -9,7 +9,7 @@ from typing import Any, Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from ipu_core import backend
+from ipu_core import backend, processes
 from ipu_core.config import Config
 from ipu_core.data import ImageData
 from ipu_core.models.keras import Staged
@@ -25,7 +25,7 @@ def configure_ipus(config: Config) -> None:
     if config.ipu.memory_proportion is not None:
         options["availableMemoryProportion"] = str(config.ipu.memory_proportion)
     system = ipu.config.IPUConfig()
-    system.auto_select_ipus = config.ipu.ipus
+    system.auto_select_ipus = config.ipu.ipus // processes.current().size
     system.matmuls.poplar_options = system.convolutions.poplar_options = options
     system.allow_recompute = config.ipu.stages > 1
     system.floating_point_behaviour.esr = ipu.config.StochasticRoundingBehaviour.from_bool(

@@ -5,14 +5,14 @@ from __future__ import annotations
 import abc
 import contextlib
 import re
-from typing import Any, Iterator, Mapping
+from typing import Any, Iterator, Mapping, Sequence
 
 import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
 
-from ipu_core import backend
+from ipu_core import backend, processes
 from ipu_core.config import Config, InputError
 from ipu_core.config.steps import Steps
 from ipu_core.data import ImageData
@@ -28,6 +28,8 @@ from .monitor import Diverged, Monitor
 from .network import build_network
 from .own_module import OwnModule
 from .planning import lay_out
+from .scores import mean_scores
+from .together import all_rows, merged_state, own_rows
 
 _EVALUATION = "evaluation/"
 _FIRST_REPLICA = "replica0/"
@@ -43,6 +45,9 @@ class TorchTrainer(abc.ABC):
         ipu = config.ipu
         self.model, self.pretrained_notes = build_network(config, data, weights)
         self.objective, self.optimizer = assemble(self.model, data, config)
+        self._group = processes.current()
+        self._group.broadcast_([*self.objective.parameters(), *self.objective.buffers()])
+        self.own_replicas = ipu.replicas // self._group.size
         self.layout = lay_out(self.objective, self.optimizer, config, data)
         self.layers_per_ipu = self.layout.layers_per_ipu
         placement.place(self.objective, self.layout)
@@ -100,14 +105,17 @@ class TorchTrainer(abc.ABC):
         return safetensors.torch.save(weights)
 
     def serialized_state(self) -> bytes:
-        """All that a resume needs beside the weights."""
+        """All that a resume needs beside the weights. Every process must ask for it."""
         if self._executor is None and self._restored:
             return safetensors.torch.save({**self._restored[0], **self._evaluation_state})
-        return safetensors.torch.save(
-            {**backend.device_state(self._executor, self.optimizer), **self._evaluation_state}
-        )
+        own = {**backend.device_state(self._executor, self.optimizer), **self._evaluation_state}
+        return safetensors.torch.save(merged_state(own))
 
     def restore(self, state: dict[str, Tensor], runtime: Mapping[str, Any]) -> None:
+        if self._group.size > 1 and any(key.endswith("generator") and f"{key}1" not in state for key in state):
+            raise InputError("This run's replicas share one random stream, so it can go on only in one process.")
+        if runtime.get("processes", 1) != self._group.size:
+            runtime = {**runtime, "fused_micro_batches": None}  # It need not divide this process's micro batches.
         self._evaluation_state = {key: state.pop(key) for key in list(state) if key.startswith(_EVALUATION)}
         self._restored = (state, runtime)
         # The weights lack non-persistent buffers, and an evaluation may come before any training.
@@ -118,6 +126,7 @@ class TorchTrainer(abc.ABC):
                 buffers[max(names, key=len)].copy_(state[key])
 
     def before_scoring(self, inference: Any) -> None:
+        self._group.broadcast_(self.objective.buffers())  # Replica 0's are scored, saved, and sent back to all.
         if self._evaluation_state and not inference.isCompiled():
             state = {key[len(_EVALUATION) :]: value for key, value in self._evaluation_state.items()}
             backend.restore_device_state(inference, None, state, {"fused_micro_batches": None})
@@ -125,8 +134,14 @@ class TorchTrainer(abc.ABC):
     def after_scoring(self, inference: Any) -> None:
         """A model may draw random numbers in evaluation too, from a stream that goes on from epoch to epoch."""
         state = backend.device_state(inference, None) if backend.runtime_state(inference) else {}  # Not on the SDK.
-        if "generator" in state:
+        if any(key.startswith("generator") for key in state):
             self._evaluation_state = {_EVALUATION + key: value for key, value in state.items()}
+
+    def scores_from(self, batches: Sequence[Mapping[str, np.ndarray]]) -> dict[str, Any]:
+        """From each sample's scores in this process's evaluation batches."""
+        run = self._evaluation_micro_batch * self.own_replicas
+        columns = {name: all_rows(np.concatenate([each[name] for each in batches]), run) for name in batches[0]}
+        return mean_scores([columns], len(self.data.val))
 
     def adopt(self, executor: Any) -> None:
         self._executor = executor
@@ -146,7 +161,7 @@ class TorchTrainer(abc.ABC):
             return batch
         steps = range(steps_done + 1, steps_done + 1 + ipu.device_iterations)
         shares = torch.tensor([mixup_coefficient(config.mixup_alpha, config.seed, step) for step in steps])
-        return (*batch, shares.repeat_interleave(ipu.gradient_accumulation * ipu.replicas))
+        return (*batch, shares.repeat_interleave(ipu.gradient_accumulation * self.own_replicas))
 
     def record_call(self, monitor: Monitor, metrics: Mapping[str, Tensor]) -> None:
         values = {name: value.numpy() for name, value in metrics.items()}
@@ -178,6 +193,7 @@ class TorchTrainer(abc.ABC):
         """It closes the split's previous loader."""
         if split in self._open_loaders:
             self._open_loaders.pop(split).terminate()
+        rows = own_rows(rows, micro_batch * self.own_replicas)
         make: Any = loader if isinstance(self.data, ImageData) else own_loader
         self._open_loaders[split] = make(getattr(self.data, split), rows, options, micro_batch, ahead, draw=draw)
         return self._open_loaders[split]

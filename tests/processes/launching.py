@@ -1,6 +1,7 @@
 """Starting several processes, on this machine's loopback."""
 
 import contextlib
+import json
 import os
 import signal
 import subprocess
@@ -9,7 +10,12 @@ import tempfile
 import time
 from pathlib import Path
 
+from helpers import TINY_DATA, assert_close
+from safetensors.torch import load_file
+
 SECONDS = 400  # For a busy machine. Nothing here is timed.
+# Batch norm and mixup, for two epochs of six steps. Under SGD, a bias whose true gradient is zero stays put.
+CNN = [*TINY_DATA, "ipu.replicas=2", "ipu.micro_batch=24", "epochs=2", "mixup_alpha=0.4", "optimizer=sgd"]
 
 
 class Processes(contextlib.AbstractContextManager):
@@ -66,3 +72,29 @@ def as_open_mpi_would(size, *arguments, cwd=None, **variables):
     variables.update(OMPI_COMM_WORLD_SIZE=size, OMPI_COMM_WORLD_LOCAL_SIZE=size)
     command = [sys.executable, *arguments]
     return Processes([(command, {**variables, "OMPI_COMM_WORLD_RANK": rank}) for rank in range(size)], cwd)
+
+
+def commands(*each):
+    """Python's arguments for running these, each from `command`, one after another."""
+    return [Path(__file__).with_name("commands.py"), *each]
+
+
+def command(*arguments, code=0, fault=(None, None, "")):
+    return json.dumps({"arguments": list(map(str, arguments)), "code": code, "fault": fault})
+
+
+def raising(name):
+    return f"import signal; signal.raise_signal(signal.{name})"
+
+
+def assert_same_run(run, reference, tolerance=1e-5):
+    assert_close(run.weights, reference.weights, tolerance)
+    for name in ("step", "train_loss", "train_accuracy", "val_loss", "val_accuracy", "loss_scale"):
+        assert_close(run.column(name), reference.column(name), tolerance)
+    assert run.summary["val_samples"] == reference.summary["val_samples"] == 37
+    assert saved_shapes(run) == saved_shapes(reference)
+
+
+def saved_shapes(run):
+    state = load_file(run.folder / "checkpoints" / run.summary["last_checkpoint"] / "state.safetensors")
+    return {name: value.shape for name, value in state.items()}

@@ -23,4 +23,4 @@ def test_a_slow_process_is_waited_for_and_a_failing_one_stops_all(tmp_path):
     with as_open_mpi_would(3, *SCRIPT, tmp_path, "fail", IPU_CORE_SILENCE_SECONDS=6) as processes:
         outputs = processes.expect(1, 1, 1)
     assert "Traceback" in outputs[2]
-    assert all("Process 2 of 3 failed: KeyError" in each for each in outputs[:2]), outputs
+    assert all("Process 2 of 3: KeyError" in each for each in outputs[:2]), outputs

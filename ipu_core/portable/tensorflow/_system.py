@@ -22,6 +22,8 @@ class Settings:
     """What `IPUConfig` and `reset_ipu_seed` decide about a program's results."""
 
     ipus: tuple[int, ...] = ()  # In each device. Empty until some are selected.
+    process: int = 0  # Of a run's processes, which have equal shares of the replicas.
+    processes: int = 1
     stochastic: bool = False
     stochastic_only_if_identical: bool = False
     stable_replicas: bool = False

@@ -15,6 +15,7 @@ from .._marks import GATHER, INDEX, SUM
 from .._system import system
 from .arithmetic import Arithmetic
 from .graph import LOOPS, Block, Node, Value
+from .processes import in_rounds, sum_over_processes
 from .stock_rounding import fold
 from .target import Target
 
@@ -42,11 +43,15 @@ class Replay:
         self._keys: dict[int | None, tf.Tensor] = {}
 
     def run(self, block: Block) -> None:
-        for node in block.nodes:
-            if node.blocks:
-                self._control_flow(node)
-            else:
-                self._operation(node)
+        for nodes, sums in in_rounds(block.nodes) if self._target.settings.processes > 1 else [(block.nodes, [])]:
+            for node in nodes:
+                if node.blocks:
+                    self._control_flow(node)
+                else:
+                    self._operation(node)
+            totals = sum_over_processes([tf.add_n(self._parts(node)) for node in sums])
+            for node, total in zip(sums, totals):
+                self._operation(node, total)
         counts = self._arithmetic.counts() if system.counting else None
         if counts is not None:
             iteration = 0 if self._outermost_iteration is None else self._outermost_iteration
@@ -56,17 +61,21 @@ class Replay:
         tensors = self._values[value]
         return tensors[replica] if isinstance(tensors, dict) else tensors
 
-    def _operation(self, node: Node) -> None:
-        if node.kind in (SUM, GATHER):
-            parts = [self.get(node.inputs[0], replica) for replica in self._replicas]
-            joined = tf.add_n(parts) if node.kind == SUM else tf.concat(parts, axis=0)
+    def _parts(self, node: Node) -> list[tf.Tensor]:
+        return [self.get(node.inputs[0], replica) for replica in self._replicas]
+
+    def _operation(self, node: Node, joined: tf.Tensor | None = None) -> None:
+        """`joined` is a sum over all processes. One that comes without it is of a value that they all have."""
+        parts = self._parts(node) if node.kind in (SUM, GATHER) else []
+        if parts and joined is None:
+            joined = tf.add_n(parts * self._target.settings.processes) if node.kind == SUM else tf.concat(parts, axis=0)
         for replica in self._replicas if node.varying else self._replicas[:1]:
             own = node.varying and not self._target.settings.identical_seeds
             key = functools.partial(self._key, replica if own else None)
             if node.kind in (SUM, GATHER):
                 outputs: Sequence[tf.Tensor] = self._arithmetic.finish(node, parts, [joined], key)
             elif node.kind == INDEX:
-                outputs = [tf.constant(replica)]
+                outputs = [tf.constant(self._target.number_among_all(replica))]
             else:
                 outputs = self._arithmetic.build(node, [self.get(each, replica) for each in node.inputs], key)
                 for tensor, value in zip(outputs, node.outputs):
@@ -128,7 +137,10 @@ class Replay:
     def _key(self, replica: int | None) -> tf.Tensor:
         if replica not in self._keys:
             with self._graph.as_default():  # An inner block may be the first to ask.
-                self._keys[replica] = self._make_key() if replica is None else fold(self._key(None), replica)
+                if replica is None:
+                    self._keys[replica] = self._make_key()
+                else:
+                    self._keys[replica] = fold(self._key(None), self._target.number_among_all(replica))
         return self._keys[replica]
 
 

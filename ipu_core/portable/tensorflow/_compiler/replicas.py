@@ -19,7 +19,7 @@ _names = itertools.count()
 def mark_varying(program: Block, target: Target) -> None:
     """Marks only spread, through loops and variables, so they are passed on until none is new."""
     marker = _Marker(target)
-    while marker.changed and target.replicas > 1:
+    while marker.changed and target.all_replicas > 1:
         marker.changed = False
         marker.visit(program, apart=False)
 

@@ -13,7 +13,14 @@ from .graph import Node
 @dataclasses.dataclass(frozen=True)
 class Target:
     settings: Settings
-    replicas: int
+    replicas: int  # In this process.
+
+    @property
+    def all_replicas(self) -> int:
+        return self.replicas * self.settings.processes
+
+    def number_among_all(self, replica: int) -> int:
+        return self.settings.process * self.replicas + replica
 
     def is_stochastic(self, node: Node) -> bool:
         if node.scope.stochastic is not None:
@@ -41,6 +48,5 @@ def target_for(scopes: Iterable[Scope], settings: Settings) -> Target:
             f"Set IPUConfig.auto_select_ipus to a multiple of {needed}."
         )
     replicas = ipus // needed
-    return Target(
-        dataclasses.replace(settings, ipus=(), identical_seeds=settings.identical_seeds and replicas > 1), replicas
-    )
+    identical_seeds = settings.identical_seeds and replicas * settings.processes > 1
+    return Target(dataclasses.replace(settings, ipus=(), identical_seeds=identical_seeds), replicas)

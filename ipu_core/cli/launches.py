@@ -1,0 +1,74 @@
+"""What the commands do under a launcher of several processes."""
+
+from __future__ import annotations
+
+import contextlib
+from pathlib import Path
+from typing import Callable
+
+from ipu_core import processes
+from ipu_core.config import Config, InputError
+from ipu_core.config.checks import process_problems
+from ipu_core.processes.launch import ALONE
+from ipu_core.runs.folder import check_unused
+
+from . import exits
+
+
+def launch() -> processes.Launch:
+    try:
+        return processes.detect()
+    except processes.LaunchError as error:
+        raise InputError(str(error)) from error
+
+
+def check_replicas(config: Config) -> None:
+    started = launch()
+    problems = list(process_problems(config.ipu, started.size))
+    if started.replicas not in (None, config.ipu.replicas):
+        problems = [
+            f"ipu.replicas={config.ipu.replicas}, but poprun started {started.replicas} replicas. "
+            f"Use ipu.replicas={started.replicas}, or --num-replicas {config.ipu.replicas}."
+        ]
+    if problems:
+        raise InputError(*problems)
+
+
+def in_every_process(config: Config, work: Callable[[], int]) -> int:
+    if launch().launcher is None and config.distributed != "horovod":
+        return work()
+    from ipu_core.trainers import together
+
+    return together.in_every_process(config, work)
+
+
+def shared_folder(own: Path) -> Path:
+    """Process 0's. Hydra has made a folder in each process, whose name may hold the time at which that started."""
+    group = processes.current()
+    if group.size == 1:
+        return own
+    first = Path(group.gather_json(str(own))[0])
+    if group.rank == 0:
+        check_unused(first)
+    elif own not in (first, Path.cwd()):
+        with contextlib.suppress(OSError):
+            own.rmdir()
+    return first
+
+
+def in_one_process(what: str, work: Callable[[], int]) -> int:
+    try:
+        require_one_process(what)
+    except InputError as error:
+        return exits.refuse(error)
+    return work()
+
+
+def require_one_process(what: str) -> None:
+    """Each of several would repeat the others' work, and write to the same files."""
+    started = launch()
+    if started.size > 1:
+        raise InputError(
+            f"{what} works in one process, but {started.launcher} started {started.size}. Start it without the "
+            f"launcher. If each process has work of its own, set {ALONE}=1."
+        )

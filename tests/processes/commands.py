@@ -1,0 +1,36 @@
+"""Several `ipu-core` commands in one launch, which saves starting it for each.
+
+An argument is a command as JSON: its `arguments`, the `code` that it must give in process 0, and perhaps a `fault`,
+which is a process, a step, and a statement for it to run as that step begins. The last goes through `main`.
+"""
+
+import importlib
+import json
+import sys
+from unittest import mock
+
+from ipu_core import processes
+from ipu_core.cli import main
+from ipu_core.trainers.monitor import Monitor
+
+data_arrived = Monitor.data_arrived
+
+
+def faulty(rank, step, statement):
+    def arrived(monitor):
+        data_arrived(monitor)
+        if (processes.current().rank, monitor.step + 1) == (rank, step):
+            exec(statement)
+
+    return mock.patch.object(Monitor, "data_arrived", arrived)
+
+
+*earlier, last = map(json.loads, sys.argv[1:])
+for command in earlier:
+    name, *arguments = command["arguments"]
+    with faulty(*command["fault"]):
+        code = getattr(importlib.import_module(f"ipu_core.cli.{name}"), name)(arguments)
+    assert code == command["code"] or not processes.is_first(), (command, code)
+    processes.current().barrier()
+with faulty(*last["fault"]):
+    sys.exit(main(last["arguments"]))

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import atexit
 import importlib.util
+import os
 import sys
 from typing import TYPE_CHECKING
 
@@ -43,8 +44,7 @@ def join(library: str = "auto") -> Group:
     if launch.size == 1:
         return current()
     if library == "auto" and _has_horovod():
-        is_at_home = launch.launcher in ("horovodrun", "poprun") or "horovod.torch" in sys.modules
-        library = "horovod" if is_at_home else "torch"
+        library = "horovod" if _suits_horovod(launch) else "torch"
     if library == "horovod":
         from .horovod_group import HorovodGroup
 
@@ -76,6 +76,11 @@ def on_this_host() -> int:
 def leave(code: int) -> int:
     """The exit code that all share: process 0's. The others wait for it, as a launcher may kill it once they exit."""
     return _joined.leave(code) if _joined else code
+
+
+def _suits_horovod(launch: Launch) -> bool:
+    has_only_mpi = launch.launcher == "mpirun" and not launch.on_one_host and "MASTER_ADDR" not in os.environ
+    return has_only_mpi or launch.launcher in ("horovodrun", "poprun") or "horovod.torch" in sys.modules
 
 
 def _has_horovod() -> bool:

@@ -83,7 +83,7 @@ class Several(Group, abc.ABC):
         self.local_rank = self.hosts[: self.rank].count(self.hosts[self.rank])
         self.local_size = self.hosts.count(self.hosts[self.rank])
         address = meeting.own_address(launch)
-        self._lifeline = Lifeline(self.rank, self.size, address, lambda value: self.gather_json(value)[0])
+        self._lifeline = Lifeline(launch, address, lambda value: self.gather_json(value)[0])
 
     @abc.abstractmethod
     def _start_sum(self, flat: Tensor, number: int) -> Pending:
@@ -144,7 +144,8 @@ class Several(Group, abc.ABC):
     def close(self) -> None:
         if os.getpid() != self._process or not self._lifeline:
             return
-        error = getattr(sys, "last_value", None)  # What the interpreter has just printed a traceback of.
+        # The interpreter sets this as an error ends the program. A prompt and pytest do for errors that they survive.
+        error = getattr(sys, "last_value", None)
         if error is not None and not hasattr(sys, "ps1") and "pytest" not in sys.modules:
             text = traceback.format_exception_only(type(error), error)[-1].strip()
             exit_now(self.fail(Failure(self.rank, f"Process {self.rank} of {self.size}: {text}")).code)

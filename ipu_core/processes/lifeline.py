@@ -8,15 +8,16 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
-import select
+import selectors
 import socket
 import sys
 import threading
 import time
 from typing import Any, Callable, NamedTuple, NoReturn
 
-from .launch import LaunchError
+from .launch import Launch, LaunchError
 
 SILENCE = "IPU_CORE_SILENCE_SECONDS"
 _SECONDS_OF_SILENCE = 30
@@ -47,13 +48,14 @@ class _Peer:
 
 
 class Lifeline:
-    def __init__(self, rank: int, size: int, address: str | None, share: Callable[[Any], Any]) -> None:
+    def __init__(self, launch: Launch, address: str | None, share: Callable[[Any], Any]) -> None:
         """`address` is this process's own, and `share` gives process 0's value to all."""
         self.failure: Failure | None = None  # The first that this process has heard of.
         self.on_failure: Callable[[], None] = lambda: None  # Called in the watching thread.
         self.first_code: int | None = None  # Process 0's exit code, once it has left.
-        self._rank, self._size = rank, size
-        self._patience = _seconds_of_silence()
+        rank, size = launch.rank, launch.size
+        self._size = size
+        self._patience = _seconds_of_silence(launch)
         self._news = threading.Condition()
         self._failed_at = 0.0
         self._has_left = False
@@ -94,7 +96,7 @@ class Lifeline:
     def _watch(self) -> None:
         next_tick = 0.0
         while not self._has_left:
-            for connection in select.select(list(self._peers), [], [], _TICK)[0]:
+            for connection in _readable(list(self._peers)):
                 self._read(connection)
             if time.monotonic() < next_tick:
                 continue
@@ -196,7 +198,16 @@ def _prompt(connection: socket.socket) -> socket.socket:
     return connection
 
 
-def _seconds_of_silence() -> int:
+def _readable(connections: list[socket.socket]) -> list[socket.socket]:
+    with selectors.DefaultSelector() as selector:
+        for connection in connections:
+            selector.register(connection, selectors.EVENT_READ, connection)
+        return [key.data for key, _ in selector.select(_TICK)]
+
+
+def _seconds_of_silence(launch: Launch) -> float:
+    if launch.launcher == "poprun" and not os.environ.get(SILENCE):
+        return math.inf  # The SDK compiles for minutes, and may not let our thread run meanwhile.
     text = os.environ.get(SILENCE) or str(_SECONDS_OF_SILENCE)
     if not text.isdecimal() or int(text) < 3:
         raise LaunchError(f"The environment's {SILENCE} must be a whole number of 3 or more, but is {text!r}.")

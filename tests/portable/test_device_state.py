@@ -70,7 +70,7 @@ def test_a_replica_draws_and_rounds_alike_in_whichever_process_it_is(mode):
 
     x = torch.randn(3, 1, 64).half().repeat(1, 4, 1)
     whole = outputs(x, 4)
-    assert len(whole.transpose(0, 2).flatten(1).unique(dim=0)) == 4
+    assert len(whole.transpose(0, 2).flatten(1).float().unique(dim=0)) == 4
     assert torch.equal(torch.cat([outputs(x[:, :2], 2, process, 2) for process in (0, 1)], dim=2), whole)
 
 

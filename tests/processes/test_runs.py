@@ -48,8 +48,8 @@ def killed(folder):
 @pytest.fixture(scope="module")
 def launched(folder, killed):
     """What torchrun printed."""
-    with signal_at(Monitor, "data_arrived", 1):
-        assert Run(folder / "begun_alone", *VIT).summary["steps"] == 2
+    with signal_at(Monitor, "data_arrived", 2):
+        assert Run(folder / "begun_alone", *SETTINGS["lightning"]).summary["steps"] == 4
     with socket.create_server(("127.0.0.1", 0)) as probe:
         place = ["--master_addr=127.0.0.1", f"--master_port={probe.getsockname()[1]}"]
     work = commands(

@@ -16,10 +16,11 @@ from typing import Iterator, Sequence
 from ipu_core.paths import cache_dir, shipped_folder
 
 _COMMON_FLAGS = ("-std=c++17", "-fPIC", "-shared", "-fvisibility=hidden")
-# The source file, then the flags. Instruction sets are chosen at run time, so a cache can be shared.
+# The source file, then the flags. None assumes the building CPU, so a cache can be shared.
 _LIBRARIES = {
     "numerics": ("numerics.cpp", *_COMMON_FLAGS, "-O2", "-ffp-contract=fast"),
     "tensorflow_ops": ("tensorflow_ops.cpp", *_COMMON_FLAGS, "-O2", "-ffp-contract=fast"),
+    "layers": ("layers.cpp", *_COMMON_FLAGS, "-O3", "-ffp-contract=fast", "-fno-math-errno"),
     "custom_ops": ("leaky_relu.cpp", *_COMMON_FLAGS, "-O3", "-fno-trapping-math"),
 }
 
@@ -35,20 +36,20 @@ def source_dir() -> Path:
     return folder
 
 
-def library_path(name: str, framework_flags: Sequence[str] = ()) -> Path:
+def library_path(name: str, extra_flags: Sequence[str] = ()) -> Path:
     """Return the path of one of our libraries, building it if the cache lacks it."""
     if name not in _LIBRARIES:
         raise ValueError(f"Unknown library {name!r}. Choose from: {', '.join(_LIBRARIES)}.")
     source, *flags = _LIBRARIES[name]
     source_path = source_dir() / source
     compiler = _compiler()
-    library = cache_dir().absolute() / f"{name}-{_fingerprint(source_path, compiler, [*flags, *framework_flags])}.so"
+    library = cache_dir().absolute() / f"{name}-{_fingerprint(source_path, compiler, [*flags, *extra_flags])}.so"
     try:
         if not library.exists():
             library.parent.mkdir(parents=True, exist_ok=True)
             with _one_builder(library.with_suffix(".lock")):
                 if not library.exists():
-                    _compile([*compiler, *flags, str(source_path), *framework_flags], library)
+                    _compile([*compiler, *flags, str(source_path), *extra_flags], library)
     except OSError as error:
         raise BuildError(
             f"Cannot write to the cache {library.parent}: {error}. Set IPU_CORE_CACHE to a writable folder."

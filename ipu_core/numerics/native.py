@@ -46,6 +46,10 @@ def available_paths() -> list[str]:
     return [*(name.decode() for name in names), "torch"]
 
 
+def current_path() -> str:
+    return _forced_path or available_paths()[0]
+
+
 @contextlib.contextmanager
 def use_path(name: str) -> Iterator[None]:
     """Make the whole process use one of `available_paths()` for a while, to test or to time it."""
@@ -74,8 +78,8 @@ def _load() -> ctypes.CDLL | None:
         library = ctypes.CDLL(str(library_path("numerics")))
     except (BuildError, OSError) as error:
         _logger.warning(
-            "The C++ float16 kernels are unavailable, so torch operations will stand in. "
-            "The results are the same, but many times slower. Cause: %s",
+            "The C++ kernels are unavailable, so torch operations will stand in. "
+            "They round alike, but are slower: many times so in float16. Cause: %s",
             error,
         )
         return None

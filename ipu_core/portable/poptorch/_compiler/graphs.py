@@ -25,6 +25,14 @@ def results(node: fx.Node) -> Iterator[Tensor]:
     return (each for each in (value if isinstance(value, (list, tuple)) else [value]) if torch.is_tensor(each))
 
 
+def shape_of(node: Any) -> torch.Size:
+    return node.meta["val"].shape
+
+
+def sole_user(node: fx.Node) -> fx.Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
 def is_half(node: Any) -> bool:
     return any(each.dtype == torch.float16 for each in results(node))
 

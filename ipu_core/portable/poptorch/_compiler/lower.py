@@ -7,6 +7,7 @@ from typing import Callable
 import torch
 from torch import Tensor
 
+from ...allocator import keep_freed_memory
 from .._runtime.arithmetic import Arithmetic
 from ..options import Options
 from .custom_ops import lower_custom_ops
@@ -18,12 +19,16 @@ from .traps import add_traps
 from .tune import tune
 
 
-def lower(trace: Trace, options: Options, arithmetic: Arithmetic, device: torch.device) -> Callable[..., list[Tensor]]:
+def lower(
+    trace: Trace, options: Options, arithmetic: Arithmetic, device: torch.device, vmapped: bool
+) -> Callable[..., list[Tensor]]:
     """Uses up the trace's graph."""
+    if device.type == "cpu":
+        keep_freed_memory()
     graph = trace.graph
     add_rounding(graph, arithmetic, trace.gradient_nodes(), half_partials_kinds(options))
     lower_custom_ops(graph)
     if arithmetic.traps:
         add_traps(graph)
-    outline_loops(graph, arithmetic, lambda body: tune(body, device))
-    return tune(graph, device)
+    outline_loops(graph, arithmetic, lambda body: tune(body, device, vmapped))
+    return tune(graph, device, vmapped)

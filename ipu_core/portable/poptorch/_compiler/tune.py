@@ -8,7 +8,11 @@ from typing import Any, Callable
 import torch
 from torch import Tensor, fx
 
-from .graphs import aten, has_tag, held_dtype, is_view, kind_of, operations, remove_dead_code, replace
+from ipu_core.numerics.layers import current_library
+
+from .elementwise import finish_in_layers, pool_before_relu
+from .graphs import aten, has_tag, held_dtype, is_view, kind_of, operations, remove_dead_code, replace, shape_of
+from .own_layers import use_own_layers
 
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
 
@@ -58,10 +62,17 @@ def depends_on_strides(graph: fx.Graph) -> bool:
     return any("as_strided" in str(node.target) for node in operations(graph))
 
 
-def tune(graph: fx.Graph, device: torch.device) -> Callable[..., list[Tensor]]:
+def tune(graph: fx.Graph, device: torch.device, vmapped: bool) -> Callable[..., list[Tensor]]:
     """Rewrite `graph` in place, and return it as a function for `device`."""
     _simplify_views(graph)
-    _use_channels_last(graph, keep_traced_layout=depends_on_strides(graph))
+    keep_traced_layout = depends_on_strides(graph)
+    if not keep_traced_layout:
+        pool_before_relu(graph)
+        library = current_library() if device.type == "cpu" and not vmapped else None
+        if library:
+            use_own_layers(graph, library)
+            finish_in_layers(graph)
+    _use_channels_last(graph, keep_traced_layout)
     for node in operations(graph):
         if "device" in node.kwargs:
             node.update_kwarg("device", device)
@@ -85,13 +96,9 @@ def _simplify_views(graph: fx.Graph) -> None:
             node.target = aten.reshape.default
             if source.target is aten.reshape.default:
                 node.update_arg(0, source.args[0])
-        if node.target in (aten.reshape.default, aten.expand.default) and _shape(node) == _shape(node.args[0]):
+        if node.target in (aten.reshape.default, aten.expand.default) and shape_of(node) == shape_of(node.args[0]):
             replace(node, node.args[0])
     remove_dead_code(graph)
-
-
-def _shape(node: Any) -> torch.Size:
-    return node.meta["val"].shape
 
 
 def channels_last(images: Tensor) -> Tensor:
@@ -112,7 +119,7 @@ def _use_channels_last(graph: fx.Graph, keep_traced_layout: bool) -> None:
         if node.meta.get("own_layout"):
             relaid.add(node)
             continue
-        if image_argument is not None and not keep_traced_layout and len(_shape(node.args[image_argument])) == 4:
+        if image_argument is not None and not keep_traced_layout and len(shape_of(node.args[image_argument])) == 4:
             images: Any = node.args[image_argument]
             if images not in converted:
                 with graph.inserting_before(node):

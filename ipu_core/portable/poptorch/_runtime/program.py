@@ -92,7 +92,7 @@ class Program:
         half_partials = self._uses_half and half_partials_kinds(options)
         fusable = not half_partials and not self.arithmetic.traps and fusion.is_fusable(trace)
         self.fused = (fused or fusion.best_count(trace, self._round // self._stride)) if fusable else 1
-        self._function = lower(trace, options, self.arithmetic, device)
+        self._function = lower(trace, options, self.arithmetic, device, self.fused > 1)
         if self._round // self._stride % self.fused or (self.fused > 1 and not fusion.can_run(self._rehearse)):
             self.fused = 1
         if fused not in (None, self.fused):

@@ -8,6 +8,8 @@ from typing import Any, Callable, Mapping
 import torch
 from torch import Tensor
 
+from ipu_core.numerics.layers import adam_step, current_library
+
 Hyperparameters = Mapping[str, Any]
 
 

@@ -1,0 +1,56 @@
+"""Builds and loads `ops/layers.cpp` for this CPU."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import logging
+from ctypes import c_double, c_float, c_int, c_int64, c_void_p
+from typing import Any
+
+from ipu_core.numerics import native
+from ipu_core.numerics.build import BuildError, library_path
+
+Library = ctypes.CDLL
+
+_logger = logging.getLogger("ipu_core.numerics")
+# On any other CPU, torch's own layers are the better ones.
+_FLAGS = {
+    "avx512": ("-mavx512f", "-mavx512dq", "-mfma", "-DIPU_LANES=16"),
+    "avx2": ("-mavx2", "-mfma", "-DIPU_LANES=8"),
+}
+_OUTPUT = [c_void_p, c_void_p, c_void_p, c_int]
+# Each also takes a last argument: the number of threads.
+_ARGUMENTS: dict[str, list[Any]] = {
+    "ipu_adam": [*[c_void_p] * 4, c_int64, *[c_float] * 8],
+    "ipu_convolve": [*[c_void_p] * 5, *_OUTPUT],
+    "ipu_convolution_input_gradient": [*[c_void_p] * 4, *_OUTPUT],
+    "ipu_convolution_weight_gradients": [c_void_p] * 6,
+    "ipu_max_pool": [c_void_p] * 4,
+    "ipu_max_pool_gradient": [c_void_p] * 4,
+    "ipu_norm_statistics": [*[c_void_p] * 4, c_int64, c_int, c_double, c_double, c_void_p],
+    "ipu_norm_weight_gradients": [*[c_void_p] * 5, c_int64, c_int, c_void_p],
+    "ipu_normalise": [*[c_void_p] * 5, c_int64, c_int, *_OUTPUT],
+    "ipu_norm_input_gradient": [*[c_void_p] * 6, c_int64, c_int, *_OUTPUT],
+}
+
+
+def current_library() -> Library | None:
+    """The layers for the instruction set in use, or None where torch's are to run."""
+    flags = _FLAGS.get(native.current_path())
+    return load(flags) if flags else None
+
+
+@functools.lru_cache(maxsize=None)
+def load(flags: tuple[str, ...]) -> Library | None:
+    try:
+        library = ctypes.CDLL(str(library_path("layers", flags)))
+    except (BuildError, OSError) as error:
+        _logger.warning("The C++ layers are unavailable, so torch's slower ones will run. Cause: %s", error)
+        return None
+    for name, arguments in _ARGUMENTS.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = None, [*arguments, c_int]
+    library.ipu_use_openmp.argtypes = [c_void_p]
+    library.ipu_use_openmp(native.torch_openmp())
+    return library

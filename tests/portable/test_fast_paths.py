@@ -1,0 +1,105 @@
+"""The graph with our own layers and rewrites, against plain PyTorch and against the graph without them."""
+
+import copy
+
+import pytest
+import torch
+from helpers import Forward, options
+from torch import nn
+from torch.nn import functional as F
+
+from ipu_core import numerics
+from ipu_core.models import CNN, ResNet
+from ipu_core.portable import poptorch
+from ipu_core.portable.poptorch._compiler import tune
+
+pytestmark = pytest.mark.skipif("avx2" not in numerics.available_paths(), reason="the C++ layers need AVX2")
+
+
+def pooled(x, *settings, **named):
+    return F.max_pool2d(x, *settings, **named)
+
+
+def twice_used(function, second):
+    return lambda m, x: (lambda y: function(m, y).mean() + second(y))(m.first(x))
+
+
+def through_indices(m, x):
+    values, indices = pooled(m.first(x).relu(), 2, return_indices=True)
+    return F.max_unpool2d(values, indices, 2)
+
+
+# Each has something that a rewrite must take in, or must leave alone.
+BODIES = {
+    "relu then pool": lambda m, x: pooled(m.norm(m.first(x)).relu(), 2),
+    "overlapping windows": lambda m, x: pooled(m.first(x).relu(), (3, 2), 1),
+    "padded pool": lambda m, x: pooled(m.first(x).relu(), 3, 2, 1),
+    "ceil mode": lambda m, x: pooled(m.first(x).relu(), 3, ceil_mode=True),
+    "indices are used": through_indices,
+    "the relu is used twice": lambda m, x: (lambda y: pooled(y, 2).mean() + y.square().mean())(m.first(x).relu()),
+    "the convolution is used twice": twice_used(lambda m, y: y.relu(), lambda y: y.sin().mean()),
+    "residual": lambda m, x: (lambda y: (m.norm(m.second(y)) + y).relu())(m.first(x).relu()),
+    "added to itself": lambda m, x: (lambda y: y + y)(m.first(x)),
+    "scaled, broadcast and whole addends": lambda m, x: (
+        torch.add(m.first(x), m.first(x * 2), alpha=3) + (m.first(x) + x[:, :1]) + (m.first(x) + 1)
+    ),
+    "integer addend": lambda m, x: m.first(x) + (x[:, :1] > 0).long().expand(-1, 16, -1, -1),
+    "another threshold": lambda m, x: m.second(F.threshold(m.first(x), 0.3, 0.0)),
+    "uneven zeros": lambda m, x: m.second(F.pad(m.first(x), (0, 1, 2, 0))),
+    "padding with ones": lambda m, x: m.second(F.pad(m.first(x), (0, 1, 2, 0), value=1.0)),
+    "cropping": lambda m, x: m.second(F.pad(m.first(x), (-1, 1, 0, -2))),
+    "the padding is used twice": lambda m, x: (lambda y: m.second(y) * y)(F.pad(m.first(x), (1, 0, 0, 1))),
+    "groups": lambda m, x: F.conv2d(m.first(x), m.second.weight[:, :8], groups=2),
+    "transposed": lambda m, x: F.conv_transpose2d(m.first(x), m.second.weight),
+    "three channels in the middle": lambda m, x: m.first(m.first(x)[:, :3]),
+    "frozen norm": lambda m, x: F.batch_norm(m.first(x), m.norm.running_mean, m.norm.running_var, m.norm.weight),
+    "norm without weights": lambda m, x: F.batch_norm(m.first(x), None, None, training=True),
+    "a view of the result": lambda m, x: m.norm(m.first(x)).view(4, -1).cumsum(1) / 100,
+}
+
+
+@pytest.mark.parametrize("name", BODIES)
+def test_losses_gradients_and_buffers_are_plain_pytorchs(name):
+    def forward(self, x):
+        result = BODIES[name](self, x)
+        return poptorch.identity_loss((result * result.detach().cos()).mean(), "none")
+
+    layers = dict(first=nn.Conv2d(3, 16, 3, padding=1), second=nn.Conv2d(16, 16, 3, padding=1), norm=nn.BatchNorm2d(16))
+    model, x = Forward(forward, **layers), torch.randn(4, 3, 8, 10)
+    plain = copy.deepcopy(model)
+    expected = plain(x)
+    expected.backward()
+    torch.optim.SGD(plain.parameters(), lr=1).step()
+    loss = poptorch.trainingModel(model, options(), torch.optim.SGD(model.parameters(), lr=1))(x)
+    torch.testing.assert_close(loss, expected, rtol=1e-4, atol=1e-4)
+    for key, value in plain.state_dict().items():
+        torch.testing.assert_close(model.state_dict()[key], value, rtol=1e-4, atol=1e-4 * max(1, value.abs().max()))
+
+
+def tuned_step(monkeypatch, net, x):
+    """The names of the operations that run, and the roundings among them."""
+    graphs = []
+    as_function = tune._as_function
+    model = Forward(lambda self, x: poptorch.identity_loss(self.net(x).float().square(), "mean"), net=net)
+    with monkeypatch.context() as patch:
+        patch.setattr(tune, "_as_function", lambda graph: graphs.append(graph) or as_function(graph))
+        poptorch.trainingModel(model, options(), torch.optim.SGD(model.parameters(), lr=0.01))(x)
+    named = [(getattr(node.target, "__name__", node.target), node) for node in graphs[0].nodes]
+    return {name for name, _ in named}, sorted(
+        (*n.args[1:], n.meta["val"].shape) for name, n in named if name == "round"
+    )
+
+
+@pytest.mark.parametrize("build", [CNN, ResNet])
+def test_our_models_run_on_our_layers_and_keep_every_rounding(monkeypatch, build):
+    net, x = build(3, 20, 10).half(), torch.randn(4, 3, 20, 20).half()
+    simple_net = copy.deepcopy(net)
+    names, roundings = tuned_step(monkeypatch, net, x)
+    monkeypatch.setattr(tune, "pool_before_relu", lambda graph: None)
+    with numerics.use_path("plain"):
+        simple_names, simple_roundings = tuned_step(monkeypatch, simple_net, x)
+    heavy = {"convolution.default", "convolution_backward.default", "native_batch_norm_backward.default"}
+    assert heavy <= simple_names
+    assert not heavy & names
+    assert roundings == simple_roundings != []
+    torch.testing.assert_close(net.state_dict(), simple_net.state_dict(), rtol=2e-3, atol=2e-4)

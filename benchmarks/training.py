@@ -1,83 +1,88 @@
-"""Times a training step in each precision against our own float32, and that against a plain eager loop.
+"""Times a training step beside its peers, with the same model, batches and threads.
 
-Run it from the repository's root: `python -m benchmarks.training`. The contenders take turns, so that a busy
-machine slows them alike. A ratio above 1 means faster.
+Run it from the repository's root: `python -m benchmarks.training`. A ratio is one round's speed over the eager
+loop's in that round, so above 1 is faster. It exits 1 if a contender's first losses are not the eager loop's.
 """
 
 from __future__ import annotations
 
 import argparse
-import copy
-from typing import Callable
+import contextlib
+import statistics
+import sys
 
-import torch
-from hydra import compose, initialize_config_dir
-from omegaconf import OmegaConf
+from .contenders import CONTENDERS, IN_FLOAT16
+from .turns import Runner, ratios, with_spread
+from .workloads import WORKLOADS, Workload
 
-from ipu_core import backend
-from ipu_core.config import groups, load_config
-from ipu_core.config.steps import Steps
-from ipu_core.trainers import PopTorchTrainer
-from ipu_core.trainers.components import build
-
-from .kernels import race
-
-WORKLOADS = {
-    "cnn, 16": ["model=cnn", "ipu=single_b16"],
-    "cnn, 64 x 8": ["model=cnn", "ipu.micro_batch=64", "ipu.gradient_accumulation=8"],
-    "resnet, 32": ["model=resnet", "data=synthetic"],
-    "vit, 8 x 16": ["model=vit", "ipu=pipeline4"],
-}
-PRECISIONS = {
-    "mixed": ["precision=mixed"],
-    "fp16": ["precision=fp16"],
-    "fp16_sr": ["precision=fp16_sr"],
-    "half partials": ["precision=fp16_sr", "precision.partials=half"],
-}
+_TURN_SECONDS = 0.4
+_SLOW_STEP_SECONDS, _SLOW_ROUNDS = 5, 3
+_COMPARED_STEPS = 4
+_FLOAT32_TOLERANCE, _FLOAT16_TOLERANCE = 1e-3, 1e-2
 
 
-def new_trainer(overrides: list[str]) -> PopTorchTrainer:
-    # The weights barely move, so that every round times the same work.
-    with initialize_config_dir(str(groups.CONF), version_base="1.3"):
-        config = load_config(OmegaConf.to_container(compose("config", [*overrides, "optimizer.lr=1e-6"])))
-    data = build(config.data)
-    return PopTorchTrainer(config, data, Steps(config, len(data.train)))
+def race(workload: Workload, names: list[str], arguments: argparse.Namespace) -> dict[str, float]:
+    """Prints a table, and returns each contender's median ratio."""
+    with contextlib.ExitStack() as stack:
+        runners = []
+        for name in names:
+            runner = stack.enter_context(
+                contextlib.closing(Runner(name, workload, arguments.threads, arguments.patience))
+            )
+            try:
+                runner.warm_up(_TURN_SECONDS)
+                runners.append(runner)
+            except TimeoutError as error:
+                runner.close()
+                if name == "eager":
+                    raise
+                print(f"{name:22}left out: {error}")
+        eager, rounds = runners[0], arguments.rounds
+        while len(eager.step_seconds) < rounds:
+            for runner in runners:
+                runner.take_turn(_TURN_SECONDS)
+            if eager.step_seconds[0] > _SLOW_STEP_SECONDS:
+                rounds = min(rounds, _SLOW_ROUNDS)
+        print(
+            f"{'':22}{'Step, ms':>10}  {'Speed / eager':22}{'First step, s':>14}{'Peak MB':>9}{'Loss differs by':>17}"
+        )
+        return {runner.name: report(runner, eager) for runner in runners}
 
 
-def our_step(overrides: list[str]) -> Callable[[], object]:
-    trainer = new_trainer(overrides)
-    executor = backend.poptorch().trainingModel(trainer.objective, trainer.training_options, trainer.optimizer)
-    batch = next(iter(trainer.training_loader(0)))
-    return lambda: executor(*batch)
-
-
-def eager_step(overrides: list[str]) -> Callable[[], object]:
-    trainer = new_trainer(overrides)
-    model, count = copy.deepcopy(trainer.model), trainer.config.ipu.gradient_accumulation
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6)
-    pixels, labels = next(iter(trainer.training_loader(0)))
-    images = (pixels / 255 - trainer.data.mean) / trainer.data.std
-
-    def step() -> None:
-        optimizer.zero_grad()
-        for x, y in zip(images.chunk(count), labels.chunk(count)):
-            (torch.nn.functional.cross_entropy(model(x), y) / count).backward()
-        optimizer.step()
-
-    return step
+def report(runner: Runner, eager: Runner) -> float:
+    speeds = ratios(eager.step_seconds, runner.step_seconds)
+    differences = [abs(each - 1) for each in ratios(runner.losses[:_COMPARED_STEPS], eager.losses)]
+    print(
+        f"{runner.name:22}{1e3 * statistics.median(runner.step_seconds):10.1f}  {with_spread(speeds):22}"
+        f"{runner.first_step_seconds:14.1f}{runner.peak_megabytes:9.0f}{max(differences):17.0e}",
+        flush=True,
+    )
+    tolerance = _FLOAT16_TOLERANCE if runner.name in IN_FLOAT16 else _FLOAT32_TOLERANCE
+    if not all(each <= tolerance for each in differences):
+        sys.exit(
+            f"{runner.name} has the losses {runner.losses[:_COMPARED_STEPS]}, not {eager.losses[:_COMPARED_STEPS]}."
+        )
+    return statistics.median(speeds)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=9, help=f"at most {_SLOW_ROUNDS} where a step takes seconds")
+    parser.add_argument("--patience", type=float, default=240, help="seconds to wait for a step")
     arguments = parser.parse_args()
-    torch.set_num_threads(arguments.threads)
-    print(f"{'':14}{'fp32 ms':>9}{'fp32 / eager':>14}" + "".join(f"{f'{name} / fp32':>22}" for name in PRECISIONS))
-    for name, overrides in WORKLOADS.items():
-        steps = [eager_step(overrides), *(our_step([*overrides, *each]) for each in ([], *PRECISIONS.values()))]
-        eager, single, *halves = race(steps, arguments.rounds)
-        print(f"{name:14}{1e3 * single:9.1f}{eager / single:14.2f}" + "".join(f"{single / t:22.2f}" for t in halves))
+    names = list(dict.fromkeys(["eager", *arguments.contenders]))
+    results = []
+    for name in arguments.workloads:
+        print(f"\n{name}", flush=True)
+        results.append(race(WORKLOADS[name], names, arguments))
+    print(f"\n{'Speed / eager':22}{'Geometric mean':>15}{'Least':>8}{'Workloads':>11}")
+    for name in names[1:]:
+        speeds = [each[name] for each in results if name in each]
+        if speeds:
+            print(f"{name:22}{statistics.geometric_mean(speeds):15.2f}{min(speeds):8.2f}{len(speeds):11}")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,162 @@
+"""Our training step and its peers. Each trains the same weights on the same batches, for ever.
+
+A contender calls `stepped(loss)` after each update. It imports only what it needs, so that its memory is its own.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import logging
+import warnings
+from functools import partial
+from typing import Any, Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from .workloads import DECAY, MEAN, RATE, STD, Workload
+
+Stepped = Callable[[float], None]
+_BATCHES = 2
+_LOSS_SCALE = 256
+
+
+def new_model(workload: Workload) -> nn.Module:
+    from ipu_core import models
+
+    torch.manual_seed(0)
+    return getattr(models, workload.model)(**workload.model_arguments)
+
+
+def pixel_batches(workload: Workload) -> list[tuple[Tensor, Tensor]]:
+    generator = torch.Generator().manual_seed(0)
+    shape = (_BATCHES, workload.batch, workload.channels, workload.image_size, workload.image_size)
+    pixels = torch.randint(256, shape, generator=generator, dtype=torch.uint8)
+    return list(zip(pixels, torch.randint(10, shape[:2], generator=generator)))
+
+
+def float_batches(workload: Workload) -> list[tuple[Tensor, Tensor]]:
+    return [((pixels / 255 - MEAN) / STD, labels) for pixels, labels in pixel_batches(workload)]
+
+
+def eager(workload: Workload, stepped: Stepped, compiled: bool = False, half: bool = False) -> None:
+    model, count = new_model(workload), workload.accumulation
+    optimizer = torch.optim.AdamW(model.parameters(), lr=RATE, weight_decay=DECAY)
+    forward = torch.compile(model) if compiled else model
+    precision = partial(torch.autocast, "cpu", torch.float16) if half else contextlib.nullcontext
+    scaler = torch.amp.GradScaler("cpu", _LOSS_SCALE, enabled=half)
+    for images, labels in itertools.cycle(float_batches(workload)):
+        optimizer.zero_grad()
+        total = 0.0
+        for x, y in zip(images.chunk(count), labels.chunk(count)):
+            with precision():
+                loss = F.cross_entropy(forward(x), y) / count
+            scaler.scale(loss).backward()
+            total += loss.item()
+        scaler.step(optimizer)
+        scaler.update()
+        stepped(total)
+
+
+def eager_keeping_memory(workload: Workload, stepped: Stepped) -> None:
+    """Shows how much of our gain comes from the allocator's settings, which anyone could copy."""
+    from ipu_core.portable.allocator import keep_freed_memory
+
+    keep_freed_memory()
+    eager(workload, stepped)
+
+
+def lightning(workload: Workload, stepped: Stepped) -> None:
+    import pytorch_lightning as pl
+
+    class Module(pl.LightningModule):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = new_model(workload)
+            self.losses: list[float] = []
+
+        def training_step(self, batch: Any) -> Tensor:
+            loss = F.cross_entropy(self.model(batch[0]), batch[1])
+            self.losses.append(loss.item())
+            return loss
+
+        def on_train_batch_end(self, *batch: Any) -> None:
+            if len(self.losses) == workload.accumulation:
+                stepped(sum(self.losses) / len(self.losses))
+                self.losses.clear()
+
+        def configure_optimizers(self) -> Any:
+            return torch.optim.AdamW(self.parameters(), lr=RATE, weight_decay=DECAY)
+
+    logging.disable(logging.INFO)
+    warnings.simplefilter("ignore")
+    samples = torch.utils.data.TensorDataset(*map(torch.cat, zip(*float_batches(workload))))
+    order = list(range(len(samples))) * 1000  # Long epochs, whose ends cost nothing.
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    trainer = pl.Trainer(accelerator="cpu", max_epochs=-1, accumulate_grad_batches=workload.accumulation, **quiet)
+    trainer.fit(Module(), torch.utils.data.DataLoader(samples, workload.micro_batch, sampler=order))
+
+
+def keras_fit(workload: Workload, stepped: Stepped) -> None:
+    import tensorflow as tf
+
+    from ipu_core.models import keras as twins
+
+    tf.config.set_visible_devices([], "GPU")
+    tf.config.threading.set_intra_op_parallelism_threads(torch.get_num_threads())
+    tf.config.threading.set_inter_op_parallelism_threads(1)
+    count, losses = workload.accumulation, [0.0]
+
+    def on_batch_end(batch: int, logs: dict[str, float]) -> None:
+        if (batch + 1) % count == 0:
+            losses.append(logs["loss"] * (batch + 1) / count)  # Keras gives the epoch's mean so far.
+            stepped(losses[-1] - losses[-2])
+
+    model = getattr(twins, workload.model)(**workload.model_arguments)
+    model.set_torch_weights({name: value.numpy() for name, value in new_model(workload).state_dict().items()})
+    optimizer = tf.keras.optimizers.AdamW(
+        RATE, DECAY, epsilon=1e-8, gradient_accumulation_steps=count if count > 1 else None
+    )
+    model.compile(optimizer, tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    images, labels = map(torch.cat, zip(*float_batches(workload)))
+    samples = tf.data.Dataset.from_tensor_slices((images.permute(0, 2, 3, 1).numpy(), labels.numpy()))
+    batches = samples.batch(workload.micro_batch, drop_remainder=True).cache().repeat()
+    callback = tf.keras.callbacks.LambdaCallback(on_train_batch_end=on_batch_end)
+    model.fit(batches, steps_per_epoch=1 << 30, shuffle=False, verbose=0, callbacks=[callback])
+
+
+def ours(workload: Workload, stepped: Stepped, precision: tuple[str, ...] = ()) -> None:
+    from hydra import compose, initialize_config_dir
+    from omegaconf import OmegaConf
+
+    from ipu_core import backend
+    from ipu_core.config import groups, load_config
+    from ipu_core.config.steps import Steps
+    from ipu_core.trainers import PopTorchTrainer
+    from ipu_core.trainers.components import build_data
+
+    with initialize_config_dir(str(groups.CONF), version_base="1.3"):
+        composed = compose("config", [*workload.overrides(workload.batch), *precision])
+    config = load_config(OmegaConf.to_container(composed))
+    backend.select("cpu")
+    data = build_data(config)
+    trainer = PopTorchTrainer(config, data, Steps(config, len(data.train)))
+    executor = backend.poptorch().trainingModel(trainer.objective, trainer.training_options, trainer.optimizer)
+    for batch in itertools.cycle(pixel_batches(workload)):
+        stepped(executor(*batch)["loss"].mean().item())
+
+
+CONTENDERS: dict[str, Callable[[Workload, Stepped], None]] = {
+    "eager": eager,
+    "fp32": ours,
+    "fp16_sr": partial(ours, precision=("precision=fp16_sr",)),
+    "half-partials": partial(ours, precision=("precision=fp16_sr", "precision.partials=half")),
+    "eager-keeping-memory": eager_keeping_memory,
+    "lightning": lightning,
+    "torch.compile": partial(eager, compiled=True),
+    "stock-float16": partial(eager, half=True),
+    "keras": keras_fit,
+}
+IN_FLOAT16 = ("fp16_sr", "half-partials", "stock-float16")

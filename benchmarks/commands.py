@@ -76,9 +76,8 @@ def against_the_eager_loop(rounds: int, threads: int) -> None:
 
 
 def against_stock_lightning(folder: str, rounds: int) -> None:
-    print(
-        f"\nA whole experiment=lightning_minimal\n{'Seconds':>8}{'Stock':>8}{'Speed ratio':>13}{'Accuracy':>10}{'Stock':>8}"
-    )
+    print("\nA whole experiment=lightning_minimal")
+    print(f"{'Seconds':>8}{'Stock':>8}{'Speed ratio':>13}{'Accuracy':>10}{'Stock':>8}")
     for _ in range(rounds):
         ours = train("experiment=lightning_minimal", f"data.root='{folder}'", "device=cpu")
         stock = python(str(ROOT / "benchmarks/stock_lightning.py"), folder)

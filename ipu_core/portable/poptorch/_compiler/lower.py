@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Callable
+from typing import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -20,9 +20,14 @@ from .tune import tune
 
 
 def lower(
-    trace: Trace, options: Options, arithmetic: Arithmetic, device: torch.device, vmapped: bool
+    trace: Trace,
+    options: Options,
+    arithmetic: Arithmetic,
+    device: torch.device,
+    vmapped: bool,
+    sums: Sequence[Tensor | None],
 ) -> Callable[..., list[Tensor]]:
-    """Uses up the trace's graph."""
+    """Uses up the trace's graph. The function may add a gradient to its entry of `sums`, and give None for it."""
     if device.type == "cpu":
         keep_freed_memory()
     graph = trace.graph
@@ -31,4 +36,4 @@ def lower(
     if arithmetic.traps:
         add_traps(graph)
     outline_loops(graph, arithmetic, lambda body: tune(body, device, vmapped))
-    return tune(graph, device, vmapped)
+    return tune(graph, device, vmapped, sums)

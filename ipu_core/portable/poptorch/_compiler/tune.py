@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import operator
-from typing import Any, Callable
+from typing import Any, Callable, Sequence
 
 import torch
 from torch import Tensor, fx
 
 from ipu_core.numerics.layers import current_library
 
+from .early_sums import sum_gradients_early
 from .elementwise import finish_in_layers, pool_before_relu
 from .graphs import aten, has_tag, held_dtype, is_view, kind_of, operations, remove_dead_code, replace, shape_of
 from .own_layers import use_own_layers
@@ -62,7 +63,9 @@ def depends_on_strides(graph: fx.Graph) -> bool:
     return any("as_strided" in str(node.target) for node in operations(graph))
 
 
-def tune(graph: fx.Graph, device: torch.device, vmapped: bool) -> Callable[..., list[Tensor]]:
+def tune(
+    graph: fx.Graph, device: torch.device, vmapped: bool, sums: Sequence[Tensor | None] = ()
+) -> Callable[..., list[Tensor]]:
     """Rewrite `graph` in place, and return it as a function for `device`."""
     _simplify_views(graph)
     keep_traced_layout = depends_on_strides(graph)
@@ -72,6 +75,8 @@ def tune(graph: fx.Graph, device: torch.device, vmapped: bool) -> Callable[..., 
         if library:
             use_own_layers(graph, library)
             finish_in_layers(graph)
+    if not vmapped:
+        sum_gradients_early(graph, sums)
     _use_channels_last(graph, keep_traced_layout)
     for node in operations(graph):
         if "device" in node.kwargs:

@@ -5,6 +5,8 @@ After `sum_replicas` the total is this process's. It is summed over the processe
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -27,11 +29,15 @@ class FloatAccumulator:
         count = options.Training.gradient_accumulation * all_replicas(options)
         self._divisor = count if _is_mean(options) else 1
 
-    def add(self, gradients: list[Tensor], steps_done: int, positions: range) -> None:
-        """Take some micro batches' gradients. Those of several have a new first dimension."""
-        if positions[0] == 0:
-            self._total.zero_()
-        torch._foreach_add_(self._views, [each.sum(0) for each in gradients] if len(positions) > 1 else gradients)
+    def clear(self) -> None:
+        self._total.zero_()
+
+    def add(self, gradients: list[Any], steps_done: int, positions: range) -> None:
+        """Take some micro batches' gradients. Those of several have a new first dimension. None was added already."""
+        sums = [total for total, each in zip(self._views, gradients) if each is not None]
+        if sums:
+            added = [each.sum(0) if len(positions) > 1 else each for each in gradients if each is not None]
+            torch._foreach_add_(sums, added)
 
     def sum_replicas(self) -> None:
         """They share one sum already."""
@@ -52,9 +58,10 @@ class HalfAccumulator:
         self._arithmetic = arithmetic
         self._site = site
 
+    def clear(self) -> None:
+        self._replicas.zero_()
+
     def add(self, gradients: list[Tensor], steps_done: int, positions: range) -> None:
-        if positions[0] == 0:
-            self._replicas.zero_()
         rows = torch.cat([each.reshape(len(positions), -1) for each in gradients], dim=1)
         for position, row in zip(positions, rows):
             before, replica = divmod(position, len(self._replicas))

@@ -92,7 +92,8 @@ class Program:
         half_partials = self._uses_half and half_partials_kinds(options)
         fusable = not half_partials and not self.arithmetic.traps and fusion.is_fusable(trace)
         self.fused = (fused or fusion.best_count(trace, self._round // self._stride)) if fusable else 1
-        self._function = lower(trace, options, self.arithmetic, device, self.fused > 1)
+        sums = self.updater.sums if self.updater and not self.anchors.wanted else []
+        self._function = lower(trace, options, self.arithmetic, device, self.fused > 1, sums)
         if self._round // self._stride % self.fused or (self.fused > 1 and not fusion.can_run(self._rehearse)):
             self.fused = 1
         if fused not in (None, self.fused):
@@ -150,6 +151,7 @@ class Program:
         self.arithmetic.reset_tallies()
         if updater:
             self._loss_scale.fill_(updater.loss_scale)
+            updater.clear_gradients()
         for positions in self._steps:
             numbers = range(start + positions.start, start + positions.stop, positions.step)
             self._step_times.append(time.perf_counter())

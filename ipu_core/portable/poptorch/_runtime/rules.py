@@ -8,7 +8,7 @@ from typing import Any, Callable, Mapping
 import torch
 from torch import Tensor
 
-from ipu_core.numerics.layers import adam_step, current_library
+from ipu_core.numerics.layers import Library, adam_step
 
 Hyperparameters = Mapping[str, Any]
 
@@ -29,6 +29,7 @@ class Bucket:
         self.gradient = gradient
         self.states = states
         self.round = round  # Rounds the buffer of that name, if it is a half one.
+        self.kernels: Library | None = None  # Where Adam can be one pass, with no moment to round on the way.
 
     def state(self, name: str, initial: float = 0.0) -> Tensor:
         if name not in self.states:
@@ -128,16 +129,23 @@ class _TwoMoments(Rule):
 
 
 class Adam(_TwoMoments):
-    def apply(self, bucket: Bucket, gradient: Tensor, settings: Hyperparameters, step: int) -> None:
-        _add_decay(gradient, bucket, settings["weight_decay"])
-        bucket.weights.sub_(_adam_direction(bucket, gradient, settings, step, True), alpha=settings["lr"])
+    """The IPU corrects the bias whatever `bias_correction` says."""
 
+    _decoupled = False
 
-class AdamW(_TwoMoments):
     def apply(self, bucket: Bucket, gradient: Tensor, settings: Hyperparameters, step: int) -> None:
-        # The IPU corrects the bias whatever `bias_correction` says.
+        rate, decay, decoupled = settings["lr"], settings["weight_decay"], self._decoupled
+        if bucket.kernels:
+            buffers = (bucket.weights, gradient, bucket.state("Accl1"), bucket.state("Accl2"))
+            adam_step(bucket.kernels, buffers, rate, settings["betas"], settings["eps"], step, decay, decoupled)
+            return
+        _add_decay(gradient, bucket, 0 if decoupled else decay)
         direction = _adam_direction(bucket, gradient, settings, step, True)
-        bucket.weights.sub_(_add_decay(direction, bucket, settings["weight_decay"]), alpha=settings["lr"])
+        bucket.weights.sub_(_add_decay(direction, bucket, decay if decoupled else 0), alpha=rate)
+
+
+class AdamW(Adam):
+    _decoupled = True
 
 
 class LAMB(_TwoMoments):

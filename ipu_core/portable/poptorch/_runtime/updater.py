@@ -10,6 +10,8 @@ from typing import Any, Iterator, NamedTuple
 import torch
 from torch import Tensor
 
+from ipu_core.numerics.layers import current_library
+
 from .._logging import logger
 from .._optimizer_settings import OptimizerSettings
 from ..options import Options
@@ -67,6 +69,9 @@ class Updater:
         ]
         weights = {name: view for part in self._parts for name, view in self._views(part.bucket.weights, part.names)}
         self.weights = [weights[name] for name in parameters]
+        plain = [part for part in self._parts if isinstance(part.accumulator, FloatAccumulator)]
+        sums = {name: view for part in plain for name, view in self._views(part.bucket.gradient, part.names)}
+        self.sums = [sums.get(name) for name in parameters]  # Of the gradients, where adding is all that it takes.
 
     @property
     def loss_scale(self) -> float:
@@ -86,6 +91,10 @@ class Updater:
                 f"Process {self._group.rank} began with other weights than process 0, and was given those. On IPUs "
                 "they would stay apart: seed all processes alike, or call hvd.broadcast_parameters()."
             )
+
+    def clear_gradients(self) -> None:
+        for part in self._parts:
+            part.accumulator.clear()
 
     def accumulate(self, gradients: list[Tensor], positions: range) -> None:
         for part in self._parts:
@@ -160,6 +169,8 @@ class Updater:
         sizes = [self._shapes[name].numel() for name in names]
         weights = torch.zeros(sum(sizes), device=device)
         bucket = Bucket(weights, sizes, torch.zeros_like(weights), {}, round_if_half)
+        if device.type == "cpu" and not half & {"Accl1", "Accl2"}:
+            bucket.kernels = current_library()
         self._rule.allocate(bucket, settings)
         accumulator: FloatAccumulator | HalfAccumulator
         if "accumulator" in half and options.Training.gradient_accumulation * all_replicas(options) > 1:

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from ipu_core import numerics
 from ipu_core.models import CNN, ResNet
 from ipu_core.portable import poptorch
-from ipu_core.portable.poptorch._compiler import tune
+from ipu_core.portable.poptorch._compiler import early_sums, fusion, tune
 
 pytestmark = pytest.mark.skipif("avx2" not in numerics.available_paths(), reason="the C++ layers need AVX2")
 
@@ -103,3 +103,30 @@ def test_our_models_run_on_our_layers_and_keep_every_rounding(monkeypatch, build
     assert not heavy & names
     assert roundings == simple_roundings != []
     torch.testing.assert_close(net.state_dict(), simple_net.state_dict(), rtol=2e-3, atol=2e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float, torch.half])
+def test_gradients_that_are_summed_early_give_the_same_weights(monkeypatch, dtype):
+    def forward(self, x):
+        features = self.tied(self.tied(self.once(x)).relu()) + (self.first + self.second)  # Two share one gradient.
+        return poptorch.identity_loss(features.float().square(), "mean")
+
+    def trained(least):
+        monkeypatch.setattr(early_sums, "_LARGE_ELEMENTS", least)
+        model = copy.deepcopy(start)
+        optimizer = poptorch.optim.SGD(model.parameters(), lr=0.5, accum_type=torch.float)
+        poptorch.trainingModel(model, options(2, 3, 2), optimizer)(x)
+        return model.state_dict()
+
+    monkeypatch.setattr(fusion, "_MEAN_RESULT_ELEMENTS", 0)
+    added, adder = [], early_sums._adder
+    monkeypatch.setattr(early_sums, "_adder", lambda total: added.append(total) or adder(total))
+    shifts = {name: nn.Parameter(torch.randn(8)) for name in ("first", "second")}
+    start, x = (
+        Forward(forward, once=nn.Linear(5, 8), tied=nn.Linear(8, 8), **shifts).to(dtype),
+        torch.randn(24, 5).to(dtype),
+    )
+    early, late = trained(0), trained(1000)
+    assert len(added) == 6
+    assert not torch.equal(early["once.weight"], start.once.weight)
+    torch.testing.assert_close(early, late, rtol=0, atol=1e-6)

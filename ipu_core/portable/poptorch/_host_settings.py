@@ -13,7 +13,7 @@ def without_host_settings(device: torch.device, tracing: bool = False) -> Iterat
     """The IPU has no autocast and no float64. A default of half decides what `forward` creates, and no more."""
     default = torch.get_default_dtype()
     with contextlib.ExitStack() as undo:
-        if device.type != "meta":  # It has no autocast.
+        if device.type != "meta" and torch._C._is_any_autocast_enabled():  # The meta device has none.
             undo.enter_context(torch.autocast(device.type, enabled=False))
         if default != torch.float32 and not (tracing and default == torch.half):
             undo.callback(torch.set_default_dtype, default)

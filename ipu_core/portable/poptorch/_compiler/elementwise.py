@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import fx
 
-from .graphs import aten, is_mutation, operations, remove_dead_code, replace, shape_of, sole_user
+from .graphs import append_call, aten, is_mutation, operations, remove_dead_code, replace, shape_of, sole_user
 from .own_layers import FINISHES
 
 
@@ -29,19 +29,14 @@ def pool_before_relu(graph: fx.Graph) -> None:
         )
         if not gated or set(relu.users) != {pool, *spreads, *gates}:
             continue
-        pooled = _after(results[0], aten.relu.default, results[0])
-        results[0].replace_all_uses_with(pooled, lambda user, pooled=pooled: user is not pooled)  # type: ignore[misc]
+        pooled = append_call(results[0], aten.relu.default)
         for spread, gate in zip(spreads, gates):
-            spread.update_arg(0, _after(spread.prev, gate.target, spread.args[0], pooled, 0))
+            with graph.inserting_before(spread):
+                early_gate = graph.call_function(gate.target, (spread.args[0], pooled, 0))
+            early_gate.meta["val"] = pooled.meta["val"]
+            spread.update_arg(0, early_gate)
             replace(gate, spread)
         replace(relu, relu.args[0])
-
-
-def _after(place: fx.Node, function: Any, source: Any, *arguments: Any) -> fx.Node:
-    with place.graph.inserting_after(place):
-        node = place.graph.call_function(function, (source, *arguments))
-    node.meta["val"] = source.meta["val"]
-    return node
 
 
 def finish_in_layers(graph: fx.Graph) -> None:

@@ -15,12 +15,14 @@ from torch import Tensor
 from torch._C import _functorch
 
 from .._logging import logger
-from .graphs import aten, is_random, is_view, kind_of, operations, results
+from .graphs import aten, is_random, is_view, kind_of, operations, results, shape_of
 from .trace import Trace
 from .tune import depends_on_strides
 
 # Beyond results of about this size, an operation's cost is no longer its call's, and caches overflow.
 _MEAN_RESULT_ELEMENTS = 1 << 18
+# Beyond so many results of convolutions, our own layers gain more than vmap, under which they cannot run.
+_CONVOLVED_ELEMENTS = 1 << 18
 # vmap runs some other random operators only once, and would give every micro batch the same numbers.
 _DRAWN_FOR_EACH = {aten.bernoulli, aten.rand, aten.rand_like, aten.randn, aten.randn_like}
 
@@ -33,9 +35,12 @@ def is_fusable(trace: Trace) -> bool:
     return not any(is_random(node) and kind_of(node) not in _DRAWN_FOR_EACH for node in operations(trace.graph))
 
 
-def best_count(trace: Trace, independent: int) -> int:
+def best_count(trace: Trace, independent: int, device: torch.device) -> int:
     """How many of `independent` micro batches, which see the same weights, to run at once."""
     computed = [node for node in operations(trace.graph) if not is_view(node)]
+    convolved = sum(shape_of(node).numel() for node in computed if node.target is aten.convolution.default)
+    if device.type == "cpu" and convolved > _CONVOLVED_ELEMENTS:
+        return 1
     elements = sum(value.numel() for node in computed for value in results(node))
     limit = max(1, _MEAN_RESULT_ELEMENTS * len(computed) // max(1, elements))
     return max(count for count in range(1, min(limit, independent) + 1) if independent % count == 0)

@@ -12,6 +12,7 @@ from ipu_core.numerics.layers import BatchNorm, Convolution, Library, MaxPool
 from .graphs import aten, operations, remove_dead_code, shape_of, sole_user
 
 FINISHES = "finishes"  # In a node's meta: it takes `addend`, `gate` and `relu`.
+_POOL_DEFAULTS: list[Any] = [[], [0], [1], False]
 
 
 def use_own_layers(graph: fx.Graph, library: Library) -> None:
@@ -133,7 +134,7 @@ def _batch_norm_gradients(node: Any, library: Library) -> None:
 
 
 def _max_pool(node: Any, library: Library) -> None:
-    images, window, stride, padding, dilation, ceil_mode = [*node.args, *[[], [0], [1], False][len(node.args) - 2 :]]
+    images, window, stride, padding, dilation, ceil_mode = [*node.args, *_POOL_DEFAULTS[len(node.args) - 2 :]]
     results = _results(node)
     backwards = list(results[1].users) if 1 in results else []
     plain = not any(padding) and max(dilation) == 1 and not ceil_mode and MaxPool.suits(shape_of(images))

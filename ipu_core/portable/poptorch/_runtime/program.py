@@ -91,7 +91,7 @@ class Program:
         # The kernels for half partials, and the checks for exceptions, take one micro batch.
         half_partials = self._uses_half and half_partials_kinds(options)
         fusable = not half_partials and not self.arithmetic.traps and fusion.is_fusable(trace)
-        self.fused = (fused or fusion.best_count(trace, self._round // self._stride)) if fusable else 1
+        self.fused = (fused or fusion.best_count(trace, self._round // self._stride, device)) if fusable else 1
         sums = self.updater.sums if self.updater and not self.anchors.wanted else []
         self._function = lower(trace, options, self.arithmetic, device, self.fused > 1, sums)
         if self._round // self._stride % self.fused or (self.fused > 1 and not fusion.can_run(self._rehearse)):

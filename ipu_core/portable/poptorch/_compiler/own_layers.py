@@ -134,7 +134,8 @@ def _batch_norm_gradients(node: Any, library: Library) -> None:
 
 
 def _max_pool(node: Any, library: Library) -> None:
-    images, window, stride, padding, dilation, ceil_mode = [*node.args, *_POOL_DEFAULTS[len(node.args) - 2 :]]
+    arguments: list[Any] = list(node.args) + _POOL_DEFAULTS[len(node.args) - 2 :]
+    images, window, stride, padding, dilation, ceil_mode = arguments
     results = _results(node)
     backwards = list(results[1].users) if 1 in results else []
     plain = not any(padding) and max(dilation) == 1 and not ceil_mode and MaxPool.suits(shape_of(images))

@@ -20,7 +20,11 @@ def add_traps(graph: fx.Graph) -> None:
         computes = node.target is not operator.getitem and not is_view(node) and not node.meta.get("keeps_layout")
         if computes and "empty" not in str(kind_of(node)) and not call_of(node) and list(results(node)):
             name = str(kind_of(node) or getattr(node.target, "__name__", node.target))
-            append_call(node, _check, node.args, name, has_tag(node, torch.Tag.pointwise))
+            # Several results are checked one by one, which leaves the tuning as it is without exceptions.
+            items = [user for user in node.users if user.target is operator.getitem]
+            for result in items or [node]:
+                if any(each.is_floating_point() for each in results(result)):
+                    append_call(result, _check, node.args, name, has_tag(node, torch.Tag.pointwise))
 
 
 def _check(result: Any, operands: Any, name: str, pointwise: bool) -> Any:

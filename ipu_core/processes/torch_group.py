@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import os
 import socket
-from typing import Any
+from typing import Any, Iterator
 
 import torch
 from torch import Tensor
@@ -29,9 +30,10 @@ class TorchGroup(Several):
         interface = meeting.interface_with(meeting.own_address(launch))
         if interface:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-        if self._owns_default:
-            _meet(launch)
-        self._gloo = None if self._owns_default else dist.new_group(backend="gloo", timeout=_WITHOUT_LIMIT)
+        with _starting_patient_threads():
+            if self._owns_default:
+                _meet(launch)
+            self._gloo = None if self._owns_default else dist.new_group(backend="gloo", timeout=_WITHOUT_LIMIT)
         super().__init__(launch)
 
     def _start_sum(self, flat: Tensor, number: int) -> Pending:
@@ -58,6 +60,20 @@ class TorchGroup(Several):
             is_usable = dist.is_nccl_available() and len(set(gpus)) == self.size
             self._nccl = is_usable and dist.new_group(backend="nccl", timeout=_WITHOUT_LIMIT)
         return self._nccl or self._gloo
+
+
+@contextlib.contextmanager
+def _starting_patient_threads() -> Iterator[None]:
+    """Threads started here do not pre-empt others when they wake.
+
+    With no core to spare, gloo's polling thread would pre-empt the one whose lock it needs, and spin for milliseconds.
+    """
+    with contextlib.ExitStack() as undo:
+        with contextlib.suppress(AttributeError, OSError):  # Only Linux has the policy, and a sandbox may refuse it.
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def _pending(work: Any, result: Tensor) -> Pending:

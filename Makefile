@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 SDK_VENV := .venv-sdk
 HOROVOD_VENV := .venv-horovod
 
-.PHONY: setup train test lint wheel test-sdk-stack test-horovod clean
+.PHONY: setup train test bench lint wheel test-sdk-stack test-horovod clean
 
 # Without a C++ compiler everything else still works, so that is not an error.
 setup: $(VENV)/.installed
@@ -24,6 +24,13 @@ train: setup
 
 test: setup
 	$(BIN)/pytest --numprocesses 2 $(ARGS)
+
+# On an idle machine. ARGS go to the first, as in ARGS="--workloads cnn-16 --threads 4".
+bench: setup
+	$(BIN)/python -m benchmarks.training $(ARGS)
+	$(BIN)/python -m benchmarks.commands
+	$(BIN)/python -m benchmarks.kernels
+	$(BIN)/python -m benchmarks.startup
 
 lint: setup
 	$(BIN)/ruff check .

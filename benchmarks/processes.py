@@ -1,6 +1,6 @@
 """Two single-threaded processes against one, training `resnet` with two replicas. It needs two idle cores.
 
-python benchmarks/processes.py [--steps 200] [--repeats 3] [KEY=VALUE ...]
+python benchmarks/processes.py [--steps 100] [--repeats 7] [KEY=VALUE ...]
 """
 
 import argparse
@@ -34,8 +34,8 @@ def speed(launcher, overrides):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("overrides", nargs="*")
     given = parser.parse_args()
     overrides = [f"data.train_samples={given.steps * GLOBAL_BATCH}", "data.val_samples=64", *given.overrides]

@@ -49,6 +49,7 @@ BODIES = {
     "padding with ones": lambda m, x: m.second(F.pad(m.first(x), (0, 1, 2, 0), value=1.0)),
     "cropping": lambda m, x: m.second(F.pad(m.first(x), (-1, 1, 0, -2))),
     "the padding is used twice": lambda m, x: (lambda y: m.second(y) * y)(F.pad(m.first(x), (1, 0, 0, 1))),
+    "huge padding": lambda m, x: F.conv2d(m.first(x), m.second.weight, padding=30000, dilation=30000),
     "groups": lambda m, x: F.conv2d(m.first(x), m.second.weight[:, :8], groups=2),
     "transposed": lambda m, x: F.conv_transpose2d(m.first(x), m.second.weight),
     "three channels in the middle": lambda m, x: m.first(m.first(x)[:, :3]),
@@ -74,6 +75,42 @@ def test_losses_gradients_and_buffers_are_plain_pytorchs(name):
     torch.testing.assert_close(loss, expected, rtol=1e-4, atol=1e-4)
     for key, value in plain.state_dict().items():
         torch.testing.assert_close(model.state_dict()[key], value, rtol=1e-4, atol=1e-4 * max(1, value.abs().max()))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda x, integers: F.conv2d(x, integers.expand(16, 16, 1, 16)),
+        lambda x, integers: F.batch_norm(x, torch.zeros(16), torch.ones(16), integers, integers, training=True),
+    ],
+    ids=["convolution", "batch norm"],
+)
+def test_integer_weights_are_refused_as_torch_refuses_them(layer):
+    model = Forward(lambda self, x, integers: layer(x, integers))
+    with pytest.raises(RuntimeError, match="type"):
+        poptorch.inferenceModel(model)(torch.randn(2, 16, 16, 16), torch.ones(16, dtype=torch.long))
+
+
+def test_a_copy_goes_on_exactly_where_micro_batches_could_not_be_fused():
+    def forward(self, x):
+        features = self.first(x).clone(memory_format=torch.channels_last)  # Which vmap refuses.
+        return poptorch.identity_loss(self.second(features).square(), "mean")
+
+    model, x = Forward(forward, first=nn.Conv2d(3, 16, 3), second=nn.Conv2d(16, 16, 3)), torch.randn(4, 3, 8, 8)
+    executor = poptorch.trainingModel(model, options(1, 2), poptorch.optim.SGD(model.parameters(), lr=0.5))
+    executor(x)
+    assert executor._runtime_state() == {"fused_micro_batches": 1}
+    twin = copy.deepcopy(executor)
+    assert torch.equal(twin(x), executor(x))
+    torch.testing.assert_close(twin.state_dict(), executor.state_dict(), rtol=0, atol=0)
+
+
+def test_an_operator_without_a_batching_rule_is_fused_quietly(capfd):
+    executor = poptorch.inferenceModel(Forward(lambda _, x: x.renorm(2, 0, 1)), options(2))
+    x = torch.randn(4, 3)
+    torch.testing.assert_close(executor(x), x.renorm(2, 0, 1))
+    assert executor._runtime_state() == {"fused_micro_batches": 2}
+    assert "batching rule" not in capfd.readouterr().err
 
 
 def tuned_step(monkeypatch, net, x):

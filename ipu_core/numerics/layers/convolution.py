@@ -50,9 +50,10 @@ class Convolution:
         self._convolution = (ctypes.c_int64 * len(fields))(*fields)
 
     @staticmethod
-    def suits(shape: Sequence[int], weight_shape: Sequence[int]) -> bool:
-        """Threads share out the images, so there must be enough of them."""
-        small = 0 < math.prod(weight_shape) <= _MAX_WEIGHTS and 0 < math.prod(shape[1:]) <= _MAX_IMAGE_VALUES
+    def suits(shape: Sequence[int], weight_shape: Sequence[int], margins: Sequence[int]) -> bool:
+        """`margins` are the zeros on both sides. Threads share out the images, so there must be enough of them."""
+        padded = shape[1] * math.prod(side + 2 * margin for side, margin in zip(shape[2:], margins))
+        small = 0 < math.prod(weight_shape) <= _MAX_WEIGHTS and 0 < padded <= _MAX_IMAGE_VALUES
         return len(shape) == 4 and small and weight_shape[0] % PANEL == 0 and shape[0] >= torch.get_num_threads()
 
     @property

@@ -51,8 +51,8 @@ def run_fused(function: Callable[..., list[Tensor]], inputs: Sequence[Tensor]) -
 
 
 @contextlib.contextmanager
-def without_repeated_warnings() -> Iterator[None]:
-    """Some of vmap's warnings bypass Python, and so `can_run`. They would come again at every step."""
+def without_fallback_warnings() -> Iterator[None]:
+    """vmap loops over an operator that has no batching rule, and would say so on stderr at every step."""
     _functorch._set_vmap_fallback_warning_enabled(False)  # type: ignore[attr-defined]
     try:
         yield
@@ -61,12 +61,12 @@ def without_repeated_warnings() -> Iterator[None]:
 
 
 def can_run(fused_step: Callable[[], object]) -> bool:
-    """Try a fused step. Some operators have no batching rule, and vmap then fails or warns."""
-    with warnings.catch_warnings(record=True) as complaints:
-        warnings.simplefilter("always")
+    """Try a fused step, since vmap refuses some operators. What it warns of on made-up inputs is of no interest."""
+    with without_fallback_warnings(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         try:
             fused_step()
         except (RuntimeError, ValueError, IndexError) as error:
             logger.info(f"Micro batches will run one at a time: {error}")
             return False
-    return not any("batching rule" in str(complaint.message) for complaint in complaints)
+    return True

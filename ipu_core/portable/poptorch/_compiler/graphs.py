@@ -79,6 +79,12 @@ def is_random(node: fx.Node) -> bool:
     return bool(takes_generator) or has_tag(node, torch.Tag.nondeterministic_seeded)
 
 
+def copy_of(graph: fx.Graph) -> fx.Graph:
+    copied = fx.Graph()
+    copied.output(copied.graph_copy(graph, {}))
+    return copied
+
+
 def append_call(node: fx.Node, function: Any, *arguments: Any) -> fx.Node:
     """Pass a node's result through a function that keeps its shape and layout, before anything uses it."""
     with node.graph.inserting_after(node):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Callable, Sequence
 
 import torch
@@ -11,6 +12,7 @@ from ...allocator import keep_freed_memory
 from .._runtime.arithmetic import Arithmetic
 from ..options import Options
 from .custom_ops import lower_custom_ops
+from .graphs import copy_of
 from .half import add_rounding
 from .loops import outline_loops
 from .partials import half_partials_kinds
@@ -27,11 +29,12 @@ def lower(
     vmapped: bool,
     sums: Sequence[Tensor | None],
 ) -> Callable[..., list[Tensor]]:
-    """Uses up the trace's graph. The function may add a gradient to its entry of `sums`, and give None for it."""
+    """The function may add a gradient to its entry of `sums`, and give None for it."""
     if device.type == "cpu":
         keep_freed_memory()
-    graph = trace.graph
-    add_rounding(graph, arithmetic, trace.gradient_nodes(), half_partials_kinds(options))
+    graph = copy_of(trace.graph)
+    gradients = dataclasses.replace(trace, graph=graph).gradient_nodes()
+    add_rounding(graph, arithmetic, gradients, half_partials_kinds(options))
     lower_custom_ops(graph)
     if arithmetic.traps:
         add_traps(graph)

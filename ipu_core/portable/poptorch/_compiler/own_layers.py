@@ -18,11 +18,15 @@ _POOL_DEFAULTS: list[Any] = [[], [0], [1], False]
 def use_own_layers(graph: fx.Graph, library: Library) -> None:
     for node in operations(graph):
         rewrite = _REWRITES.get(node.target)
-        takes_floats = rewrite and node.args[0].meta["val"].is_floating_point()  # type: ignore[union-attr]
-        if rewrite and takes_floats and not node.kwargs:
+        if rewrite and _takes_only_floats(node) and not node.kwargs:
             with graph.inserting_before(node):
                 rewrite(node, library)
     remove_dead_code(graph)
+
+
+def _takes_only_floats(node: fx.Node) -> bool:
+    """Tracing lets an integer weight pass, and the kernels would read it as floats."""
+    return all(source.meta["val"].is_floating_point() for source in node.all_input_nodes)
 
 
 def _call(graph: fx.Graph, function: Callable[..., Any], *arguments: Any, finishes: bool = False) -> fx.Node:
@@ -71,8 +75,8 @@ def _convolution(library: Library, images: Any, weight: Any, settings: Any, extr
 
 
 def _suits_convolution(images: Any, weight: Any, settings: Any) -> bool:
-    transposed, _, groups = settings[3:6]
-    return not transposed and groups == 1 and Convolution.suits(shape_of(images), shape_of(weight))
+    _, padding, _, transposed, _, groups = settings
+    return not transposed and groups == 1 and Convolution.suits(shape_of(images), shape_of(weight), _pair(padding))
 
 
 def _unpadded(images: Any) -> tuple[Any, list[int]]:

@@ -12,7 +12,18 @@ from ipu_core.numerics.layers import current_library
 
 from .early_sums import sum_gradients_early
 from .elementwise import finish_in_layers, pool_before_relu
-from .graphs import aten, has_tag, held_dtype, is_view, kind_of, operations, remove_dead_code, replace, shape_of
+from .graphs import (
+    aten,
+    copy_of,
+    has_tag,
+    held_dtype,
+    is_view,
+    kind_of,
+    operations,
+    remove_dead_code,
+    replace,
+    shape_of,
+)
 from .own_layers import use_own_layers
 
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
@@ -159,8 +170,7 @@ def _takes_any_layout(node: fx.Node) -> bool:
 
 
 def _as_function(graph: fx.Graph) -> Callable[..., list[Tensor]]:
-    bound = fx.Graph()
-    bound.output(bound.graph_copy(graph, {}))
+    bound = copy_of(graph)
     targets: dict[Any, Any] = {}
     for node in operations(bound):
         node.target = targets.setdefault(node.target, node.target)  # torch 2.0 needs equal methods to be identical.

@@ -96,6 +96,8 @@ class Program:
         self._function = lower(trace, options, self.arithmetic, device, self.fused > 1, sums)
         if self._round // self._stride % self.fused or (self.fused > 1 and not fusion.can_run(self._rehearse)):
             self.fused = 1
+            # As a resumed run will lower it, which is told not to try fusing.
+            self._function = lower(trace, options, self.arithmetic, device, False, sums)
         if fused not in (None, self.fused):
             raise Error(f"The saved run fused {fused} micro batches at a time, which this program cannot.")
         span = self.fused * self._stride
@@ -122,7 +124,7 @@ class Program:
         return {i: self.replica_states[0][i] for i in (*self._trace.trained, *self._trace.changed_state)}
 
     def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        quiet = fusion.without_repeated_warnings() if self.fused > 1 else contextlib.nullcontext()
+        quiet = fusion.without_fallback_warnings() if self.fused > 1 else contextlib.nullcontext()
         neutral = without_host_settings(self._device)
         with torch.inference_mode(False), torch.no_grad(), quiet, neutral:
             if self.updater:

@@ -26,11 +26,13 @@ def config_of(*overrides):
         ("+ipu.replcas=2", "Unknown key ipu.replcas. Did you mean ipu.replicas?"),
         ("++ipu.replcas=2", "Did you mean ipu.replicas?"),
         ("+model.layer=2 model=vit", "Did you mean model.layers?"),
+        ("--epochs 3", "--epochs is not a flag. A setting is written as key=value"),
+        ("seed=1 --run ipu.replcas=2", "Did you mean ipu.replicas?"),
         ("modle=vit", "Did you mean model?"),
         ("lr=0.1", "Did you mean optimizer.lr?"),
         ("+zzz.q=1", "Unknown key zzz"),
-        ("model.layers=8", "It belongs to model=resnet or vit"),
-        ("+optimizer.momentum=0.9", "It belongs to optimizer=plain_sgd or sgd"),
+        ("model.layers=8", "It belongs to model=resnet, vit, vit_b16, vit_b16_finetune or vit_b16_pretrain."),
+        ("+optimizer.momentum=0.9", "It belongs to optimizer=plain_sgd, resnet_sgd, sgd or vit_sgd."),
         ("model=vti", "Did you mean model=vit?"),
         ("experiment=lightning_minimla", "Did you mean experiment=lightning_minimal?"),
         ("+model=vit", "without the +"),
@@ -85,6 +87,13 @@ def test_refusals(overrides, message, tmp_path, capsys):
     assert message in errors
     assert "Traceback" not in errors
     assert not list(tmp_path.iterdir())
+
+
+def test_a_key_of_the_users_own_file_is_suggested(tmp_path, capsys):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model" / "mlp.yaml").write_text("_target_: mine.MLP\nhidden: 32\n")
+    assert Run(tmp_path / "run", "model=mlp", "model.hiden=3", f"--config-dir={tmp_path}").code == 2
+    assert "Did you mean model.hidden?" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,27 @@ import re
 import shlex
 from typing import Sequence
 
+from hydra._internal.utils import get_args_parser
 from hydra.errors import MissingConfigException, OverrideParseException
+from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
 
 from ipu_core.config import InputError, groups
 from ipu_core.config.parse import unknown_key
+
+
+def with_overrides_together(arguments: Sequence[str]) -> list[str]:
+    """Hydra takes no flag between two overrides, and answers `--epochs 3` with a page of its own flags."""
+    parser = get_args_parser()
+    if not parser.parse_known_args(arguments)[1]:
+        return list(arguments)
+    given, unknown = parser.parse_known_intermixed_args(arguments)
+    if unknown:
+        raise InputError(
+            f"{unknown[0].partition('=')[0]} is not a flag. A setting is written as key=value, as in epochs=3. "
+            "--help lists the keys, --hydra-help the flags, and `ipu-core plan` is a dry run."
+        )
+    return [*given.overrides, *(each for each in arguments if each not in given.overrides)]
 
 
 def check_option_names(arguments: Sequence[str]) -> None:
@@ -39,8 +56,17 @@ def explain(error: Exception) -> InputError:
         )
     unknown = re.match(r"Could not override '([^']+)'\.\s+To append", message)
     if unknown:
-        return InputError(unknown_key(unknown[1]))
+        return InputError(unknown_key(unknown[1], _keys_beside(error)))
     twice = re.match(r"Multiple values for (\w+)\.", message)
     if twice:
         return InputError(f"{twice[1]} is already a group of the config: write {twice[1]}=OPTION, without the +.")
     return InputError(message.split("\nConfig search path")[0].strip() or str(error.__cause__))
+
+
+def _keys_beside(error: Exception) -> list[str]:
+    """The full names of the keys in the section that Hydra could not override."""
+    cause = error.__cause__
+    if not isinstance(cause, OmegaConfBaseException) or not isinstance(cause.parent_node, DictConfig):
+        return []
+    section, dot, _ = str(cause.full_key).rpartition(".")
+    return [f"{section}{dot}{key!s}" for key in cause.parent_node]

@@ -48,6 +48,7 @@ def train(arguments: Sequence[str]) -> int:
 
     sweep = SweepLauncher(announce)  # Under -m, it takes the place of `job`.
     try:
+        arguments = hydra_errors.with_overrides_together(arguments)
         hydra_errors.check_option_names(arguments)
         with signals.noted(), _hydra_reading(arguments), overlaid_conf(arguments) as own_conf:
             with hydra_shortcuts.taken(), sweep.installed():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
 import yaml
 from omegaconf import OmegaConf
@@ -27,34 +27,41 @@ def options(group: str) -> list[str]:
 
 
 def options_with_key(group: str, name: str) -> list[str]:
-    """Of the group's plain options, those that set the key."""
-    return [option for option in options(group) if name in _keys(CONF / group / f"{option}.yaml")]
-
-
-def _keys(path: Path) -> list[str]:
-    """libyaml, where PyYAML has it, is much faster than OmegaConf's loader."""
-    return list(yaml.load(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader)) or ())
+    """Those of the group's options that set the key, or inherit it."""
+    return [option for option, keys in _options(group, _load_quickly).items() if name in keys]
 
 
 def shipped_values(group: str, target: str, name: str) -> list[Any]:
     """What the group's options for that target set the key to. Any other value is the user's own."""
-    settings = (_settings(group, option) for option in options(group))
-    return [each.get(name) for each in settings if each.get("_target_") == target]
+    return [each.get(name) for each in shipped_options(group).values() if each.get("_target_") == target]
 
 
 def shipped_options(group: str) -> dict[str, dict[str, Any]]:
     """Each option's keys, with those that it inherits."""
-    return {option: shipped_option(group, option) for option in options(group)}
+    return _options(group, _load)
 
 
 def shipped_option(group: str, option: str) -> dict[str, Any]:
-    return {name: value for name, value in _settings(group, option).items() if name != "defaults"}
+    return _settings(group, option, _load)
 
 
-def _settings(group: str, option: str) -> dict[str, Any]:
-    own: Any = OmegaConf.to_container(OmegaConf.load(CONF / group / f"{option}.yaml"))
-    bases = [_settings(group, base) for base in own.get("defaults", []) if base != "_self_"]
+def _options(group: str, load: Callable[[Path], Any]) -> dict[str, dict[str, Any]]:
+    return {option: _settings(group, option, load) for option in options(group)}
+
+
+def _settings(group: str, option: str, load: Callable[[Path], Any]) -> dict[str, Any]:
+    own = load(CONF / group / f"{option}.yaml")
+    bases = [_settings(group, base, load) for base in own.pop("defaults", []) if base != "_self_"]
     return {name: value for each in (*bases, own) for name, value in each.items()}
+
+
+def _load(path: Path) -> Any:
+    return OmegaConf.to_container(OmegaConf.load(path))
+
+
+def _load_quickly(path: Path) -> Any:
+    """For the keys alone: libyaml is much faster than OmegaConf's loader, but reads 1e-8 as text."""
+    return yaml.load(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader)) or {}
 
 
 def precision_meant_by(spelling: str) -> str | None:

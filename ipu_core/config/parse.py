@@ -37,13 +37,14 @@ def parse_section(schema: Any, name: str, values: Any) -> Any:
     return section
 
 
-def unknown_key(name: str) -> str:
-    """The message for a key that the composed config does not have."""
+def unknown_key(name: str, present: Iterable[str] = ()) -> str:
+    """The message for a key that the composed config does not have. `present` adds the keys of a user's own files."""
     group, _, leaf = name.partition(".")
     owners = options_with_key(group, leaf)
     if owners:
-        return f"{name} is not a key of the chosen {group}. It belongs to {group}={' or '.join(owners)}."
-    known = list(_all_keys())
+        listed = " or ".join(filter(None, [", ".join(owners[:-1]), owners[-1]]))
+        return f"{name} is not a key of the chosen {group}. It belongs to {group}={listed}."
+    known = list(dict.fromkeys([*_all_keys(), *present]))
     leaf = name.rpartition(".")[2]
     leaf = _SYNONYMS.get(leaf, leaf)
     misplaced = [each for each in known if each.rpartition(".")[2] == leaf]

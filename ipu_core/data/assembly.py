@@ -26,6 +26,7 @@ def assemble(
     notes: Sequence[str] = (),
     record: Mapping[str, Any] | None = None,
     *,
+    counted: bool = True,
     train_samples: int | None = None,
     val_samples: int | None = None,
     split_seed: int = 0,
@@ -57,6 +58,6 @@ def assemble(
     train, val = subset(train, "train_samples", train_samples), subset(val, "val_samples", val_samples)
     train = dataclasses.replace(train, preprocessing=preprocessing, augmentation=augmentation, workers=workers)
     val = dataclasses.replace(val, preprocessing=preprocessing, workers=workers)
-    counts = describe_counts(classes, train.labels, val.labels)
+    counts = describe_counts(classes, train.labels, val.labels) if counted else [f"{len(classes):,} classes"]
     notes = [*counts, *describe_images(preprocessing, augmentation), *subsets, *notes]
     return ImageData(train, val, classes, mean, std, source, tuple(notes), record)

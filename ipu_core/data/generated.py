@@ -30,4 +30,6 @@ def synthetic(
         return Split(patterns[labels] + noise, labels)
 
     names = [str(label) for label in range(classes)]
-    return assemble(split(train_samples, 1), split(val_samples, 2), names, mean, std, "synthetic", **keys)
+    train, val = split(train_samples, 1), split(val_samples, 2)
+    # The classes take turns, so their counts say nothing, and a smoke run's few samples deserve no warning.
+    return assemble(train, val, names, mean, std, "synthetic", counted=False, **keys)

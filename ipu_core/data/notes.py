@@ -24,7 +24,7 @@ def describe_counts(classes: Sequence[str], train_labels: np.ndarray, val_labels
     train, val = (np.bincount(labels, minlength=len(classes)) for labels in (train_labels, val_labels))
 
     def listing(labels: Iterable[int]) -> str:
-        return ", ".join(f"{printable(classes[label])} {train[label]:,} / {val[label]:,}" for label in labels)
+        return ", ".join(f"{printable(classes[label])} ({train[label]:,} / {val[label]:,})" for label in labels)
 
     if len(set(train)) == len(set(val)) == 1:
         names = some(classes, _MOST_CLASSES_LISTED)

@@ -68,7 +68,7 @@ def scored_data(run: SavedRun, original: Config, config: Config, typed: Collecti
         if note.startswith("Warning") and "no training samples" not in note:
             _log.warning(note)
     for fault in data.record.get("skipped_files", ()):
-        _log.warning(f"Warning: skipped {fault}")
+        _log.warning(f"Warning: skipped, since {fault}")
     return ScoredData(_as_trained(data, inputs) if inputs else data, is_own)
 
 

@@ -22,7 +22,7 @@ def test_classes_are_matched_by_name_and_counted(tmp_path):
     data = load(tree(tmp_path, *SPLIT))
     assert (data.classes, data.train.labels.tolist(), data.val.labels.tolist()) == (["cat", "dog"], [0, 1, 1], [1])
     np.testing.assert_equal(pixels(data.train), [noise(name).transpose(2, 0, 1) for name in SPLIT[:3]])
-    assert "cat 1 / 0, dog 2 / 1" in notes(data) and "no validation samples of cat" in notes(data)
+    assert "cat (1 / 0), dog (2 / 1)" in notes(data) and "no validation samples of cat" in notes(data)
 
 
 @pytest.mark.parametrize(

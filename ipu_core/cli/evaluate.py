@@ -9,7 +9,7 @@ import os
 from typing import Any, Iterator, Mapping, Sequence, TextIO
 
 from ipu_core.config import InputError
-from ipu_core.config.data_keys import DATA_TARGETS, PREPROCESSING
+from ipu_core.config.data_keys import DATA_TARGETS, PREPROCESSING, SYNTHETIC
 
 from . import exits, using
 from .output import Output, add_output_arguments
@@ -83,7 +83,7 @@ def _objections(name: str, data_target: str) -> Iterator[str]:
     elif group == "data" and data_target in DATA_TARGETS:
         if key in (*PREPROCESSING, "mean", "std"):
             yield "cannot be changed: the model gets its images as it did in the run."
-        elif key == "classes" and not data_target.endswith(".synthetic"):
+        elif key == "classes" and data_target != SYNTHETIC:
             yield "cannot be changed: the classes are the run's, and are matched by name."
         elif key in _TRAINING_DATA_KEYS:
             yield "concerns only training, and cannot change an evaluation."

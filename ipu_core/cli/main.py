@@ -21,7 +21,7 @@ _COMMANDS = {
     "evaluate": "score a run's model, on its own data or on other",
     "predict": "classify image files with a run's model",
     "export": "write a run's model as ONNX",
-    "plan": "estimate whether IPUs would hold a run, and how busy each would be",
+    "plan": "a dry run: its batches and steps, and whether IPUs would hold it",
     "run": "run an existing IPU script or module unchanged",
 }
 _IN_ONE_PROCESS = ("report", "evaluate", "predict", "export")
@@ -38,6 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"ipu-core {ipu_core.__version__}")
     summaries = "\n".join(f"{name}: {summary}" for name, summary in _COMMANDS.items())
     parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help=summaries)
+    if not arguments:
+        parser.exit(2, parser.format_help())
     name = parser.parse_args(arguments[:1]).command
     try:
         command = _imported(name)

@@ -26,7 +26,7 @@ from .own_folder import importing_from, overlaid_conf
 def plan(arguments: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="ipu-core plan",
-        description="Estimate whether IPUs would hold a run, and how busy each would be. It needs no data or weights.",
+        description="A dry run: its batches and steps, whether IPUs would hold it, and how busy each would be.",
         allow_abbrev=False,
     )
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as for train")
@@ -67,6 +67,7 @@ def _config(overrides: Sequence[str]) -> Config:
 def _plan(config: Config, given: argparse.Namespace) -> tuple[str, str]:
     from ipu_core.planner import advice, describe
     from ipu_core.trainers.dry_run import DryRun
+    from ipu_core.trainers.plan import describe_batches
 
     dry_run = DryRun(config, given.classes)
     layout: Any = dry_run.plan(config)
@@ -77,6 +78,7 @@ def _plan(config: Config, given: argparse.Namespace) -> tuple[str, str]:
 
     verdict = layout.estimate.verdict
     remedies = advice.remedies(config, dry_run.layers, attempt) if verdict == "too_large" else []
+    text, values = describe_batches(config, dry_run.train_samples)
     if given.json:
-        return verdict, json.dumps(describe.as_json(layout, dry_run.notes, remedies), indent=2)
-    return verdict, describe.as_text(layout, dry_run.notes, remedies)
+        return verdict, json.dumps({**describe.as_json(layout, dry_run.notes, remedies), **values}, indent=2)
+    return verdict, f"{text}\n\n{describe.as_text(layout, dry_run.notes, remedies)}"

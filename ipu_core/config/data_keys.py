@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from .rules import FLAG, NULL, POSITIVE, TEXT, Rule, list_of, number, one_of, whole
 
+FOLDER = "ipu_core.data.folder"
+SYNTHETIC = "ipu_core.data.synthetic"
+
 _SIDE = whole(1, 4096)
 _SOME_SHARE = number("above 0, up to 1", lambda value: 0 < value <= 1)
 _CLASS_NAMES = Rule(
@@ -33,7 +36,7 @@ DATA_TARGETS: dict[str, dict[str, Rule]] = {
     "ipu_core.data.fashion_mini": _STORED_SET,
     "ipu_core.data.fashion_mnist": {"root": TEXT | NULL, **_STORED_SET},
     "ipu_core.data.cifar10": {"root": TEXT | NULL, **_STORED_SET},
-    "ipu_core.data.folder": {
+    FOLDER: {
         **dict.fromkeys(("root", "csv", "val_csv", "file_column", "label_column"), TEXT | NULL),
         "classes": _CLASS_NAMES | NULL,
         "val_share": _SOME_SHARE | NULL,
@@ -43,7 +46,7 @@ DATA_TARGETS: dict[str, dict[str, Rule]] = {
         "skip_unusable": FLAG,
         **_STORED_SET,
     },
-    "ipu_core.data.synthetic": {
+    SYNTHETIC: {
         "train_samples": whole(1),
         "val_samples": whole(1),
         "channels": whole(1),

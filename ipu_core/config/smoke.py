@@ -6,22 +6,15 @@ import copy
 import os
 from typing import Any, Mapping
 
+from .data_keys import DATA_TARGETS, SYNTHETIC
+from .data_sizes import USUAL_SIZES
 from .errors import InputError
 from .groups import shipped_option
 from .schema import TARGETS, TENSORFLOW, VIT
 
 _SMALLEST = "smallest"
-_SYNTHETIC = "ipu_core.data.synthetic"
 _STEPS = 3
 _VAL_SAMPLES = 4
-# Each data set's channels and image size, where its config leaves them open.
-_SHAPES = {
-    "ipu_core.data.fashion_mini": (1, 28),
-    "ipu_core.data.fashion_mnist": (1, 28),
-    "ipu_core.data.cifar10": (3, 32),
-    "ipu_core.data.folder": (3, 224),
-    _SYNTHETIC: (3, 32),
-}
 
 
 def shrunk_if_smoke(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -36,7 +29,7 @@ def shrunk_if_smoke(values: Mapping[str, Any]) -> dict[str, Any]:
     model = shrunk["model"]
     if model.get("_target_") == VIT and not os.path.exists(os.path.expanduser(str(model.get("pretrained")))):
         model["pretrained"] = None  # It would be downloaded.
-    if str(shrunk["data"].get("_target_")) in _SHAPES:  # What a user's own data looks like, only it can tell.
+    if str(shrunk["data"].get("_target_")) in DATA_TARGETS:  # What a user's own data looks like, only it can tell.
         shrunk["data"] = _synthetic_like(shrunk)
     return shrunk
 
@@ -66,12 +59,13 @@ def _synthetic_like(values: Mapping[str, Any]) -> dict[str, Any]:
     samples = _count(values.get("max_steps"), _STEPS)
     for name in ("micro_batch", "gradient_accumulation", "replicas", "device_iterations"):
         samples *= _count(values["ipu"].get(name))
-    channels, size = _SHAPES[target]
-    made = {**usual, "channels": channels, "image_size": size}
+    made = dict(usual)
+    if target in USUAL_SIZES:
+        made.update(channels=USUAL_SIZES[target].channels, image_size=USUAL_SIZES[target].image_size)
     # A key that is not the data set's is kept too, to be refused.
     made.update({k: v for k, v in data.items() if (k in usual and v is not None) or k not in TARGETS["data"][target]})
     if isinstance(made["classes"], list):
         made["classes"] = len(made["classes"])
     for name, count in (("train_samples", samples), ("val_samples", _VAL_SAMPLES)):
-        made[name] = count if target != _SYNTHETIC or made[name] == usual[name] else made[name]
-    return {**made, "_target_": _SYNTHETIC}
+        made[name] = count if target != SYNTHETIC or made[name] == usual[name] else made[name]
+    return {**made, "_target_": SYNTHETIC}

@@ -13,7 +13,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ipu_core import backend
 from ipu_core.config import Config, InputError
-from ipu_core.config.data_keys import DATA_TARGETS
+from ipu_core.config.data_keys import DATA_TARGETS, FOLDER
+from ipu_core.config.data_sizes import USUAL_SIZES, Sizes
 from ipu_core.config.schema import TENSORFLOW, VIT
 from ipu_core.data import ImageData, Preprocessing, Split
 from ipu_core.planner import Layout, Layouts, split_layers
@@ -22,16 +23,6 @@ from . import placement, planning
 from .assembly import assemble
 from .components import Data, build_data
 from .network import build_network
-
-_FOLDER = "ipu_core.data.folder"
-_IMAGENET_CLASSES = 1000
-# Channels, image size and classes, where the config does not give them.
-_SHAPES = {
-    "ipu_core.data.fashion_mini": (1, 28, 10),
-    "ipu_core.data.fashion_mnist": (1, 28, 10),
-    "ipu_core.data.cifar10": (3, 32, 10),
-    _FOLDER: (3, 224, _IMAGENET_CLASSES),
-}
 
 
 class DryRun:
@@ -42,6 +33,7 @@ class DryRun:
         self.notes: list[str] = [planning.TWIN_NOTE] if config.trainer.target == TENSORFLOW else []
         self.layers = 0
         self._data = self._shapes_of_data(config, classes)
+        self.train_samples = _train_samples(config, self._data)
         self._models: dict[object, tuple] = {}
         self._surveys: dict[object, planning.Surveyed] = {}
 
@@ -64,15 +56,15 @@ class DryRun:
 
     def _shapes_of_data(self, config: Config, classes: int | None) -> Data:
         target, given = config.data.target, config.data.arguments
-        if classes is not None and (target != _FOLDER or given["classes"]):
+        if classes is not None and (target != FOLDER or given["classes"]):
             raise InputError("--classes is for data=folder without data.classes. This data says how many it has.")
         if target not in DATA_TARGETS:
             try:
                 return build_data(config)
             except OSError as error:
                 raise InputError(f"Only {target} knows the shape of its samples, and it failed: {error}") from error
-        channels, size, count = _SHAPES.get(target) or (given["channels"], given["image_size"], given["classes"])
-        if target == _FOLDER:
+        channels, size, count, _ = _sizes(config)
+        if target == FOLDER:
             count = classes or len(given["classes"] or ()) or count
             if not classes and not given["classes"]:
                 self.notes.append(f"Assumed: {count:,} classes, as the folder is not read. Set them with --classes N.")
@@ -83,6 +75,17 @@ class DryRun:
         )
         empty = Split(np.empty(0, object), np.empty(0, np.int64), preprocessing)
         return ImageData(empty, empty, list(map(str, range(count))), given["mean"], given["std"], target)
+
+
+def _sizes(config: Config) -> Sizes:
+    return USUAL_SIZES.get(config.data.target) or Sizes(*(config.data.arguments[name] for name in Sizes._fields))
+
+
+def _train_samples(config: Config, data: Data) -> int | None:
+    """None for a folder, which is not read."""
+    if config.data.target not in DATA_TARGETS:
+        return len(data.train)
+    return config.data.arguments["train_samples"] or _sizes(config).train_samples
 
 
 def _without_weights(config: Config, data: Data) -> nn.Module:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Sequence
 
 from ipu_core import processes
-from ipu_core.config import Config
+from ipu_core.config import Config, InputError
 from ipu_core.config.schema import CLASSIFICATION, OWN_OPTIMIZER, Component, Ipu, Precision
 from ipu_core.config.steps import Steps
 from ipu_core.planner import Layout
@@ -32,10 +32,7 @@ def describe_plan(
         "Processes": _processes(ipu),
         "Memory": _memory(trainer.layout),
         "On IPUs only": _tuning(ipu),
-        "Global batch": (
-            f"{ipu.global_batch:,} = micro batch {ipu.micro_batch} x accumulation {ipu.gradient_accumulation} "
-            f"x replicas {ipu.replicas}{', whose gradients are summed' if ipu.reduction == 'sum' else ''}"
-        ),
+        "Global batch": _global_batch(ipu),
         "Data": "\n".join(
             [
                 f"{data.source}: {len(data.train):,} training and {len(data.val):,} validation samples",
@@ -51,6 +48,27 @@ def describe_plan(
     if config.schedule.warmup_steps:
         first = "step" if steps.per_call == 1 else f"call's {steps.per_call} steps"
         rows["Warm-up"] = f"{config.schedule.warmup_steps:,} steps, from a rate of 0 for the first {first}"
+    return _table(rows)
+
+
+def describe_batches(config: Config, samples: int | None) -> tuple[str, dict[str, int | None]]:
+    """The rows that follow from the config and the training set's size alone, as text and as JSON values."""
+    ipu = config.ipu
+    rows = {"IPUs": _ipus(ipu), "Global batch": _global_batch(ipu)}
+    values = {"total_ipus": ipu.ipus, "global_batch": ipu.global_batch, "train_samples": samples}
+    values.update(dict.fromkeys(("steps", "steps_per_epoch", "left_out")))
+    if samples is None:
+        return _table({**rows, "Steps": "unknown, as the folder is not read. data.train_samples=N gives them"}), values
+    try:
+        steps = Steps(config, samples)
+    except InputError as error:  # The memory is still worth knowing.
+        return _table({**rows, "Steps": f"training would be refused. {error}"}), values
+    rows.update({"Steps": _steps(config, steps), "Left out": _left_out(steps, samples, ipu)})
+    values.update(steps=steps.total, steps_per_epoch=steps.per_epoch, left_out=steps.left_out)
+    return _table(rows), values
+
+
+def _table(rows: dict[str, str]) -> str:
     return "\n".join(
         name.ljust(_MARGIN) + text.replace("\n", "\n" + " " * _MARGIN) for name, text in rows.items() if text
     )
@@ -118,6 +136,13 @@ def _ipus(ipu: Ipu) -> str:
     reserved = 1 << (ipu.ipus - 1).bit_length()
     idle = f"; {reserved} are reserved, since IPUs come in powers of two" if reserved > ipu.ipus else ""
     return f"{ipu.ipus} = stages {ipu.stages} x replicas {ipu.replicas}{idle}"
+
+
+def _global_batch(ipu: Ipu) -> str:
+    return (
+        f"{ipu.global_batch:,} = micro batch {ipu.micro_batch} x accumulation {ipu.gradient_accumulation} "
+        f"x replicas {ipu.replicas}{', whose gradients are summed' if ipu.reduction == 'sum' else ''}"
+    )
 
 
 def _processes(ipu: Ipu) -> str:

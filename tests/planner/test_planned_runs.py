@@ -53,7 +53,19 @@ def test_a_folder_is_not_read_and_nothing_is_fetched_or_written(tmp_path, monkey
     assert "1,000 classes" in assumed["notes"][0] and "224 pixels" in assumed["notes"][1] and not counted["notes"]
     assert column(assumed, "weights_bytes")[0] - column(counted, "weights_bytes")[0] == 997 * 17 * 4
     assert plan(*common, "data.classes=[a,b,c]")["ipus"] == counted["ipus"]
+    assert assumed["train_samples"] is assumed["steps"] is None
     assert not list(tmp_path.iterdir())
+
+
+def test_it_counts_the_steps_that_a_run_takes(tmp_path, capsys):
+    overrides = ["ipu.micro_batch=700", "ipu.replicas=2", "epochs=3", "max_steps=1", "data.val_samples=10"]
+    assert main(["plan", *overrides]) == 0
+    rows = capsys.readouterr().out.partition("\n\n")[0].splitlines()
+    assert Run(tmp_path, *overrides).code == 0
+    assert len(rows) == 4 and set(rows) < set(capsys.readouterr().out.splitlines())
+    planned = plan(*overrides)
+    assert [planned[key] for key in ("total_ipus", "global_batch", "steps_per_epoch", "left_out")] == [2, 1400, 4, 400]
+    assert plan(*overrides, "data.train_samples=1000")["steps"] is None
 
 
 @pytest.mark.parametrize("experiment", ["text", "text_module"])

@@ -37,7 +37,7 @@ def kernels() -> ctypes.CDLL | None:
 
 
 def available_paths() -> list[str]:
-    """Name the implementations that run on this CPU, fastest first. They all give the same bits."""
+    """Name the implementations that run on this CPU, fastest first. They all round to the same bits."""
     with _loading:
         library = _load()
     if library is None:

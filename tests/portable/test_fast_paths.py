@@ -116,10 +116,10 @@ def test_an_operator_without_a_batching_rule_is_fused_quietly(capfd):
 def tuned_step(monkeypatch, net, x):
     """The names of the operations that run, and the roundings among them."""
     graphs = []
-    as_function = tune._as_function
+    as_function = tune.as_function
     model = Forward(lambda self, x: poptorch.identity_loss(self.net(x).float().square(), "mean"), net=net)
     with monkeypatch.context() as patch:
-        patch.setattr(tune, "_as_function", lambda graph: graphs.append(graph) or as_function(graph))
+        patch.setattr(tune, "as_function", lambda graph: graphs.append(graph) or as_function(graph))
         poptorch.trainingModel(model, options(), torch.optim.SGD(model.parameters(), lr=0.01))(x)
     named = [(getattr(node.target, "__name__", node.target), node) for node in graphs[0].nodes]
     return {name for name, _ in named}, sorted(

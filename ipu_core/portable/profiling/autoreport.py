@@ -12,7 +12,7 @@ from torch import nn
 
 from ..poptorch import Options, PipelinedExecution, logger
 from ..poptorch._arguments import Arguments
-from ..poptorch._compiler.placement import _locate_blocks
+from ..poptorch._compiler.placement import locate_blocks
 from ..poptorch._recording import BlockMark
 from .chips import CHIPS
 from .estimate import Estimate, Estimator, Setting, Stage
@@ -40,7 +40,7 @@ def _estimate(model: nn.Module, args: Any, options: Options, optimizer: torch.op
     count = options._input_micro_batches()
     arguments = Arguments(inspect.signature(model.forward), args, {}, count, f"{count} micro batches")
     survey = take_survey(model, model, arguments.with_tensors(arguments.micro_batch).args)
-    locations = _locate_blocks([BlockMark(0, *block) for block in survey.blocks], options.execution_strategy)
+    locations = locate_blocks([BlockMark(0, *block) for block in survey.blocks], options.execution_strategy)
     ipus = [0, *(locations[name].ipu for name, _ in survey.blocks)]
     runs = [(ipu, list(parts)) for ipu, parts in itertools.groupby(range(len(ipus)), ipus.__getitem__)]
     stages = [Stage(n, len(runs), ipu, range(parts[0], parts[-1] + 1)) for n, (ipu, parts) in enumerate(runs)]

@@ -18,7 +18,7 @@ from ..poptorch import _recording
 from ..poptorch._compiler.failures import pointing_at_the_users_line
 from ..poptorch._compiler.functions import IpuFunctions
 from ..poptorch._compiler.layers import traceable_layers
-from ..poptorch._compiler.trace import _device_neutral_operations, _stand_ins
+from ..poptorch._compiler.trace import device_neutral_operations, stand_ins_for
 from ..poptorch._module_state import ModuleState
 from ..poptorch._nested import fill, tensors_in
 from ..poptorch.poptorch_core import Error
@@ -42,7 +42,7 @@ def take_survey(
     """
     recorder, state, fake_mode = Recorder(), ModuleState(model), FakeTensorMode(allow_non_fake_inputs=True)
     tensors = state.tensors()
-    fakes, inputs = _stand_ins(tensors, fake_mode), _stand_ins(tensors_in(micro_batch), fake_mode)
+    fakes, inputs = stand_ins_for(tensors, fake_mode), stand_ins_for(tensors_in(micro_batch), fake_mode)
     trainable = [i for i in range(state.parameter_count) if tensors[i].requires_grad]
     for index in trainable:
         fakes[index].requires_grad_()
@@ -54,7 +54,7 @@ def take_survey(
         for module, label in (labelled or {}).items():
             module.register_forward_hook(functools.partial(marks.leave, label))
         counters = stack.enter_context(traceable_layers(model))
-        for context in (pointing_at_the_users_line(), _device_neutral_operations(), torch.enable_grad(), fake_mode):
+        for context in (pointing_at_the_users_line(), device_neutral_operations(), torch.enable_grad(), fake_mode):
             stack.enter_context(context)
         functions = IpuFunctions(marks, tensors, fakes, fake_mode, counters)
         with recorder:

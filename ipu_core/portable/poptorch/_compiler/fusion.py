@@ -16,8 +16,8 @@ from torch._C import _functorch
 
 from .._logging import logger
 from .graphs import aten, is_random, is_view, kind_of, operations, results, shape_of
+from .layout import depends_on_strides
 from .trace import Trace
-from .tune import depends_on_strides
 
 # Beyond results of about this size, an operation's cost is no longer its call's, and caches overflow.
 _MEAN_RESULT_ELEMENTS = 1 << 18

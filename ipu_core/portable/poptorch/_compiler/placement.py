@@ -23,7 +23,7 @@ def place(
     training: bool,
 ) -> None:
     """Set `meta["location"]` on the nodes of `forward`, or raise what the IPU's compiler would."""
-    locations = _locate_blocks(marks, options.execution_strategy)
+    locations = locate_blocks(marks, options.execution_strategy)
     path = [_START, *(locations[mark.block_id] for mark in marks if mark.block_id is not None)]
     _label_nodes(forward, marks, locations)
     if isinstance(options.execution_strategy, PipelinedExecution):
@@ -33,7 +33,7 @@ def place(
     _check_ipu_count(max(location.ipu for location in path) + 1, options)
 
 
-def _locate_blocks(marks: list[BlockMark], strategy: ExecutionStrategy) -> dict[str, Location]:
+def locate_blocks(marks: list[BlockMark], strategy: ExecutionStrategy) -> dict[str, Location]:
     locations: dict[str, Location] = {}
     for _, block_id, ipu_id in marks:
         if block_id is not None and block_id not in locations:

@@ -64,9 +64,9 @@ class Trace:
 def trace(model: nn.Module, state: ModuleState, arguments: Arguments, options: Options, training: bool) -> Trace:
     fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
     tensors = state.tensors()
-    fake_state = _stand_ins(tensors, fake_mode)
-    fake_inputs = _stand_ins(arguments.micro_batch, fake_mode)
-    (fake_scale,) = _stand_ins([torch.empty(())], fake_mode)
+    fake_state = stand_ins_for(tensors, fake_mode)
+    fake_inputs = stand_ins_for(arguments.micro_batch, fake_mode)
+    (fake_scale,) = stand_ins_for([torch.empty(())], fake_mode)
     trainable = [i for i in range(state.parameter_count) if training and tensors[i].requires_grad]
     for index in trainable:
         fake_state[index].requires_grad_()
@@ -105,10 +105,10 @@ def trace(model: nn.Module, state: ModuleState, arguments: Arguments, options: O
 
     fakes = [*fake_state, *fake_inputs, fake_scale]
     with traceable_layers(model) as counters, pointing_at_the_users_line():  # noqa: SIM117
-        with _device_neutral_operations(), torch.set_grad_enabled(training), fake_mode:
+        with device_neutral_operations(), torch.set_grad_enabled(training), fake_mode:
             module = proxy_tensor.make_fx(micro_batch)(*fakes)
     constants = lift_constants(module)
-    graph = make_functional(module.graph, [*fakes, *_stand_ins(constants, fake_mode, widen=False)], fake_mode)
+    graph = make_functional(module.graph, [*fakes, *stand_ins_for(constants, fake_mode, widen=False)], fake_mode)
     graphs.remove_dead_code(graph)
 
     changed = mutated_inputs(graph)
@@ -132,7 +132,7 @@ def trace(model: nn.Module, state: ModuleState, arguments: Arguments, options: O
     )
 
 
-def _stand_ins(tensors: list[Tensor], fake_mode: FakeTensorMode, widen: bool = True) -> list[Tensor]:
+def stand_ins_for(tensors: list[Tensor], fake_mode: FakeTensorMode, widen: bool = True) -> list[Tensor]:
     specs = [(t.shape, graphs.traced_dtype(t.dtype) if widen else t.dtype) for t in tensors]
     with fake_mode:
         return [torch.empty(shape, dtype=dtype) for shape, dtype in specs]
@@ -157,7 +157,7 @@ def _check_replicated_buffers(changed: list[str], options: Options) -> None:
 
 
 @contextlib.contextmanager
-def _device_neutral_operations() -> Iterator[None]:
+def device_neutral_operations() -> Iterator[None]:
     """Keep the CPU's own fused kernels out of the graph, so that it runs on any device."""
     cuda = torch.backends.cuda  # The attention switches live here, and govern the CPU too.
     with contextlib.ExitStack() as undo:

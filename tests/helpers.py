@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from ipu_core.cli import main
+from ipu_core.models import ViT
 from ipu_core.portable import poptorch
 
 TINY_DATA = ["data=synthetic", "data.train_samples=300", "data.val_samples=37", "data.image_size=20", "device=cpu"]
@@ -46,6 +47,10 @@ def precision(stochastic=False, partials=torch.float, exceptions=False, seed=0, 
     return made
 
 
+def halves(*values):
+    return torch.tensor(values, dtype=torch.half)
+
+
 def infer(function, *inputs, **settings):
     return poptorch.inferenceModel(Forward(lambda _, *x: function(*x)), precision(**settings))(*inputs)
 
@@ -62,6 +67,10 @@ class WithLoss(nn.Module):
 
 def mlp():
     return WithLoss(nn.Sequential(nn.Linear(5, 8), nn.Tanh(), nn.Linear(8, 8), nn.Linear(8, 3)))
+
+
+def two_layer_vit(channels, image_size, classes):
+    return ViT(channels, image_size, classes, layers=2)
 
 
 def batch(rows, shape=(5,), classes=3):

@@ -138,6 +138,7 @@ def test_live_activations_hold_what_autograd_saves():
 @pytest.mark.parametrize(("chip", "precision", "rate"), [("GC200", "fp32", 62.5), ("Bow", "fp16", 350)])
 def test_work_is_the_matmuls_at_the_chips_rate(chip, precision, rate):
     layout = ["ipu=pipeline2", "ipu.layers_per_ipu=[1,1]", f"ipu.chip={chip}", f"precision={precision}"]
+    layout.append("ipu.memory_proportion=0.05")  # So that it fits, and no time goes on remedies.
     planned = plan(*SMALL, *own("Chain", widths=[4096] * 3), *layout, "ipu.micro_batch=1024")
     product = 2 * 1024 * 4096**2 / (rate * 1e12)
     # The first stage also recomputes.

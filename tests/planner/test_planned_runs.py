@@ -101,7 +101,7 @@ def test_refusals(arguments, message, capsys):
     assert message in shown.err and not shown.out
 
 
-@pytest.mark.parametrize("model", [["model=vit", "model.width=8", "model.dropout=0.1"], own("Restless")])
+@pytest.mark.parametrize("model", [[*TINY_VIT, "model.dropout=0.1"], own("Restless")])
 def test_neither_the_plan_the_split_nor_the_report_changes_a_bit(model, tmp_path, no_survey):
     common = [*SHORT, *model, "ipu=pipeline2", "precision=fp16_sr"]
     planned = Run(tmp_path / "planned", *common, "ipu.report=true")

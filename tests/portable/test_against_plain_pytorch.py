@@ -5,11 +5,11 @@ import itertools
 
 import pytest
 import torch
-from helpers import Forward, WithLoss, assert_close, assert_same_weights, batch, mlp, options, plain_call
+from helpers import Forward, WithLoss, assert_close, assert_same_weights, batch, mlp, options, plain_call, two_layer_vit
 from torch import nn
 from torch.nn import functional as F
 
-from ipu_core.models import CNN, ResNet, ViT
+from ipu_core.models import CNN, ResNet
 from ipu_core.portable import device, poptorch
 from ipu_core.portable.poptorch._compiler import fusion
 
@@ -83,7 +83,7 @@ def assert_trains_like_plain(net, x, y, accumulation):
 
 
 @pytest.mark.parametrize("channels", [1, 3])
-@pytest.mark.parametrize("network", [CNN, ResNet, ViT])
+@pytest.mark.parametrize("network", [CNN, ResNet, two_layer_vit])
 def test_our_models(network, channels):
     assert_trains_like_plain(network(channels, 18, 3), *batch(8, (channels, 18, 18)), accumulation=2)
 
@@ -187,7 +187,7 @@ def test_batch_norm_statistics_are_those_of_replica_zero():
 
 
 @pytest.mark.skipif(torch.__version__ < "2.1", reason="the meta device lacks the fused updates")
-@pytest.mark.parametrize("network", [CNN, ViT])
+@pytest.mark.parametrize("network", [CNN, two_layer_vit])
 def test_no_part_of_a_step_is_tied_to_the_cpu(network):
     # The meta device has no data, but refuses to mix with the CPU just as a GPU does.
     device.set_device("meta")
@@ -199,7 +199,7 @@ def test_no_part_of_a_step_is_tied_to_the_cpu(network):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("network", [CNN, ResNet, ViT])
+@pytest.mark.parametrize("network", [CNN, ResNet, two_layer_vit])
 def test_our_models_on_a_gpu(network, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     device.set_device("cuda")

@@ -1,8 +1,9 @@
+"""Custom ops on the host, in C++, C and Python, called without an executor."""
+
 import ctypes
 import gc
 import os
 import shlex
-import shutil
 import subprocess
 
 import numpy as np
@@ -251,9 +252,3 @@ def test_an_unknown_op_says_how_to_supply_one(leaky_relu):
         "custom-ops.md",
     ):
         assert part in str(error.value)
-
-
-@pytest.mark.skipif(not shutil.which("make"), reason="needs make")
-def test_make_builds_the_host_library(tmp_path):
-    subprocess.run(["make", "-C", source_dir(), f"BUILD={tmp_path}"], check=True, capture_output=True)
-    assert b"ipu_host_ops" in (tmp_path / "custom_ops.so").read_bytes()

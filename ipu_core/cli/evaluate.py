@@ -10,6 +10,7 @@ from typing import Any, Iterator, Mapping, Sequence, TextIO
 
 from ipu_core.config import InputError
 from ipu_core.config.data_keys import DATA_TARGETS, PREPROCESSING, SYNTHETIC
+from ipu_core.config.printing import printable
 
 from . import exits, using
 from .output import Output, add_output_arguments
@@ -97,8 +98,6 @@ def _as_json(result: Mapping[str, Any]) -> str:
 
 
 def _describe(result: Mapping[str, Any]) -> Iterator[str]:
-    from ipu_core.data.decoding import printable
-
     yield f"Weights: {printable(result['weights'])}"
     yield f"Data: {printable(result['data'])}, {result['val_samples']:,} samples"
     yield f"Computed in {result['compute']} on {result['device']}{', as IPU emulation' if result['emulated'] else ''}"

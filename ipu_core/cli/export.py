@@ -6,6 +6,8 @@ import argparse
 import os
 from typing import Sequence, TextIO
 
+from ipu_core.config.printing import printable
+
 from . import exits, using
 from .output import Output, add_output_arguments
 from .own_folder import importing_from
@@ -26,7 +28,6 @@ def _export(options: argparse.Namespace, out: TextIO) -> int:
     opened = reopen(options.run, [], options.trust_code)
     output = Output(options, _FILE)
 
-    from ipu_core.data.decoding import printable
     from ipu_core.trainers import onnx_export
     from ipu_core.trainers.trained import Predictor, load_weights
 

@@ -10,6 +10,7 @@ import re
 from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator, Sequence, TextIO
 
 from ipu_core.config import InputError
+from ipu_core.config.printing import printable
 
 from . import exits, using
 from .own_folder import importing_from
@@ -64,8 +65,6 @@ def _results(
     """One batch is in memory at a time."""
     import numpy as np
 
-    from ipu_core.data.decoding import printable
-
     inputs, images = predictor.inputs, _images(predictor, paths, refuse)
     size = min(max(_BATCH_PIXELS // inputs.image_size**2, 1), _LARGEST_BATCH)
     while batch := list(itertools.islice(images, size)):
@@ -104,8 +103,6 @@ def _write_json(results: Iterable[dict[str, Any]], out: TextIO) -> None:
 
 
 def _write_lines(results: Iterable[dict[str, Any]], out: TextIO) -> None:
-    from ipu_core.data.decoding import printable
-
     for result in results:
         ranked = (f"{printable(name)}\t{share:.4f}" for name, share in result["probabilities"].items())
         print(printable(result["file"]), *ranked, sep="\t", file=out)

@@ -14,12 +14,13 @@ from typing import Any
 import numpy as np
 
 from ipu_core.config import InputError
+from ipu_core.config.printing import printable
 from ipu_core.paths import cache_dir
 
 from .assembly import Pixels, assemble
 from .cache import cache_file, read_arrays, stamps, write_arrays
 from .cifar_batches import parse_batch
-from .decoding import UnusableImage, printable
+from .decoding import UnusableImage
 from .download import DownloadError, download
 from .images import ImageData, Split
 from .layout import list_class_folders, split_folders

@@ -13,8 +13,8 @@ from pathlib import Path, PureWindowsPath
 from typing import Callable, Mapping, Sequence
 
 from ipu_core.config import InputError
+from ipu_core.config.printing import printable
 
-from .decoding import printable
 from .layout import SPLITS, Listing, class_name
 from .listing import contents, has_picture_extension
 from .notes import some

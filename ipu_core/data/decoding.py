@@ -6,7 +6,6 @@ import contextlib
 import functools
 import io
 import os
-import re
 import stat
 import warnings
 from typing import Any, BinaryIO, Iterator
@@ -15,6 +14,7 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from ipu_core.config import InputError
+from ipu_core.config.printing import printable
 
 from .headers import JPEG_END
 
@@ -25,7 +25,6 @@ MAX_BYTES = 2**30
 _COMMON_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM")
 _OTHER_FORMATS = ("TIFF", "WEBP", "JPEG2000", "AVIF")
 _TIFF_BITS, _TIFF_PHOTOMETRIC = 258, 262
-_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _TOO_LARGE = f"has more pixels than the limit of {MAX_PIXELS:,}"
 
 
@@ -35,11 +34,6 @@ class UnusableImage(InputError):
 
 class _Refusal(Exception):
     pass
-
-
-def printable(name: str | os.PathLike[str]) -> str:
-    """A file's name, safe for a log even if it holds control characters or is not UTF-8."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], os.fspath(name))
 
 
 @contextlib.contextmanager

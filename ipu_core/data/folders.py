@@ -5,18 +5,18 @@ from __future__ import annotations
 import contextlib
 import os
 from pathlib import Path
-from typing import Any, Sequence
+from typing import Any, Iterator, Sequence
 
 import numpy as np
 
 from ipu_core.config import InputError
+from ipu_core.config.printing import printable
 
 from .assembly import Pixels, assemble
 from .cache import cache_file
 from .checking import check_files
 from .classes import settle_classes
 from .csv_layout import list_tables, tables_in
-from .decoding import printable
 from .images import ImageData, Split, fingerprint
 from .layout import Listing, class_name, list_class_folders
 from .notes import some
@@ -98,17 +98,8 @@ def folder(
         if share < 1:
             notes.append(f"Validation is {share:g} of each class, chosen by data.split_seed={split_seed}")
     leaked = paths[in_val & np.isin(facts["content"], facts["content"][~in_val])]
-    if len(leaked):
-        notes.append(
-            f"Warning: validation files that are copies of training files, and so flatter the scores: {len(leaked):,} "
-            f"({some((os.path.relpath(path, root) for path in leaked), 3)})"
-        )
     skipped = [fault.replace(os.path.join(printable(root), ""), "") for fault in faults]
-    if skipped:
-        more = f". The first {_MOST_FAULTS_SHOWN} follow, and summary.json names all" * (
-            len(skipped) > _MOST_FAULTS_SHOWN
-        )
-        notes += [f"Skipped as unusable: {len(skipped):,}{more}", *skipped[:_MOST_FAULTS_SHOWN]]
+    notes += _describe_flaws([os.path.relpath(path, root) for path in leaked], skipped)
     record = {
         "fingerprint": fingerprint(all_classes, facts["content"], labels, in_val),
         "skipped": len(skipped),
@@ -153,6 +144,19 @@ def _implied_tables(root: str, listing: Listing) -> dict[str, str]:
         )
         return {}
     return tables
+
+
+def _describe_flaws(leaked: Sequence[str], skipped: Sequence[str]) -> Iterator[str]:
+    if leaked:
+        yield (
+            f"Warning: validation files that are copies of training files, and so flatter the scores: {len(leaked):,} "
+            f"({some(leaked, 3)})"
+        )
+    if skipped:
+        shown = skipped[:_MOST_FAULTS_SHOWN]
+        more = f". The first {len(shown)} follow, and summary.json names all" if len(shown) < len(skipped) else ""
+        yield f"Skipped as unusable: {len(skipped):,}{more}"
+        yield from shown
 
 
 def _refusal(faults: list[str], report: Path) -> InputError:

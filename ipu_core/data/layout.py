@@ -8,8 +8,8 @@ import re
 import unicodedata
 
 from ipu_core.config import InputError
+from ipu_core.config.printing import printable
 
-from .decoding import printable
 from .listing import contents, files_under, is_picture
 from .notes import some
 

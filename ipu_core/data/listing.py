@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Iterable, Iterator
 
 from ipu_core.config import InputError
-
-from .decoding import printable
+from ipu_core.config.printing import printable
 
 _CLUTTER = re.compile(
     r"\..*|~\$.*|.*~|#.*#|.*\.(bak|tmp|swp|orig|part|crdownload|lnk)|.*:zone\.identifier|icon\r|(eh)?thumbs\.db"

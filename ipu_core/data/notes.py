@@ -7,8 +7,9 @@ from typing import Iterable, Sequence
 
 import numpy as np
 
+from ipu_core.config.printing import printable
+
 from .augmentation import Augmentation
-from .decoding import printable
 from .preprocessing import Preprocessing
 
 _MOST_CLASSES_LISTED = 20

@@ -6,9 +6,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-_NORM_EPS = 1e-6
+NORM_EPS = 1e-6
 _DEFAULT_PATCHES_PER_SIDE = 4
 _PRETRAINING_HEAD_BIAS = -10.0
+
+
+def default_patch_size(image_size: int) -> int:
+    return -(-image_size // _DEFAULT_PATCHES_PER_SIDE)
 
 
 class PatchEmbedding(nn.Module):
@@ -61,7 +65,7 @@ class EncoderLayer(nn.Module):
         mlp_width: int,
         dropout: float,
         attention_dropout: float = 0.0,
-        norm_eps: float = _NORM_EPS,
+        norm_eps: float = NORM_EPS,
     ) -> None:
         super().__init__()
         self.attention_norm = nn.LayerNorm(width, eps=norm_eps)
@@ -112,8 +116,8 @@ class ViT(nn.Module):
             raise ValueError(f"A ViT's width ({width}) must be a multiple of its heads ({heads})")
         if head not in ("linear", "tanh") or init not in ("torch", "pretraining"):
             raise ValueError(f"A ViT's head is linear or tanh, and its init torch or pretraining, not {head}, {init}")
-        norm_eps = norm_eps or _NORM_EPS
-        patch_size = patch_size or -(-image_size // _DEFAULT_PATCHES_PER_SIDE)
+        norm_eps = norm_eps or NORM_EPS
+        patch_size = patch_size or default_patch_size(image_size)
         self.embedding = PatchEmbedding(channels, image_size, patch_size, width, dropout)
         self.layers = nn.Sequential(
             *(EncoderLayer(width, heads, mlp_width, dropout, attention_dropout, norm_eps) for _ in range(layers))

@@ -8,7 +8,7 @@ from typing import Any, Mapping, Sequence
 
 import numpy as np
 
-from ipu_core.data.decoding import printable
+from ipu_core.config.printing import printable
 
 _MOST_WITH_COUNTS = 25
 _MOST_WITH_NAMES = 120

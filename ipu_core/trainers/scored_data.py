@@ -11,15 +11,14 @@ from typing import Any, Collection, Mapping, NamedTuple
 import numpy as np
 
 from ipu_core.config import Config, InputError
-from ipu_core.config.data_keys import DATA_TARGETS
+from ipu_core.config.data_keys import DATA_TARGETS, FOLDER, SYNTHETIC
 from ipu_core.data import ImageData, Split
 from ipu_core.data.notes import some
 from ipu_core.runs.saved import SavedRun
 
 from .components import Data, build_data
-from .trained import SYNTHETIC, class_names, trained_inputs
+from .trained import class_names, trained_inputs
 
-_FOLDER = "ipu_core.data.folder"
 _PLACE = ("root", "csv", "val_csv")
 _COLUMNS = ("file_column", "label_column")
 _SELECTION = ("val_share", "train_samples", "val_samples")
@@ -62,7 +61,7 @@ def scored_data(run: SavedRun, original: Config, config: Config, typed: Collecti
             f"Warning: {data.source} has changed since the run (its fingerprint is {data.record['fingerprint']}, "
             f"and was {recorded}). The scores may differ, and a seeded split may now hold training images."
         )
-    if chosen and not is_own and inputs and original.data.target == _FOLDER:
+    if chosen and not is_own and inputs and original.data.target == FOLDER:
         _warn_of_training_images(run, original, inputs, data)
     for note in data.notes:
         if note.startswith("Warning") and "no training samples" not in note:
@@ -100,16 +99,16 @@ def _build(run: SavedRun, original: Config, config: Config, keys: set[str], inpu
     fixed: dict[str, Any] = {"mean": 0, "std": 1, "eval_resize": None}
     if target == SYNTHETIC:
         fixed.update(channels=inputs.channels, image_size=inputs.image_size)
-    if target == _FOLDER:
+    if target == FOLDER:
         fixed.update(inputs.preprocessing.to_json(), classes=list(inputs.classes))
 
     def build(chosen: Mapping[str, Any]) -> Any:
         component = dataclasses.replace(config.data, arguments={**chosen, **fixed})
         return build_data(dataclasses.replace(config, data=component))
 
-    if target != _FOLDER:
+    if target != FOLDER:
         return build(arguments)
-    if original.data.target != _FOLDER:
+    if original.data.target != FOLDER:
         return build({**arguments, "evaluation_only": True})
 
     before = original.data.arguments

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ipu_core import backend
 from ipu_core.config import Config, InputError
-from ipu_core.config.data_keys import DATA_TARGETS, PREPROCESSING
+from ipu_core.config.data_keys import DATA_TARGETS, PREPROCESSING, SYNTHETIC
 from ipu_core.config.schema import CLASSIFICATION
 from ipu_core.data import ImageData, Preprocessing, Split
 from ipu_core.runs.folder import SUMMARY
@@ -24,7 +24,6 @@ from .components import build_data
 from .network import build_network
 from .objective import Pixels
 
-SYNTHETIC = "ipu_core.data.synthetic"
 _FASHION_SIZE = 28
 
 _log = logging.getLogger(__name__)

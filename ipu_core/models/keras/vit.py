@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import tensorflow as tf
 
+from ipu_core.models.vit import NORM_EPS, default_patch_size
+
 from .layers import Chain, Dropout, LayerNorm, Part, Staged, conv, dense, in_float32, keras
 
 
@@ -70,7 +72,7 @@ class ViT(Staged):
         norm_eps: float | None = None,
         head: str = "linear",
     ) -> None:
-        epsilon = norm_eps or 1e-6
+        epsilon = norm_eps or NORM_EPS
 
         def encoder_layer(name: str) -> Chain:
             attention = Residual(
@@ -92,7 +94,7 @@ class ViT(Staged):
         hidden = (dense("head.hidden.0", width, width), tf.tanh) if head == "tanh" else ()
         super().__init__(
             "vit",
-            PatchEmbedding(channels, image_size, patch_size or -(-image_size // 4), width, dropout),
+            PatchEmbedding(channels, image_size, patch_size or default_patch_size(image_size), width, dropout),
             [encoder_layer(f"layers.{number}") for number in range(layers)],
             Chain(
                 "head",

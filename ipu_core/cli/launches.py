@@ -9,7 +9,7 @@ from typing import Callable
 from ipu_core import processes
 from ipu_core.config import Config, InputError
 from ipu_core.config.checks import process_problems
-from ipu_core.processes.launch import ALONE
+from ipu_core.processes.launch import TO_WORK_ALONE
 from ipu_core.runs.folder import check_unused
 
 from . import exits
@@ -25,6 +25,8 @@ def launch() -> processes.Launch:
 def check_replicas(config: Config) -> None:
     started = launch()
     problems = list(process_problems(config.ipu, started.size))
+    if started.size > 1:
+        problems = [f"{problem} {TO_WORK_ALONE}" for problem in problems]
     if started.replicas not in (None, config.ipu.replicas):
         problems = [
             f"ipu.replicas={config.ipu.replicas}, but poprun started {started.replicas} replicas. "
@@ -70,5 +72,5 @@ def require_one_process(what: str) -> None:
     if started.size > 1:
         raise InputError(
             f"{what} works in one process, but {started.launcher} started {started.size}. Start it without the "
-            f"launcher. If each process has work of its own, set {ALONE}=1."
+            f"launcher. {TO_WORK_ALONE}"
         )

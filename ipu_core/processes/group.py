@@ -105,15 +105,18 @@ class Several(Group, abc.ABC):
         return self._lifeline.failure if self._lifeline else None
 
     def sum_(self, tensors: Sequence[Tensor]) -> None:
-        self._in_buckets(tensors, self._start_sum)
+        self._in_buckets("a sum", tensors, self._start_sum)
 
     def broadcast_(self, tensors: Iterable[Tensor], root: int = 0) -> None:
-        self._in_buckets(tensors, lambda flat, number: self._start_broadcast(flat.view(torch.uint8), root, number))
+        def start(flat: Tensor, number: int) -> Pending:
+            return self._start_broadcast(flat.view(torch.uint8), root, number)
+
+        self._in_buckets(f"a broadcast from process {root}", tensors, start)
 
     def gather(self, tensor: Tensor) -> Tensor:
         if not tensor.numel():
             return torch.empty(self.size, *tensor.shape, dtype=tensor.dtype)
-        with self._communicating():
+        with self._communicating("a gather"):
             flat = tensor.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
             # As bytes, since no library has every dtype.
             rows = self._wait(self._start_gather(flat.view(torch.uint8)))
@@ -154,9 +157,9 @@ class Several(Group, abc.ABC):
             exit_now(self.failure.code)
         self._shut_down()
 
-    def _in_buckets(self, tensors: Iterable[Tensor], start: Callable[[Tensor, int], Pending]) -> None:
+    def _in_buckets(self, kind: str, tensors: Iterable[Tensor], start: Callable[[Tensor, int], Pending]) -> None:
         """A collective costs a round trip however small it is, so small tensors travel together."""
-        with self._communicating(), torch.no_grad():
+        with self._communicating(kind), torch.no_grad():
             under_way = []
             for number, bucket in enumerate(_buckets(tensors)):
                 is_flat = len(bucket) == 1 and bucket[0].stride() == (1,)
@@ -174,9 +177,11 @@ class Several(Group, abc.ABC):
         return result
 
     @contextlib.contextmanager
-    def _communicating(self) -> Iterator[None]:
+    def _communicating(self, kind: str) -> Iterator[None]:
         if self.failure:
             raise ProcessFailed(self.failure)
+        if self._lifeline:
+            self._lifeline.place = (self._lifeline.place[0] + 1, kind)
         try:
             yield
         except ProcessFailed:

@@ -6,6 +6,7 @@ import os
 from typing import NamedTuple
 
 ALONE = "IPU_CORE_ONE_PROCESS"
+TO_WORK_ALONE = f"If each process has work of its own, set {ALONE}=1."
 
 
 class LaunchError(RuntimeError):
@@ -60,25 +61,21 @@ def cores_each(processes_on_host: int) -> int:
 
 def _processes() -> Launch:
     is_shell = "SLURM_PTY_PORT" in os.environ  # What is typed into `srun --pty bash` runs once.
-    several = [each for each in _LAUNCHERS if (_number(each.size) or 1) > 1]
-    several = [each for each in several if not (is_shell and each.launcher == "srun")]
-    for names in several:
-        rank, size = _number(names.rank), _number(names.size) or 1
-        if rank is None:
+    # A size without a rank is no launch: batch scripts export WORLD_SIZE for the sake of other programs.
+    present = [each for each in _LAUNCHERS if os.environ.get(each.rank) and not (is_shell and each.launcher == "srun")]
+    for names in present:
+        size, local_size = _number(names.size) or 1, _number(names.local_size) if names.local_size else None
+        if size == 1 and local_size:  # As when each of srun's tasks starts a torchrun of its own.
+            break
+        if size == 1:
             continue
+        rank = _number(names.rank) or 0
         if rank >= size:
             raise LaunchError(f"The environment has {names.rank}={rank}, which is not below {names.size}={size}.")
-        local_size = _number(names.local_size) if names.local_size else None
         on_one_host = local_size == size if local_size else _number("SLURM_STEP_NUM_NODES") == 1
         # Under its PMI plugin, srun sets MPICH's variables too, but for the local size.
-        is_srun = not local_size and names.rank == "PMI_RANK" and several[-1].launcher == "srun"
+        is_srun = not local_size and names.rank == "PMI_RANK" and present[-1].launcher == "srun"
         return Launch("srun" if is_srun else names.launcher, rank, size, on_one_host)
-    if several:
-        names = several[0]
-        raise LaunchError(
-            f"The environment has {names.size}={_number(names.size)}, but no {names.rank} to say which process this "
-            f"is. Set that, or {ALONE}=1 to run alone."
-        )
     return Launch()
 
 

@@ -2,6 +2,7 @@
 
 A collective cannot tell a slow process from a lost one, so ours wait without limit. Instead, a thread in each
 process keeps a connection to process 0, which passes news on. Messages are lines of JSON.
+Each second they name the latest collective, since processes that wait in different ones would wait for ever.
 """
 
 from __future__ import annotations
@@ -53,8 +54,9 @@ class Lifeline:
         self.failure: Failure | None = None  # The first that this process has heard of.
         self.on_failure: Callable[[], None] = lambda: None  # Called in the watching thread.
         self.first_code: int | None = None  # Process 0's exit code, once it has left.
+        self.place = (0, "")  # How many collectives this process has begun, and the kind of the last.
         rank, size = launch.rank, launch.size
-        self._size = size
+        self._rank, self._size = rank, size
         self._patience = _seconds_of_silence(launch)
         self._news = threading.Condition()
         self._failed_at = 0.0
@@ -101,7 +103,7 @@ class Lifeline:
             if time.monotonic() < next_tick:
                 continue
             next_tick = time.monotonic() + _TICK
-            self._send({})
+            self._send({"place": self.place})
             # Ticks are counted, and not the time, so that a job which is suspended as a whole can go on.
             for connection, peer in list(self._peers.items()):
                 peer.silent_ticks += 1
@@ -122,12 +124,25 @@ class Lifeline:
         *lines, peer.unread = (peer.unread + received).split(b"\n")
         for message in map(json.loads, lines):
             peer.is_done |= "done" in message
+            if "place" in message:
+                self._check_in_step(peer, *message["place"])
             if "failure" in message:
                 self._hear(Failure(*message["failure"]))
             if "left" in message:
                 self.first_code = message["left"] if peer.rank == 0 else None
                 self._drop(connection)
                 return
+
+    def _check_in_step(self, peer: _Peer, count: int, kind: str) -> None:
+        own_count, own_kind = self.place
+        has_ended_early = peer.is_done and count < own_count
+        if has_ended_early or (count == own_count and kind != own_kind):
+            doing = "has ended" if has_ended_early else f"waits in {kind}"
+            message = (
+                f"Process {peer.rank} of {self._size} {doing}, while process {self._rank} waits in {own_kind}. "
+                "All must take the same steps, so none may stop early or skip a batch by itself."
+            )
+            self._hear(Failure(peer.rank, message))
 
     def _lose(self, connection: socket.socket, what: str) -> None:
         peer = self._peers[connection]

@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 from typing import Iterable
 
-from .launch import RANK_VARIABLES, Launch, LaunchError
+from .launch import RANK_VARIABLES, TO_WORK_ALONE, Launch, LaunchError
 
 LOOPBACK = "127.0.0.1"
 SECONDS_TO_MEET = 300
@@ -37,10 +37,16 @@ def first_host(launch: Launch) -> tuple[str, int] | None:
 
 def shared_file(launch: Launch) -> Path:
     """For processes on one host: a path that is this launch's alone, in a folder that is this user's alone."""
+    if launch.launcher == "torchrun":  # Its variables were set by hand, so the processes may have no parent in common.
+        raise LaunchError(
+            f"The environment has RANK and WORLD_SIZE={launch.size}, but no MASTER_ADDR, the host of process 0. "
+            f"Set that, or use torchrun. {TO_WORK_ALONE}"
+        )
     if not launch.on_one_host:
         raise LaunchError(
             f"{launch.launcher} started {launch.size} processes that may be on several hosts. Give them all "
-            "MASTER_ADDR, the host of process 0, and MASTER_PORT, a free port there. Or use distributed=horovod."
+            "MASTER_ADDR, the host of process 0, and MASTER_PORT, a free port there. Or use distributed=horovod. "
+            f"{TO_WORK_ALONE}"
         )
     folder = Path(tempfile.gettempdir(), f"ipu-core-{os.getuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)

@@ -24,6 +24,10 @@ def launched(monkeypatch):
         ("", Launch()),
         ("SLURM_PROCID=0 SLURM_NTASKS=4", Launch()),  # A batch script itself.
         ("SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1", Launch()),
+        ("WORLD_SIZE=2 MASTER_ADDR=localhost", Launch()),
+        ("RANK=senior PMI_SIZE=many", Launch()),
+        (f"{SRUN} RANK=0 WORLD_SIZE=1 LOCAL_WORLD_SIZE=1", Launch()),
+        (f"{OPEN_MPI} RANK=0 WORLD_SIZE=1", Launch("mpirun", 1, 2, False)),
         (f"{SRUN} SLURM_PTY_PORT=1", Launch()),
         (f"{SRUN} IPU_CORE_ONE_PROCESS=1", Launch()),
         (f"{SRUN} SLURM_STEP_NUM_NODES=1", Launch("srun", 1, 4, True)),
@@ -41,8 +45,7 @@ def test_the_launcher_is_read_from_the_environment(variables, expected, launched
 @pytest.mark.parametrize(
     ("variables", "message"),
     [
-        ("WORLD_SIZE=2", "no RANK"),
-        ("WORLD_SIZE=two", "WORLD_SIZE must be a whole number"),
+        ("RANK=0 WORLD_SIZE=two", "WORLD_SIZE must be a whole number"),
         ("WORLD_SIZE=2 RANK=2", "not below"),
         ("POPDIST_NUM_TOTAL_REPLICAS=4 POPDIST_NUM_LOCAL_REPLICAS=2", "do not fit 1 processes"),
     ],

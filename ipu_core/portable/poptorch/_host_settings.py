@@ -7,6 +7,8 @@ from typing import Iterator
 
 import torch
 
+from ..device import exact_on_gpus
+
 
 @contextlib.contextmanager
 def without_host_settings(device: torch.device, tracing: bool = False) -> Iterator[None]:
@@ -15,6 +17,8 @@ def without_host_settings(device: torch.device, tracing: bool = False) -> Iterat
     with contextlib.ExitStack() as undo:
         if device.type != "meta" and torch._C._is_any_autocast_enabled():  # The meta device has none.
             undo.enter_context(torch.autocast(device.type, enabled=False))
+        if device.type == "cuda":
+            undo.enter_context(exact_on_gpus())
         if default != torch.float32 and not (tracing and default == torch.half):
             undo.callback(torch.set_default_dtype, default)
             torch.set_default_dtype(torch.float32)

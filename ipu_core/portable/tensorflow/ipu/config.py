@@ -6,7 +6,10 @@ import copy
 import difflib
 import enum
 import operator
+import os
 from typing import Any
+
+import tensorflow as tf
 
 from .._system import system
 from ._config_fields import HARDWARE_FIELDS, MergeRemoteBuffersBehaviour, SchedulingAlgorithm, SelectionOrder
@@ -95,6 +98,9 @@ class IPUConfig(_Category):
         rounding = StochasticRoundingBehaviour.ON if everything else floats.esr
         for path in (*HARDWARE_FIELDS, "matmuls.poplar_options", "convolutions.poplar_options"):
             system.hardware[f"IPUConfig.{path}"] = copy.copy(operator.attrgetter(path)(self))
+        # On a GPU, float32 would have float16's precision, and a convolution other bits each time.
+        tf.config.experimental.enable_tensor_float_32_execution(False)
+        os.environ.setdefault("TF_CUDNN_DETERMINISTIC", "1")
         system.change(
             ipus=ipus,
             stochastic=rounding is not StochasticRoundingBehaviour.OFF,

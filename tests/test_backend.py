@@ -5,11 +5,16 @@ shows which code is chosen, and nothing about hardware.
 """
 
 import os
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import pytorch_lightning as pl
 import torch
 from helpers import TINY_DATA, Run, python
+
+from ipu_core import backend
+from ipu_core.portable.poptorch._host_settings import without_host_settings
 
 HAS_OWN_STRATEGY = hasattr(pl.strategies, "IPUStrategy")
 STAND_IN = """
@@ -63,6 +68,27 @@ def test_an_unusable_sdk_is_named(source, cause, tmp_path):
 def test_on_the_sdk_the_custom_op_is_built_for_popart(tmp_path):
     result = train_with_sdk(STAND_IN.format(available=True), tmp_path, "model=leaky_cnn")
     assert (result.returncode, "popart/" in result.stderr) == (2, True)  # Its headers are missing here.
+
+
+def test_on_the_sdk_the_planner_gets_the_hosts_custom_op(monkeypatch):
+    monkeypatch.setattr(backend, "_selected", backend.Device("ipu", "a test"))
+    with mock.patch.object(backend, "_load_popart_ops") as popart, mock.patch("torch.ops.load_library") as load:
+        backend.load_custom_ops()
+    assert popart.called and "custom_ops" in Path(load.call_args[0][0]).name
+
+
+def test_an_executor_on_a_gpu_asks_for_float32_and_repeatable_kernels(monkeypatch):
+    """Only the settings: this needs no GPU, and shows nothing of one."""
+    cudnn = torch.backends.cudnn
+    monkeypatch.setattr(cudnn, "benchmark", True)
+
+    def settings():
+        uses_tf32 = cudnn.conv.fp32_precision == "tf32" if hasattr(cudnn, "conv") else cudnn.allow_tf32
+        return uses_tf32, cudnn.benchmark, cudnn.deterministic, torch.are_deterministic_algorithms_enabled()
+
+    with without_host_settings(torch.device("cuda")):
+        assert settings() == (False, False, True, True)
+    assert settings() == (True, True, False, False) and cudnn.allow_tf32
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")

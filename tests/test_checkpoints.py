@@ -10,11 +10,14 @@ import sys
 from pathlib import Path
 
 import pytest
+import safetensors.torch
+import torch
 from helpers import TINY_DATA, Run, python, resume
 
 from ipu_core.cli import main
 from ipu_core.runs.checkpoints import Checkpoints, Damaged, read_checkpoint
 from ipu_core.runs.folder import RunFolder
+from ipu_core.trainers.tensor_files import in_pieces
 
 FIXTURES = Path(__file__).parent / "fixtures/format1"
 SHORT = [*TINY_DATA, "epochs=2", "checkpoint.every_steps=4", "checkpoint.keep=2"]
@@ -35,6 +38,20 @@ def folder(whole, tmp_path):
 
 def names(folder):
     return [path.name for path in Checkpoints(folder).paths()]
+
+
+def test_a_file_written_in_pieces_is_the_librarys_byte_for_byte():
+    choices = random.Random(0)
+    dtypes = [torch.bool, torch.uint8, torch.int32, torch.int64, torch.half, torch.bfloat16, torch.float, torch.double]
+    for count in range(1, 30):
+        tensors = {}
+        for _ in range(count):
+            shape = [choices.randrange(4) for _ in range(choices.randrange(4))]
+            made = (torch.rand([*shape, 2]) * 3).to(choices.choice(dtypes))
+            name = "".join(choices.choices('ab/._"\\é', k=5))
+            tensors[name] = choices.choice([made, made[..., 1], made.transpose(0, -1), *tensors.values()][:4])
+        packed = {name: each.clone(memory_format=torch.contiguous_format) for name, each in tensors.items()}
+        assert b"".join(in_pieces(tensors)) == safetensors.torch.save(packed)
 
 
 def test_the_last_few_and_the_best_are_kept(tmp_path):

@@ -291,6 +291,26 @@ def test_a_factory_need_not_take_the_offer_and_a_replaced_argument_is_named():
     assert "model.features=5 is replaced" in log.warning.call_args[0][0]
 
 
+class Counting(Net):
+    def __init__(self, features):
+        super().__init__(features)
+        self.register_buffer("seen", torch.zeros(()))
+
+    def forward(self, x):
+        self.seen += len(x)
+        return super().forward(x)
+
+
+class Branching(Net):
+    def forward(self, x):
+        return super().forward(x if x.sum() > 0 else -x)
+
+
+class Bytes(Points):
+    def __getitem__(self, row):
+        return {"x": np.ones(3, np.uint8), "y": self.y[row]}
+
+
 def one_set():
     return Points("train")
 
@@ -324,6 +344,9 @@ def lossless(model, batch):
         ("model._target_=@ByEpoch trainer=lightning", "reads self.current_epoch"),
         ("model._target_=@Collecting trainer=lightning", "adds to self.losses"),
         ("model._target_=@Amsgrad trainer=lightning optimizer=own", "amsgrad=True"),
+        ("task._target_=@regression model._target_=@Counting ipu.replicas=2", "in step. Use ipu.replicas=1"),
+        ("task._target_=@regression model._target_=@Branching trainer=lightning", "test_own_code.py:"),
+        ("task._target_=@regression data._target_=@Bytes", "layers.0 (Linear) takes floats, but was given torch.uint8"),
         ("model._target_=@lazy", "the lazy 0.weight"),
         ("data._target_=@counted_from_one model._target_=@Words ipu=single", "label 5, but the classes are 0 to 4"),
     ],

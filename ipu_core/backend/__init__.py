@@ -133,9 +133,9 @@ def runtime_state(executor: Any) -> dict[str, Any]:
 
 
 def device_state(executor: Any, optimizer: Any) -> dict[str, torch.Tensor]:
-    """What a resume needs beside the weights. Of that, the SDK exposes only the optimiser's state."""
+    """What a resume needs beside the weights. The SDK exposes only the optimiser's state. The next call spoils it."""
     if _selected.emulated:
-        return executor._device_state()
+        return executor._device_state(copy=False)
     saved = optimizer.state_dict()
     return {f"{part}/{name}": value.clone() for part in _SDK_STATE for name, value in saved[part].items()}
 
@@ -163,12 +163,11 @@ def numerics_stats(executor: Any) -> list[dict[str, float]]:
 
 
 def load_custom_ops() -> None:
-    """Build the C++ ops of ops/ if need be, for the host or for PopART, and load them."""
+    """Build the C++ ops of ops/ if need be, and load them. A run on the SDK needs the host's too, for the planner."""
     try:
-        if _selected.emulated:
-            torch.ops.load_library(str(numerics.library_path("custom_ops")))
-        else:
+        if not _selected.emulated:
             _load_popart_ops()
+        torch.ops.load_library(str(numerics.library_path("custom_ops")))
     except numerics.BuildError as error:
         raise InputError(f"This model needs the C++ custom ops, which could not be built. {error}") from error
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Iterator
 
 from ipu_core.config import InputError
+from ipu_core.imports import import_for_good
 
 _SDK_MODULE = "tensorflow.python.ipu"
 
@@ -31,7 +32,7 @@ def load() -> Any:
         # Stock TensorFlow turns oneDNN on only for some processors, but it speeds convolutions up on the others too.
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     with _standard_error_held_back() if quiet else contextlib.nullcontext():
-        return importlib.import_module("tensorflow")
+        return import_for_good("tensorflow")
 
 
 def obstacle_to_ipu() -> str | None:
@@ -69,6 +70,8 @@ def emulate_on(kind: str, threads: int) -> None:
         ) from error
     if kind == "cuda" and not config.get_visible_devices("GPU"):
         raise InputError("TensorFlow has already started in this process without its GPU.")
+    if kind == "cuda":
+        config.experimental.enable_op_determinism()  # Or a resumed run would not be the unbroken one.
 
 
 def portable_system() -> Any:

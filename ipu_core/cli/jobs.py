@@ -17,6 +17,7 @@ from hydra.core.utils import env_override
 from ipu_core import processes
 from ipu_core.config import InputError
 from ipu_core.config.resuming import changes_on_resume
+from ipu_core.imports import import_for_good
 from ipu_core.runs import outcome
 from ipu_core.runs.folder import CONFIG, WEIGHTS, RunFolder, wait_until_free
 from ipu_core.runs.progress import ConsoleHandler, logging_to
@@ -93,8 +94,7 @@ def resume_run(reopened: Reopened, cwd: str) -> int:
     def go_on() -> int:
         opened = contextlib.closing(RunFolder(run.path, None)) if processes.is_first() else contextlib.nullcontext()
         with opened as folder, importing_from(cwd, config):
-            from ipu_core.trainers import resume as resuming
-
+            resuming = import_for_good("ipu_core.trainers.resume")
             changes = changes_on_resume(reopened.original, config)
             return resuming.resume(run.path, folder, run.summary, config, reopened.values, changes)
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import gc
-import importlib
 import signal
 import sys
-from typing import Callable, Sequence
+from typing import Sequence
 
 import ipu_core
 from ipu_core import processes
+from ipu_core.imports import import_for_good
 
 # The command NAME is the function NAME of the module NAME here, from its arguments to an exit code. Only the
 # chosen one is imported, so none pays for another's libraries.
@@ -42,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.exit(2, parser.format_help())
     name = parser.parse_args(arguments[:1]).command
     try:
-        command = _imported(name)
+        command = getattr(import_for_good(f"{__package__}.{name}"), name)
         if name in _IN_ONE_PROCESS:
             from .launches import in_one_process
 
@@ -50,14 +49,3 @@ def main(argv: Sequence[str] | None = None) -> int:
         return processes.leave(command(arguments[1:]))
     except KeyboardInterrupt:
         return 128 + signal.SIGINT  # `exits` may be half imported.
-
-
-def _imported(name: str) -> Callable[[Sequence[str]], int]:
-    """Imports make many objects and little garbage, so the collector would only slow them."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        return getattr(importlib.import_module(f"{__package__}.{name}"), name)
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -24,6 +24,7 @@ from omegaconf.errors import OmegaConfBaseException
 from ipu_core import processes
 from ipu_core.config import InputError, load_config
 from ipu_core.config.groups import CONF
+from ipu_core.imports import import_for_good
 from ipu_core.runs.folder import check_unused
 from ipu_core.runs.storage import StorageError
 from ipu_core.trainers.interruption import Interrupted, signals
@@ -102,7 +103,8 @@ def _run_job(composed: DictConfig) -> int:
         launches.check_replicas(config)
 
         from ipu_core.runs.progress import ConsoleHandler, logging_to
-        from ipu_core.trainers.run import run
+
+        run = import_for_good("ipu_core.trainers.run").run
 
         overridden = {override.partition("=")[0].lstrip("+") for override in settings.overrides.task}
         with logging_to(ConsoleHandler()), importing_from(settings.runtime.cwd, config):

@@ -10,11 +10,11 @@ import re
 import shutil
 import uuid
 from pathlib import Path
-from typing import Any, Mapping, NamedTuple
+from typing import Any, Iterable, Iterator, Mapping, NamedTuple
 
 from ipu_core.config import InputError
 
-from .storage import flush_folder, storing, to_json, write_flushed
+from .storage import Content, flush_folder, pieces_of, storing, to_json, write_flushed
 
 FORMAT = 1
 FOLDER = "checkpoints"
@@ -23,6 +23,7 @@ STATE = "state.safetensors"
 PROGRESS = "checkpoint.json"
 CHECKSUMS = "SHA256SUMS"
 
+_BLOCK_BYTES = 1 << 20
 _NAME = re.compile(r"step_(\d+)(_unscored)?")
 
 
@@ -32,34 +33,43 @@ class Damaged(InputError):
 
 class Checkpoint(NamedTuple):
     path: Path
-    weights: bytes
-    state: bytes  # All else that the trainer needs to go on.
     progress: dict[str, Any]
+
+    @property
+    def weights(self) -> Path:
+        return self.path / WEIGHTS
+
+    @property
+    def state(self) -> Path:
+        """All else that the trainer needs to go on."""
+        return self.path / STATE
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    """Reads all of it, and checks each file against its sum."""
+    """Checks each file against its sum."""
     try:
-        contents = {name: (path / name).read_bytes() for name in (PROGRESS, CHECKSUMS)}
-        listed = contents[CHECKSUMS].splitlines()
+        listed = (path / CHECKSUMS).read_bytes().splitlines()
 
         def verify(name: str) -> None:
-            if _checksum_line(name, contents[name]) not in listed:
+            digest = hashlib.sha256()
+            with (path / name).open("rb") as file:
+                while block := file.read(_BLOCK_BYTES):
+                    digest.update(block)
+            if _checksum_line(name, digest) not in listed:
                 raise Damaged(f"The checkpoint {path} is damaged: {name} does not match its checksum.")
 
         verify(PROGRESS)
-        progress = json.loads(contents[PROGRESS])
+        progress = json.loads((path / PROGRESS).read_bytes())
         check_format(progress["format"], FORMAT, f"The checkpoint {path}")
-        for name in (WEIGHTS, STATE):
-            contents[name] = (path / name).read_bytes()
-            verify(name)
+        verify(WEIGHTS)
+        verify(STATE)
     except FileNotFoundError as error:
         raise Damaged(f"The checkpoint {path} is damaged: it lacks {Path(error.filename).name}.") from error
     except PermissionError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise Damaged(f"The checkpoint {path} is damaged: {error}.") from error
-    return Checkpoint(path, contents[WEIGHTS], contents[STATE], progress)
+    return Checkpoint(path, progress)
 
 
 def check_format(found: Any, known: int, what: str) -> None:
@@ -91,21 +101,16 @@ class Checkpoints:
                 damaged[path] = error
         return None, damaged
 
-    def write(self, progress: Mapping[str, Any], weights: bytes, state: bytes, keep: int) -> Path:
+    def write(self, progress: Mapping[str, Any], weights: Content, state: Content, keep: int) -> Path:
         """Earlier ones beyond the last `keep` and the best go only once this one is on the disk."""
         path = self.folder / f"step_{progress['step']:08d}{'_unscored' if progress['unscored'] else ''}"
-        contents = {
-            WEIGHTS: weights,
-            STATE: state,
-            PROGRESS: to_json({"format": FORMAT, **progress}, indent=2),
-        }
-        contents[CHECKSUMS] = b"".join(_checksum_line(*each) + b"\n" for each in contents.items())
+        contents = {WEIGHTS: weights, STATE: state, PROGRESS: to_json({"format": FORMAT, **progress}, indent=2)}
         partial = self._scratch()
         try:
             with storing(path):
                 partial.mkdir(parents=True)
-                for name, content in contents.items():
-                    write_flushed(partial / name, content)
+                lines = [_write_summed(partial / name, content) for name, content in contents.items()]
+                write_flushed(partial / CHECKSUMS, [line + b"\n" for line in lines])
                 flush_folder(partial)
                 if path.exists():  # A resume has made its step the last one, and scored it.
                     path.rename(path.with_name(f"{path.name}_unscored"))
@@ -134,9 +139,22 @@ class Checkpoints:
         return self.folder / f".{uuid.uuid4().hex}.part"
 
 
-def _checksum_line(name: str, content: bytes) -> bytes:
+def _write_summed(file: Path, content: Content) -> bytes:
+    """Returns the file's line among the checksums."""
+    digest = hashlib.sha256()
+
+    def summed(pieces: Iterable[bytes | memoryview]) -> Iterator[bytes | memoryview]:
+        for piece in pieces:
+            digest.update(piece)
+            yield piece
+
+    write_flushed(file, summed(pieces_of(content)))
+    return _checksum_line(file.name, digest)
+
+
+def _checksum_line(name: str, digest: Any) -> bytes:
     """As `sha256sum --check` reads it."""
-    return f"{hashlib.sha256(content).hexdigest()}  {name}".encode()
+    return f"{digest.hexdigest()}  {name}".encode()
 
 
 def _merit(path: Path) -> float:

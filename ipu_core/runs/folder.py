@@ -16,7 +16,7 @@ from omegaconf import OmegaConf
 from ipu_core.config import InputError
 
 from . import checkpoints
-from .storage import replace_file, storing, to_json
+from .storage import Content, replace_file, storing, to_json, to_json_lines
 
 FORMAT = 1
 CONFIG = "config.yaml"
@@ -57,6 +57,7 @@ class RunFolder:
     def __init__(self, path: Path, config: Mapping[str, Any] | None) -> None:
         self.path = path
         self.checkpoints = checkpoints.Checkpoints(path)
+        self._metrics_path = path / METRICS
         self._metrics: IO[bytes] | None = None
         if config is not None:
             check_unused(path)
@@ -81,21 +82,21 @@ class RunFolder:
         self.write(CONFIG, OmegaConf.to_yaml(dict(config)).encode())
 
     def append_metrics(self, lines: Iterable[Mapping[str, Any]]) -> None:
-        with storing(self.path / METRICS):
-            self._metrics = self._metrics or (self.path / METRICS).open("ab")
-            self._metrics.write(_json_lines(lines))
+        with storing(self._metrics_path):
+            self._metrics = self._metrics or self._metrics_path.open("ab")
+            self._metrics.write(to_json_lines(lines))
             self._metrics.flush()
 
     def flush_metrics(self) -> None:
         """To the disk, so that no checkpoint is ever ahead of them."""
         if self._metrics:
-            with storing(self.path / METRICS):
+            with storing(self._metrics_path):
                 os.fsync(self._metrics.fileno())
 
     def read_metrics(self) -> list[dict[str, Any]]:
         """Without any line that a crash cut short."""
         lines = []
-        for text in (self.path / METRICS).read_bytes().splitlines() if (self.path / METRICS).exists() else ():
+        for text in self._metrics_path.read_bytes().splitlines() if self._metrics_path.exists() else ():
             with contextlib.suppress(ValueError, LookupError, TypeError):
                 line = json.loads(text)
                 lines += [line] if line["step"] > 0 else []
@@ -107,7 +108,7 @@ class RunFolder:
         kept, dropped = ([line for line in lines if (line["step"] <= step) == wanted] for wanted in (True, False))
         if dropped:
             with storing(self.path / DROPPED_METRICS), (self.path / DROPPED_METRICS).open("ab") as file:
-                file.write(_json_lines(dropped))
+                file.write(to_json_lines(dropped))
         self._replace_metrics(kept)
         return kept
 
@@ -117,7 +118,7 @@ class RunFolder:
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         self.write(SUMMARY, to_json({"format": FORMAT, **summary}, indent=2))
 
-    def write(self, name: str, content: bytes) -> None:
+    def write(self, name: str, content: Content) -> None:
         replace_file(self.path / name, content)
 
     def close(self) -> None:
@@ -126,7 +127,7 @@ class RunFolder:
 
     def _replace_metrics(self, lines: Iterable[Mapping[str, Any]]) -> None:
         self._close_metrics()
-        self.write(METRICS, _json_lines(lines))
+        self.write(METRICS, to_json_lines(lines))
 
     def _close_metrics(self) -> None:
         metrics, self._metrics = self._metrics, None
@@ -156,7 +157,3 @@ def _locked(path: Path) -> IO[bytes]:
             raise InputError(f"Another process is writing to the run {path}. Wait for it, or stop it first.") from None
         _log.warning(f"Warning: {path} cannot be locked ({error.strerror}). Let only one process write to it.")
     return file
-
-
-def _json_lines(lines: Iterable[Mapping[str, Any]]) -> bytes:
-    return b"".join(map(to_json, lines))

@@ -27,12 +27,12 @@ class SavedRun:
     values: dict[str, Any]  # Of config.yaml.
     summary: dict[str, Any]  # Only `format`, if the run was killed before it wrote one.
 
-    def weights(self, checkpoint: str | None = None) -> tuple[bytes, Path]:
-        """As safetensors, and where they are from: the final ones, or "last", "best" or a checkpoint's name."""
+    def weights(self, checkpoint: str | None = None) -> tuple[Path, Path]:
+        """Their file, and where they are from: the final ones, or "last", "best" or a checkpoint's name."""
         stored, status = checkpoints.Checkpoints(self.path), self.summary.get("status", "running")
         if checkpoint is None:
             if status == "finished" and (self.path / WEIGHTS).is_file():
-                return _read(self.path / WEIGHTS), self.path / WEIGHTS
+                return self.path / WEIGHTS, self.path / WEIGHTS
             lack = f"has lost its {WEIGHTS}" if status == "finished" else f"has no final weights: it is {status}"
             advice = " Choose a checkpoint with --checkpoint last or best." if stored.paths() else ""
             raise InputError(f"The run {self.path} {lack}.{advice}")
@@ -66,13 +66,13 @@ def open_run(path: Path) -> SavedRun:
         raise InputError(f"{path / CONFIG} is damaged: {error}") from error
 
 
-def weights_at(path: Path) -> tuple[bytes, Path]:
+def weights_at(path: Path) -> tuple[Path, Path]:
     """Of a run (its last checkpoint, if it has not finished), a checkpoint's folder or a safetensors file."""
     path = path.expanduser().absolute()
     if (path / checkpoints.PROGRESS).exists():
         return checkpoints.read_checkpoint(path).weights, path
     if not path.is_dir():
-        return _read(path), path
+        return path, path
     run = open_run(path)
     return run.weights(None if run.summary.get("status") == "finished" else "last")
 

@@ -7,7 +7,11 @@ import json
 import math
 import os
 from pathlib import Path
-from typing import Any, Iterator, Mapping
+from typing import Any, Iterable, Iterator, Mapping, Union
+
+Content = Union[bytes, Iterable[Union[bytes, memoryview]]]  # A large file comes in pieces.
+
+_STRICT = json.JSONEncoder(allow_nan=False)
 
 
 class StorageError(Exception):
@@ -22,7 +26,7 @@ def storing(path: Path) -> Iterator[None]:
         raise StorageError(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
-def replace_file(path: Path, content: bytes) -> None:
+def replace_file(path: Path, content: Content) -> None:
     """A reader sees the old file or the new one."""
     partial = path.with_name(f".{path.name}.part")
     try:
@@ -34,13 +38,17 @@ def replace_file(path: Path, content: bytes) -> None:
             partial.unlink()
 
 
-def write_flushed(path: Path, content: bytes) -> None:
+def write_flushed(path: Path, content: Content) -> None:
     with contextlib.suppress(FileNotFoundError):
         path.unlink()  # In a folder from someone else, it could be a link to another file.
     with path.open("xb") as file:
-        file.write(content)
+        file.writelines(pieces_of(content))
         file.flush()
         os.fsync(file.fileno())
+
+
+def pieces_of(content: Content) -> Iterable[bytes | memoryview]:
+    return [content] if isinstance(content, bytes) else content
 
 
 def flush_folder(path: Path) -> None:
@@ -55,6 +63,17 @@ def flush_folder(path: Path) -> None:
 
 def to_json(values: Mapping[str, Any], indent: int | None = None) -> bytes:
     return (json.dumps(_finite(values), indent=indent) + "\n").encode()
+
+
+def to_json_lines(lines: Iterable[Mapping[str, Any]]) -> bytes:
+    """Every step comes through here, so values are looked at one by one only in a line that needs it."""
+    encoded = []
+    for line in lines:
+        try:
+            encoded.append(f"{_STRICT.encode(line)}\n".encode())
+        except ValueError:
+            encoded.append(to_json(line))
+    return b"".join(encoded)
 
 
 def _finite(value: Any) -> Any:

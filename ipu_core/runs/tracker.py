@@ -22,10 +22,11 @@ from typing import Any, Iterable, Iterator, Mapping, Sequence
 from ipu_core.config import InputError
 from ipu_core.config.schema import Logger
 
+from .outcome import SIGNALLED
+
 _START_SECONDS = 30.0  # For the server's first answer.
 _FINISH_SECONDS = 60.0
 _INTERRUPTED_FINISH_SECONDS = 15.0  # Whoever sent the signal will not wait long.
-_SIGNALLED = 128
 _RELAY = f"import sys; sys.path[:] = sys.argv[1:]; from {__package__}.wandb_relay import main; main()"
 
 _log = logging.getLogger(__name__)
@@ -73,7 +74,7 @@ class Tracker:
     def finish(self, summary: Mapping[str, Any], exit_code: int) -> None:
         if not self._relay:
             return
-        seconds = _INTERRUPTED_FINISH_SECONDS if exit_code > _SIGNALLED else _FINISH_SECONDS
+        seconds = _INTERRUPTED_FINISH_SECONDS if exit_code > SIGNALLED else _FINISH_SECONDS
         deadline = time.monotonic() + seconds
         try:
             with self._guarded():

@@ -16,6 +16,7 @@ from .components import Data, build
 from .objective import Objective
 from .own_module import OwnModule, defines, runs_its_own_steps
 from .own_task import OwnTask
+from .torch_errors import refuse_integers_in_float_layers
 
 
 def assemble(model: nn.Module, data: Data, config: Config) -> tuple[Objective, Any]:
@@ -23,6 +24,8 @@ def assemble(model: nn.Module, data: Data, config: Config) -> tuple[Objective, A
     precision.cast_weights(model, config.precision)
     if not (isinstance(objective, Classifier) and isinstance(data, ImageData)):
         precision.cast_activations(model, config.precision)
+    if not isinstance(data, ImageData):
+        refuse_integers_in_float_layers(model)
     return objective, _optimizer(model, config)
 
 

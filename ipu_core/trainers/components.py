@@ -15,13 +15,20 @@ from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
 
 from ipu_core.config import Config, InputError
-from ipu_core.config.schema import TARGETS, Component
+from ipu_core.config.schema import LIGHTNING, TARGETS, Component
 from ipu_core.data import ImageData
 from ipu_core.data.own import OwnData
+from ipu_core.imports import import_for_good
 
 Data = Union[ImageData, OwnData]
 
 _log = logging.getLogger(__name__)
+
+
+def import_trainer(config: Config) -> None:
+    """Before the data is built, which may run a user's code."""
+    if config.trainer.target == LIGHTNING:
+        import_for_good("pytorch_lightning")
 
 
 def factory_of(component: Component) -> functools.partial[Any]:

@@ -21,6 +21,7 @@ from .components import Data
 from .interruption import signals
 from .monitor import Monitor
 from .own_module import OwnModule, metrics_in
+from .torch_errors import as_input_errors
 from .torch_trainer import TorchTrainer
 
 # Lightning's advice on workers and the like, which does not apply to our loaders.
@@ -42,7 +43,7 @@ class LightningTrainer(TorchTrainer):
 
     def evaluate(self) -> dict[str, Any]:
         scoring = _Scoring(self)
-        with self.closing_loaders(), self._lightning(scoring, monitor=None) as (trainer, module):
+        with self.closing_loaders(), as_input_errors(), self._lightning(scoring, monitor=None) as (trainer, module):
             trainer.validate(module, datamodule=_Loaders(self), verbose=False)
         return scoring.scores()
 

@@ -17,9 +17,9 @@ from ipu_core.config.steps import Steps
 from ipu_core.runs.progress import Progress
 from ipu_core.runs.storage import StorageError
 
+from .call import Call, step_means
 from .interruption import signals
 from .record import Record, Unrecorded
-from .together import Call
 
 _SCORES = ("val_loss", "val_accuracy", "val_samples")
 
@@ -125,14 +125,8 @@ class Monitor:
     ) -> None:
         """Take the "loss" and other metrics of each micro batch of a call, and any float16 statistics of each step."""
         per_call = self._steps.per_call
-        means = {
-            f"train_{name}": values.reshape(per_call, -1).mean(axis=1, dtype=np.float64).tolist()
-            for name, values in metrics.items()
-        }
-        shares = {name: [each[name] for each in numerics] for name in (numerics[0] if numerics else ())}
-        call = Call({**means, **shares}, self._waited or 0.0, bool(signals.received)).over_all_processes()
-        means = {name: call.columns[name] for name in means}
-        numerics = [{name: call.columns[name][index] for name in shares} for index in range(len(numerics))]
+        own = Call(step_means(metrics, per_call), numerics, self._waited or 0.0, bool(signals.received))
+        call = own.over_all_processes(self._group)
         seconds = time.perf_counter() - self._call_started
         self._totals.train_seconds += seconds
         self._totals.wait_seconds += call.waited
@@ -140,7 +134,7 @@ class Monitor:
         if self._waited is not None:
             timing["data_wait_share"] = call.waited / seconds
         lines = []
-        for index, (loss, rounding) in enumerate(zip(means["train_loss"], numerics or [{}] * per_call)):
+        for index, (loss, rounding) in enumerate(zip(call.means["train_loss"], call.numerics or [{}] * per_call)):
             self._totals.step += 1
             self._totals.epoch_steps += 1
             self._totals.epoch_loss_sum += loss
@@ -148,7 +142,7 @@ class Monitor:
                 {
                     "step": self.step,
                     "epoch": self._epoch(),
-                    **{name: values[index] for name, values in means.items()},
+                    **{name: values[index] for name, values in call.means.items()},
                     "lr": rate,
                     **timing,
                     **rounding,
@@ -167,7 +161,7 @@ class Monitor:
         if not self.awaits_scores:
             if self._every_steps and self.step % self._every_steps < per_call:
                 self._save()
-            if call.is_signalled or self._group.size == 1:
+            if call.is_signalled or (self._group.size == 1 and signals.received):
                 self.stop_if_signalled()
         self._call_started = self._wait_started = time.perf_counter()
 

@@ -7,6 +7,7 @@ from typing import Any
 from ipu_core import backend
 
 from .monitor import Monitor
+from .torch_errors import as_input_errors
 from .torch_trainer import TorchTrainer
 
 
@@ -34,7 +35,7 @@ class PopTorchTrainer(TorchTrainer):
 
     def evaluate(self) -> dict[str, Any]:
         inference = backend.poptorch().inferenceModel(self.objective, self.inference_options)
-        with self.closing_loaders():
+        with self.closing_loaders(), as_input_errors():
             scores = self._score(inference)
         inference.destroy()
         return scores

@@ -60,7 +60,6 @@ def resume(
             _check_nothing_is_ignored(changes, summary, prepared)
 
     if folder is None:
-        del checkpoint
         return follow(prepared, progress)
     for each in damaged:
         folder.checkpoints.set_aside(each)
@@ -80,7 +79,6 @@ def resume(
             f"Warning: this run diverged, and {checkpoint.path.name} may be spoilt already. "
             "To go back further, move it out of the checkpoints folder."
         )
-    del checkpoint  # It holds a copy of all the weights and state.
     return train(prepared, folder, progress, {**summary, "resumes": resumes}, notes, warnings)
 
 

@@ -8,10 +8,8 @@ import time
 from pathlib import Path
 from typing import Any, Collection, Mapping, NamedTuple
 
-import safetensors.torch
-
 from ipu_core import backend, processes
-from ipu_core.config import Config, InputError, load_config
+from ipu_core.config import Config, load_config
 from ipu_core.config.schema import TENSORFLOW
 from ipu_core.config.steps import Steps
 from ipu_core.processes import ProcessFailed
@@ -23,13 +21,14 @@ from ipu_core.runs.progress import log_file, logging_to
 from ipu_core.runs.saved import weights_at
 from ipu_core.runs.storage import StorageError
 
-from .components import Data, build, build_data
+from .components import Data, build, build_data, import_trainer
 from .interruption import Interrupted, signals
 from .monitor import Diverged, Monitor
 from .network import settle_pretrained
 from .plan import describe_plan
 from .record import Record, Unrecorded, describe_setting
 from .report import poplar_reporting, write_report
+from .tensor_files import read_tensors
 from .together import check_same_run, own_ending, stop_others
 
 _SEE_PLAN = "`ipu-core plan`, with the same overrides, says more."
@@ -78,6 +77,7 @@ def prepare(
     started = time.monotonic()
     tracker.check_installed(config.logger)
     device = backend.select(config.device, tensorflow=config.trainer.target == TENSORFLOW)
+    import_trainer(config)
     notes: list[str] = []
     weights = checkpoint.weights if checkpoint else None
     if checkpoint is None and config.weights_from:
@@ -89,9 +89,9 @@ def prepare(
     data = build_data(config) if data is None else data
     check_same_run(config, data, checkpoint.progress["step"] if checkpoint else 0)
     steps = Steps(config, len(data.train))
-    trainer = build(config.trainer, config, data, steps, *([] if weights is None else [_tensors(weights)]))
+    trainer = build(config.trainer, config, data, steps, *([] if weights is None else [read_tensors(weights)]))
     if checkpoint:
-        trainer.restore(_tensors(checkpoint.state), checkpoint.progress["runtime"])
+        trainer.restore(read_tensors(checkpoint.state), checkpoint.progress["runtime"])
     plan = describe_plan(config, str(device), data, steps, trainer, notes)
     return Prepared(config, resolved, steps, trainer, plan, describe_setting(config, device, data, trainer), started)
 
@@ -181,10 +181,3 @@ def _stopped_early(
         folder.write_summary({**summary, "overridden": sorted(overridden)})
     outcome.report(summary, path, config)
     return code
-
-
-def _tensors(content: bytes) -> dict[str, Any]:
-    try:
-        return safetensors.torch.load(content)
-    except safetensors.SafetensorError as error:
-        raise InputError(f"The weights to start from are not a whole safetensors file: {error}.") from error

@@ -12,7 +12,6 @@ import re
 from typing import Any, Callable, Iterator, Mapping
 
 import numpy as np
-import safetensors.torch
 import tensorflow as tf
 import torch
 
@@ -24,6 +23,7 @@ from ipu_core.data.loading import batches
 from ipu_core.data.order import evaluation_rows, training_rows
 from ipu_core.data.workers import worker_count
 from ipu_core.models import keras as twins
+from ipu_core.runs.storage import Content
 
 from .components import Data
 from .mixup import mixup_coefficient
@@ -32,6 +32,7 @@ from .network import build_network
 from .planning import lay_out_twin
 from .precision import cast_weights
 from .scores import score
+from .tensor_files import in_pieces
 from .tensorflow_programs import Loops, Program, configure_ipus
 from .together import all_rows, own_rows
 
@@ -85,14 +86,14 @@ class TensorFlowTrainer:
         with self._program(self._loops.evaluation) as evaluation:
             return self._score(evaluation)
 
-    def serialized_weights(self) -> bytes:
+    def serialized_weights(self) -> Content:
         self._twin.load_state_dict({name: torch.tensor(value) for name, value in self.model.torch_weights().items()})
-        return safetensors.torch.save(self._twin.state_dict())
+        return in_pieces(self._twin.state_dict())
 
-    def serialized_state(self) -> bytes:
+    def serialized_state(self) -> Content:
         state = {name: torch.tensor(variable.numpy()) for name, variable in self._loops.optimizer.state.items()}
         random = {_RANDOM_CALLS: torch.tensor(self._system.calls)} if self._system else {}
-        return safetensors.torch.save({**state, **random})
+        return in_pieces({**state, **random})
 
     def restore(self, state: Mapping[str, torch.Tensor], runtime: Mapping[str, Any]) -> None:
         for name, variable in self._loops.optimizer.state.items():

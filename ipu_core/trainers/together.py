@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import logging
 import os
 import signal
@@ -19,7 +18,7 @@ from ipu_core import backend, processes
 from ipu_core.config import Config, InputError
 from ipu_core.config.resuming import flatten
 from ipu_core.processes import Failure, ProcessFailed
-from ipu_core.processes.launch import ALONE, cores_each
+from ipu_core.processes.launch import TO_WORK_ALONE, cores_each
 from ipu_core.runs import outcome
 from ipu_core.runs.storage import StorageError
 
@@ -90,7 +89,7 @@ def check_same_run(config: Config, data: Any, step: int) -> None:
         for key in (key for key in {**first, **other} if first.get(key) != other.get(key)):
             raise InputError(
                 f"The processes of a launch make one run, but {key} is {first.get(key)} in process 0 and "
-                f"{other.get(key)} in process {rank}. For a run in each process, set {ALONE}=1."
+                f"{other.get(key)} in process {rank}. {TO_WORK_ALONE}"
             )
 
 
@@ -108,26 +107,6 @@ def all_rows(values: np.ndarray, run: int) -> np.ndarray:
     gathered = group.gather(torch.tensor(values)).numpy()
     turns = gathered.reshape(group.size, -1, run, *values.shape[1:]).swapaxes(0, 1)
     return turns.reshape(-1, *values.shape[1:])
-
-
-@dataclasses.dataclass
-class Call:
-    """What a process has to report of a call."""
-
-    columns: dict[str, list[float]]  # A value for each step.
-    waited: float
-    is_signalled: bool
-
-    def over_all_processes(self) -> Call:
-        """In one collective. The processes have equal shares of the samples, so the mean of their means is the mean."""
-        group = processes.current()
-        if group.size == 1:
-            return self
-        own = [self.waited, self.is_signalled, *(value for column in self.columns.values() for value in column)]
-        waited, signalled, *means = group.gather(torch.tensor(own, dtype=torch.float64)).mean(0).tolist()
-        remaining = iter(means)
-        columns = {name: [next(remaining) for _ in column] for name, column in self.columns.items()}
-        return Call(columns, waited, signalled > 0)
 
 
 def merged_state(own: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import abc
 import contextlib
-import re
 from typing import Any, Iterator, Mapping, Sequence
 
 import numpy as np
-import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -19,6 +17,7 @@ from ipu_core.data import ImageData
 from ipu_core.data.loading import loader
 from ipu_core.data.order import evaluation_rows, training_rows
 from ipu_core.data.own import own_loader
+from ipu_core.runs.storage import Content
 
 from . import placement
 from .assembly import assemble
@@ -29,7 +28,9 @@ from .network import build_network
 from .own_module import OwnModule
 from .planning import lay_out
 from .scores import mean_scores
+from .tensor_files import in_pieces
 from .together import all_rows, merged_state, own_rows
+from .torch_errors import as_input_errors
 
 _EVALUATION = "evaluation/"
 _FIRST_REPLICA = "replica0/"
@@ -78,15 +79,11 @@ class TorchTrainer(abc.ABC):
             poptorch.registerPostCompileHook(monitor.end_compile),
         ]
         try:
-            with self.closing_loaders():
+            with self.closing_loaders(), as_input_errors():
                 self.loop(monitor)
         except poptorch.Error as error:
             if self.config.precision.exceptions and "floating-point exception" in str(error).lower():
                 raise Diverged(f"{error} It came in the call after step {monitor.step}.") from error
-            # An error in the loading process reaches us only as the text of its traceback.
-            refusal = re.search(rf"^{InputError.__module__}.InputError: (.*)", str(error), re.MULTILINE)
-            if refusal:
-                raise InputError(refusal[1]) from error
             raise
         finally:
             for hook in hooks:
@@ -100,23 +97,21 @@ class TorchTrainer(abc.ABC):
     def evaluate(self) -> dict[str, Any]:
         """The validation scores of the model as it is, without any training."""
 
-    def serialized_weights(self) -> bytes:
-        weights = {name: value.contiguous().clone() for name, value in self.model.state_dict().items()}
-        return safetensors.torch.save(weights)
+    def serialized_weights(self) -> Content:
+        """As with the state, these are views, which must be written before training goes on."""
+        return in_pieces(self.model.state_dict())
 
-    def serialized_state(self) -> bytes:
+    def serialized_state(self) -> Content:
         """All that a resume needs beside the weights. Every process must ask for it."""
-        if self._executor is None and self._restored:
-            return safetensors.torch.save({**self._restored[0], **self._evaluation_state})
-        own = {**backend.device_state(self._executor, self.optimizer), **self._evaluation_state}
-        return safetensors.torch.save(merged_state(own))
+        training = self._restored[0] if self._restored else backend.device_state(self._executor, self.optimizer)
+        return in_pieces(merged_state({**training, **self._evaluation_state}))
 
     def restore(self, state: dict[str, Tensor], runtime: Mapping[str, Any]) -> None:
         if self._group.size > 1 and any(key.endswith("generator") and f"{key}1" not in state for key in state):
             raise InputError("This run's replicas share one random stream, so it can go on only in one process.")
         if runtime.get("processes", 1) != self._group.size:
             runtime = {**runtime, "fused_micro_batches": None}  # It need not divide this process's micro batches.
-        self._evaluation_state = {key: state.pop(key) for key in list(state) if key.startswith(_EVALUATION)}
+        self._evaluation_state = {key: state.pop(key).clone() for key in list(state) if key.startswith(_EVALUATION)}
         self._restored = (state, runtime)
         # The weights lack non-persistent buffers, and an evaluation may come before any training.
         buffers = dict(self.model.named_buffers())

@@ -7,9 +7,7 @@ from pathlib import Path
 from typing import Any, Mapping
 
 import numpy as np
-import safetensors.torch
 import torch
-from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from ipu_core import backend
@@ -23,6 +21,7 @@ from ipu_core.runs.saved import SavedRun
 from .components import build_data
 from .network import build_network
 from .objective import Pixels
+from .tensor_files import read_tensors
 
 _FASHION_SIZE = 28
 
@@ -30,11 +29,8 @@ _log = logging.getLogger(__name__)
 
 
 def load_weights(run: SavedRun, checkpoint: str | None) -> tuple[dict[str, Tensor], Path]:
-    content, source = run.weights(checkpoint)
-    try:
-        return safetensors.torch.load(content), source
-    except (SafetensorError, KeyError) as error:
-        raise InputError(f"{source} is damaged: {error}") from error
+    file, source = run.weights(checkpoint)
+    return read_tensors(file), source
 
 
 def class_names(run: SavedRun) -> list[str]:

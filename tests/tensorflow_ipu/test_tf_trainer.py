@@ -1,12 +1,14 @@
 """`trainer=tensorflow`, through the command and against the PopTorch trainer."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
 from helpers import TINY_DATA, TINY_VIT, Run, assert_close, python
 from tf_helpers import tf
 
-from ipu_core import models
+from ipu_core import backend, models
 from ipu_core.models import keras as twins
 
 SMALL = [*TINY_DATA, "data.train_samples=400", "ipu.micro_batch=4", "epochs=2", "max_steps=20"]
@@ -93,3 +95,15 @@ def test_a_twin_is_an_ordinary_keras_model():
     plain.load_state_dict({name: torch.tensor(value) for name, value in twin.torch_weights().items()})
     assert plain.layers[0].norm.num_batches_tracked == 2
     assert_close(torch.tensor(twin(images).numpy()), plain(torch.tensor(images).permute(0, 3, 1, 2)))
+
+
+def test_a_gpu_is_asked_for_float32_and_repeatable_kernels(monkeypatch):
+    """Only the settings: this needs no GPU, and shows nothing of one."""
+    experimental = tf.config.experimental
+    experimental.enable_tensor_float_32_execution(True)
+    backend.tensorflow_ipu().config.IPUConfig().configure_ipu_system()
+    assert not experimental.tensor_float_32_execution_enabled()
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: ["a GPU"])
+    with mock.patch.object(experimental, "enable_op_determinism") as enable:
+        backend.tensorflow.emulate_on("cuda", tf.config.threading.get_intra_op_parallelism_threads())
+    assert enable.called

@@ -64,6 +64,7 @@ class DeviceCopy:
         if not self._attached:
             raise Error("The model is not attached to the device.")
         compiled.host.refresh()
+        compiled.program.release_unchanging_state()
         self._attached = False
 
     def copyWeightsToDevice(self) -> None:
@@ -99,13 +100,13 @@ class DeviceCopy:
             _wrapping.note_new_weights(self._user_model)
         return result
 
-    def _device_state(self) -> dict[str, Tensor]:
+    def _device_state(self, copy: bool = True) -> dict[str, Tensor]:
         """All that decides later bits, beyond the module's `state_dict`. PopTorch has no such call."""
         if self._state_to_restore or not self._compiled:
             return dict(self._state_to_restore or {})
         if self._training:
             self._send_loaded_optimizer_state(self._compiled.program)
-        return device_state.read(self._compiled.program, self._compiled.state, self._attached)
+        return device_state.read(self._compiled.program, self._compiled.state, self._attached, copy)
 
     def _restore_device_state(self, state: dict[str, Tensor], fused_micro_batches: int | None) -> None:
         """Go on from a `_device_state()`, once compiled and attached. PopTorch has no such call."""

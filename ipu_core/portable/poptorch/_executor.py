@@ -154,7 +154,7 @@ class PoplarExecutor(DeviceCopy, HardwareMethods):
         self._compiled.host.refresh()
         if self._compiled.program.updater:
             self._send_loaded_optimizer_state(self._compiled.program)
-            state = self._compiled.program.updater.read_state()
+            state = self._compiled.program.updater.read_state(copy=False)
             if isinstance(self._optimizer, optim.Optimizer):
                 self._optimizer._saved_state, self._optimizer._read_device_state = state, None
             else:

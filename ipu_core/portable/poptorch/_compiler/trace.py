@@ -149,7 +149,7 @@ def _graph_being_traced() -> fx.Graph:
 
 def _check_replicated_buffers(changed: list[str], options: Options) -> None:
     changed = [name for name in changed if name.rpartition(".")[2] not in _BATCH_NORM_BUFFERS]
-    if changed and options.replication_factor > 1 and options.broadcast_buffers:
+    if changed and options.replication_factor * options.Distributed.numProcesses > 1 and options.broadcast_buffers:
         raise Error(
             f"forward changes the buffer {changed[0]}, which replicas cannot keep in step. "
             "Options.broadcastBuffers(False) gives each replica its own copy."

@@ -23,7 +23,7 @@ def has_one_stream(state: dict[str, Tensor]) -> bool:
     return [key for key in state if key.startswith("generator")] == ["generator"]
 
 
-def read(program: Program, module: ModuleState, attached: bool) -> dict[str, Tensor]:
+def read(program: Program, module: ModuleState, attached: bool, copy: bool) -> dict[str, Tensor]:
     """Attaching sends replica 0's buffers to every replica, so those are what a detached program goes on from."""
     state = {
         "seed": torch.tensor(divmod(program.arithmetic.seed % 2**64, 2**32)),
@@ -31,7 +31,7 @@ def read(program: Program, module: ModuleState, attached: bool) -> dict[str, Ten
     }
     state.update({stream.name: stream.state.clone() for stream in program.streams})
     if program.updater:
-        state.update({_OPTIMIZER + name: value for name, value in program.updater.read_state().items()})
+        state.update({_OPTIMIZER + name: value for name, value in program.updater.read_state(copy).items()})
     for key, (replica, index) in _buffers(program, module).items():
         value = program.replica_states[replica][index] if attached else module.tensors()[index].detach()
         state[key] = value.to("cpu", module.tensors()[index].dtype, copy=True).contiguous()

@@ -109,15 +109,22 @@ class Program:
 
     def write_state(self, tensors: Sequence[Tensor]) -> None:
         first, *others = self.replica_states
-        for destination, source in zip(first, tensors):
-            destination.copy_(source.detach())
+        for destination, like, source in zip(first, self._trace.state, tensors):
+            _with_memory(destination, like).copy_(source.detach())
         for state in others:
             for index in self._trace.changed_state:
                 state[index].copy_(first[index])
 
     def write_tensor(self, index: int, tensor: Tensor) -> None:
         for state in self.replica_states:
-            state[index].copy_(tensor.detach())
+            _with_memory(state[index], self._trace.state[index]).copy_(tensor.detach())
+
+    def release_unchanging_state(self) -> None:
+        """Until it is next written. So a detached inference model holds no second copy of the weights."""
+        changing = self.read_state()
+        for index, tensor in enumerate(self.replica_states[0]):
+            if index not in changing:
+                tensor.set_()  # type: ignore[call-overload]
 
     def read_state(self) -> dict[int, Tensor]:
         """What the program may have changed, by place in the state. Buffers are those of replica 0."""
@@ -209,6 +216,10 @@ class Program:
 
     def _random_stream(self, micro_batch: int) -> ContextManager[None]:
         return self.streams[micro_batch % self._stride].in_use() if self.streams else contextlib.nullcontext()
+
+
+def _with_memory(tensor: Tensor, like: Tensor) -> Tensor:
+    return tensor if tensor.shape == like.shape else tensor.resize_(like.shape)
 
 
 def _automatic_scale(trace: Trace, options: Options) -> AutomaticLossScale | None:

@@ -124,13 +124,14 @@ class Updater:
             large, seen = counts[0].tolist()
             self._automatic_scale.adjust(large, seen, self.loss_scale)
 
-    def read_state(self) -> dict[str, Tensor]:
+    def read_state(self, copy: bool = True) -> dict[str, Tensor]:
+        """Without `copy`, the next update may change what this gives."""
         state = dict(zip(_SCALARS, map(torch.tensor, (self.steps, self._scale_factor))))
         for part in self._parts:
             for kind, flat in part.bucket.states.items():
                 dtype = torch.float16 if kind in part.half_buffers else torch.float32
                 for name, view in self._views(flat, part.names):
-                    state[f"{kind}___{name}"] = view.to("cpu", dtype, copy=True)
+                    state[f"{kind}___{name}"] = view.to("cpu", dtype, copy=copy)
         return state
 
     def write_state(self, state: dict[str, Tensor]) -> None:

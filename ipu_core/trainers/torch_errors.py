@@ -1,0 +1,59 @@
+"""Short messages for the mistakes in a user's PyTorch model or data that show only once it runs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import re
+from typing import Any, Iterator
+
+from torch import Tensor, nn
+
+from ipu_core import backend
+from ipu_core.config import InputError
+
+_FLOAT_LAYERS = (
+    *(nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+    *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.GroupNorm, nn.LayerNorm, nn.RNN, nn.GRU, nn.LSTM),
+)
+# PopTorch's advice is for those who write their own options.
+_OWN_BUFFERS = re.compile(r"Options\.broadcastBuffers\(False\).*")
+
+
+@contextlib.contextmanager
+def as_input_errors() -> Iterator[None]:
+    """What PopTorch refuses to compile, and what the loading process refuses, need no traceback."""
+    poptorch, compiling = backend.poptorch(), []
+    hooks = [
+        poptorch.registerPreCompileHook(lambda: compiling.append(True)),
+        poptorch.registerPostCompileHook(compiling.clear),
+    ]
+    try:
+        yield
+    except poptorch.Error as error:
+        if compiling and error.type == "poptorch_py_error":
+            problem = _OWN_BUFFERS.sub("Use ipu.replicas=1, or leave the buffer unchanged.", str(error))
+            raise InputError(f"The model cannot be compiled: {problem}") from error
+        # An error in the loading process reaches us only as the text of its traceback.
+        refusal = re.search(rf"^{InputError.__module__}.InputError: (.*)", str(error), re.MULTILINE)
+        if refusal:
+            raise InputError(refusal[1]) from error
+        raise
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
+def refuse_integers_in_float_layers(model: nn.Module) -> None:
+    """Torch's own error names neither the layer nor the cure. A subclass may convert its input, so it is let be."""
+    for name, module in model.named_modules():
+        if type(module) in _FLOAT_LAYERS:
+            module.register_forward_pre_hook(functools.partial(_check_input, name))
+
+
+def _check_input(name: str, module: nn.Module, inputs: tuple[Any, ...]) -> None:
+    if inputs and isinstance(inputs[0], Tensor) and not inputs[0].is_floating_point():
+        raise InputError(
+            f"The model's {name or 'layer'} ({type(module).__name__}) takes floats, but was given {inputs[0].dtype}. "
+            "A Dataset's samples reach the model as they are, so convert them there or in forward, as with .float()."
+        )

@@ -72,6 +72,7 @@ def emulate_on(kind: str, threads: int) -> None:
         raise InputError("TensorFlow has already started in this process without its GPU.")
     if kind == "cuda":
         config.experimental.enable_op_determinism()  # Or a resumed run would not be the unbroken one.
+        load().random.set_seed(0)  # That refuses to trace dropout without a seed, though an emulated IPU uses its own.
 
 
 def portable_system() -> Any:

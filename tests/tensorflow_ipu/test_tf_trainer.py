@@ -104,6 +104,8 @@ def test_a_gpu_is_asked_for_float32_and_repeatable_kernels(monkeypatch):
     backend.tensorflow_ipu().config.IPUConfig().configure_ipu_system()
     assert not experimental.tensor_float_32_execution_enabled()
     monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: ["a GPU"])
-    with mock.patch.object(experimental, "enable_op_determinism") as enable:
+    with mock.patch.object(experimental, "enable_op_determinism") as enable, mock.patch.object(
+        tf.random, "set_seed"
+    ) as seed:
         backend.tensorflow.emulate_on("cuda", tf.config.threading.get_intra_op_parallelism_threads())
-    assert enable.called
+    assert enable.called and seed.called

@@ -48,6 +48,12 @@ def test_hydra_mode_still_starts_a_sweep(arguments, capsys, tmp_path):
     assert "2 of 2 jobs cannot run" in answer(capsys, f"{arguments} seed=-1,-2")[2]
 
 
+def test_the_bare_command_lists_the_commands(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main([])
+    assert "resume: continue a run" in capsys.readouterr().err
+
+
 def test_no_shipped_file_sets_hydra_mode():
     """The shortcut that skips Hydra's search for it depends on this."""
     assert not [path for path in CONF.rglob("*.yaml") if "MULTIRUN" in path.read_text().upper()]

@@ -10,6 +10,7 @@ from sweep_helpers import job, start
 
 from ipu_core.cli.hydra_jobs import resolved_values
 from ipu_core.config import InputError, groups, load_config
+from ipu_core.data import synthetic
 
 HAS_TENSORFLOW = find_spec("tensorflow") is not None
 OPTIONS = {
@@ -90,6 +91,11 @@ def test_nothing_is_downloaded_and_the_data_keeps_its_shape():
     data = config.data.arguments
     assert (config.data.target, config.model.arguments["pretrained"]) == ("ipu_core.data.synthetic", None)
     assert (data["channels"], data["image_size"], data["classes"], data["random_crop"]) == (3, 224, 3, 0.05)
+
+
+def test_its_few_samples_draw_no_warning_of_missing_classes():
+    data = synthetic(**smoke().data.arguments)
+    assert len(data.train) < len(data.classes) and "Warning" not in "".join(data.notes)
 
 
 def test_the_command_line_wins_and_is_still_checked():

@@ -24,6 +24,7 @@ ROOT = Path(__file__).resolve().parents[1]
 STEPS = {"cnn-16": 1000, "cnn-64x8": 40, "resnet8-32": 60}  # A few seconds of each.
 PRECISIONS = ("fp32", "fp16_sr")
 _EAGER_SECONDS = 2
+_ACCURACY_TOLERANCE = 0.03  # They see the images in different orders.
 
 
 class Finished(NamedTuple):
@@ -81,8 +82,11 @@ def against_stock_lightning(folder: str, rounds: int) -> None:
     for _ in range(rounds):
         ours = train("experiment=lightning_minimal", f"data.root='{folder}'", "device=cpu")
         stock = python(str(ROOT / "benchmarks/stock_lightning.py"), folder)
-        accuracies = f"{ours.result['val_accuracy']:10.3f}{float(stock.result.split()[-1]):8.3f}"
-        print(f"{ours.seconds:8.1f}{stock.seconds:8.1f}{stock.seconds / ours.seconds:13.2f}{accuracies}", flush=True)
+        accuracy, stock_accuracy = ours.result["val_accuracy"], float(stock.result.split()[-1])
+        times = f"{ours.seconds:8.1f}{stock.seconds:8.1f}{stock.seconds / ours.seconds:13.2f}"
+        print(f"{times}{accuracy:10.3f}{stock_accuracy:8.3f}", flush=True)
+        if abs(accuracy - stock_accuracy) > _ACCURACY_TOLERANCE:
+            sys.exit("The two runs did not reach the same accuracy.")
 
 
 def main() -> None:

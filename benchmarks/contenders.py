@@ -41,13 +41,19 @@ def float_batches(workload: Workload) -> list[tuple[Tensor, Tensor]]:
     return [((pixels / 255 - MEAN) / STD, labels) for pixels, labels in pixel_batches(workload)]
 
 
-def eager(workload: Workload, stepped: Stepped, compiled: bool = False, half: bool = False) -> None:
+def eager(
+    workload: Workload, stepped: Stepped, compiled: bool = False, half: bool = False, tuned: bool = False
+) -> None:
     model, count = new_model(workload), workload.accumulation
-    optimizer = torch.optim.AdamW(model.parameters(), lr=RATE, weight_decay=DECAY)
+    batches = float_batches(workload)
+    if tuned:
+        model = model.to(memory_format=torch.channels_last)
+        batches = [(images.to(memory_format=torch.channels_last), labels) for images, labels in batches]
+    optimizer = torch.optim.AdamW(model.parameters(), lr=RATE, weight_decay=DECAY, fused=tuned or None)
     forward = torch.compile(model) if compiled else model
     precision = partial(torch.autocast, "cpu", torch.float16) if half else contextlib.nullcontext
     scaler = torch.amp.GradScaler("cpu", _LOSS_SCALE, enabled=half)
-    for images, labels in itertools.cycle(float_batches(workload)):
+    for images, labels in itertools.cycle(batches):
         optimizer.zero_grad()
         total = 0.0
         for x, y in zip(images.chunk(count), labels.chunk(count)):
@@ -60,12 +66,12 @@ def eager(workload: Workload, stepped: Stepped, compiled: bool = False, half: bo
         stepped(total)
 
 
-def eager_keeping_memory(workload: Workload, stepped: Stepped) -> None:
-    """Shows how much of our gain comes from the allocator's settings, which anyone could copy."""
+def tuned_eager(workload: Workload, stepped: Stepped) -> None:
+    """With those of our gains that anyone could copy: channels-last, a fused AdamW and the allocator's settings."""
     from ipu_core.portable.allocator import keep_freed_memory
 
     keep_freed_memory()
-    eager(workload, stepped)
+    eager(workload, stepped, tuned=True)
 
 
 def lightning(workload: Workload, stepped: Stepped) -> None:
@@ -153,10 +159,11 @@ CONTENDERS: dict[str, Callable[[Workload, Stepped], None]] = {
     "fp32": ours,
     "fp16_sr": partial(ours, precision=("precision=fp16_sr",)),
     "half-partials": partial(ours, precision=("precision=fp16_sr", "precision.partials=half")),
-    "eager-keeping-memory": eager_keeping_memory,
+    "tuned-eager": tuned_eager,
     "lightning": lightning,
     "torch.compile": partial(eager, compiled=True),
     "stock-float16": partial(eager, half=True),
     "keras": keras_fit,
 }
+OURS = ("fp32", "fp16_sr", "half-partials")
 IN_FLOAT16 = ("fp16_sr", "half-partials", "stock-float16")

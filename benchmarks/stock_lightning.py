@@ -47,7 +47,7 @@ class Classifier(pl.LightningModule):
 def main(folder: str, epochs: str = "3") -> None:
     pl.seed_everything(0)
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    trainer = pl.Trainer(accelerator="cpu", max_epochs=int(epochs), **quiet)
+    trainer = pl.Trainer(accelerator="cpu", max_epochs=int(epochs), num_sanity_val_steps=0, **quiet)
     trainer.fit(Classifier(), DataLoader(read(folder, "train"), 16, shuffle=True), DataLoader(read(folder, "t10k"), 16))
     print(trainer.callback_metrics["val_accuracy"].item())
 

@@ -11,13 +11,14 @@ import contextlib
 import statistics
 import sys
 
-from .contenders import CONTENDERS, IN_FLOAT16
+from .contenders import CONTENDERS, IN_FLOAT16, OURS
 from .turns import Runner, ratios, with_spread
 from .workloads import WORKLOADS, Workload
 
 _TURN_SECONDS = 0.4
-_SLOW_STEP_SECONDS, _SLOW_ROUNDS = 5, 3
-_COMPARED_STEPS = 4
+_SLOW_STEP_SECONDS, _SLOW_ROUNDS = 5, 2
+_COMPARED_STEPS = 3  # The third has the first's batch again, so the fall in its loss tests the updates.
+_FALL_TOLERANCE = 0.1
 _FLOAT32_TOLERANCE, _FLOAT16_TOLERANCE = 1e-3, 1e-2
 
 
@@ -34,11 +35,11 @@ def race(workload: Workload, names: list[str], arguments: argparse.Namespace) ->
                 runners.append(runner)
             except TimeoutError as error:
                 runner.close()
-                if name == "eager":
+                if name in ("eager", *OURS):
                     raise
                 print(f"{name:22}left out: {error}")
         eager, rounds = runners[0], arguments.rounds
-        while len(eager.step_seconds) < rounds:
+        while len(eager.step_seconds) < rounds or any(len(each.losses) < _COMPARED_STEPS for each in runners):
             for runner in runners:
                 runner.take_turn(_TURN_SECONDS)
             if eager.step_seconds[0] > _SLOW_STEP_SECONDS:
@@ -58,7 +59,8 @@ def report(runner: Runner, eager: Runner) -> float:
         flush=True,
     )
     tolerance = _FLOAT16_TOLERANCE if runner.name in IN_FLOAT16 else _FLOAT32_TOLERANCE
-    if not all(each <= tolerance for each in differences):
+    fall, eager_fall = (each.losses[0] - each.losses[2] for each in (runner, eager))
+    if not (all(each <= tolerance for each in differences) and abs(fall / eager_fall - 1) <= _FALL_TOLERANCE):
         sys.exit(
             f"{runner.name} has the losses {runner.losses[:_COMPARED_STEPS]}, not {eager.losses[:_COMPARED_STEPS]}."
         )
@@ -70,8 +72,8 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--rounds", type=int, default=9, help=f"at most {_SLOW_ROUNDS} where a step takes seconds")
-    parser.add_argument("--patience", type=float, default=240, help="seconds to wait for a step")
+    parser.add_argument("--rounds", type=int, default=7, help=f"at most {_SLOW_ROUNDS} where a step takes seconds")
+    parser.add_argument("--patience", type=float, default=200, help="seconds to wait for a step")
     arguments = parser.parse_args()
     names = list(dict.fromkeys(["eager", *arguments.contenders]))
     results = []

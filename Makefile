@@ -23,7 +23,7 @@ train: setup
 	$(BIN)/python train.py $(ARGS)
 
 test: setup
-	$(BIN)/pytest --numprocesses 2 $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 # On an idle machine. ARGS go to the first, as in ARGS="--workloads cnn-16 --threads 4".
 bench: setup
@@ -61,7 +61,7 @@ wheel: setup
 test-sdk-stack: wheel $(SDK_VENV)/.installed
 	$(SDK_VENV)/bin/pip uninstall --quiet --yes ipu-core
 	$(SDK_VENV)/bin/pip install --quiet dist/*.whl
-	cd dist && ../$(SDK_VENV)/bin/pytest --numprocesses 2 -p no:cacheprovider ../tests --ignore ../tests/checkout $(ARGS)
+	cd dist && ../$(SDK_VENV)/bin/pytest --numprocesses 2 --dist worksteal -p no:cacheprovider ../tests --ignore ../tests/checkout $(ARGS)
 
 test-horovod: wheel $(HOROVOD_VENV)/.installed
 	$(HOROVOD_VENV)/bin/pip uninstall --quiet --yes ipu-core

@@ -1,6 +1,7 @@
 """What `train` answers without training, and that its shortcuts through Hydra change no answer."""
 
 import contextlib
+import logging.config
 
 import pytest
 
@@ -11,6 +12,8 @@ from ipu_core.config.groups import CONF
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    # --hydra-help resets logging, and TensorFlow's handler would then close pytest's own stream.
+    monkeypatch.setattr(logging.config, "dictConfig", lambda settings: None)
 
 
 def answer(capsys, arguments):
@@ -67,9 +70,9 @@ def test_no_shipped_file_sets_hydra_mode():
         ("debug=smoke +data.rot=x --resolve", "data.rot"),
     ],
 )
-def test_cfg_shows_the_config_and_refuses_a_mistyped_key(arguments, message, capsys):
+def test_cfg_shows_the_config_and_warns_of_a_mistyped_key(arguments, message, capsys):
     code, shown, error = answer(capsys, f"{arguments} --cfg job")
-    assert code == 2
+    assert code == 0
     assert "micro_batch" in shown
     assert message in error
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import pickle
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -37,16 +38,16 @@ def resolved_values(composed: DictConfig) -> dict[str, Any]:
 
 
 def check_shown_keys() -> None:
-    """Refuses the unknown keys of the config that --cfg has shown. Its values may be unfinished, and are let be."""
+    """Warns of unknown keys in the config that --cfg has shown. Showing any config succeeds, finished or not."""
     shown = HydraConfig.get()._get_parent()  # type: ignore[attr-defined]
     values: Any = OmegaConf.to_container(shown)
     values.pop("hydra", None)  # --cfg job has taken it out already.
     try:
         parse(shrunk_if_smoke(values))
     except InputError as error:
-        unknown = [each for each in error.problems if re.match(r"Unknown key |\S+ is not a key ", each)]
-        if unknown:
-            raise InputError(*unknown) from None
+        for problem in error.problems:
+            if re.match(r"Unknown key |\S+ is not a key ", problem):
+                print(f"Warning: a run would be refused. {problem}", file=sys.stderr)
 
 
 def sweep_settings(config: DictConfig, launcher_is_ours: bool) -> Sweep:

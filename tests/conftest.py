@@ -1,3 +1,4 @@
+import logging.config
 import os
 
 # Before torch loads, and for every process that a test starts: more threads than cores cost tenfold.
@@ -13,6 +14,12 @@ from ipu_core import backend
 def seeded_on_the_cpu():
     torch.manual_seed(0)
     backend.select("cpu")
+
+
+@pytest.fixture(autouse=True)
+def handlers_left_open(monkeypatch):
+    """Hydra may reset logging, and TensorFlow's handler would then close pytest's own stream."""
+    monkeypatch.setattr(logging.config, "_clearExistingHandlers", lambda: None)
 
 
 def pytest_runtest_setup(item):

@@ -1,7 +1,6 @@
 """What `train` answers without training, and that its shortcuts through Hydra change no answer."""
 
 import contextlib
-import logging.config
 
 import pytest
 
@@ -12,8 +11,6 @@ from ipu_core.config.groups import CONF
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    # --hydra-help resets logging, and TensorFlow's handler would then close pytest's own stream.
-    monkeypatch.setattr(logging.config, "dictConfig", lambda settings: None)
 
 
 def answer(capsys, arguments):

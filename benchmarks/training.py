@@ -16,6 +16,7 @@ from .turns import Runner, ratios, with_spread
 from .workloads import WORKLOADS, Workload
 
 _TURN_SECONDS = 0.4
+_ROUNDS = 7
 _SLOW_STEP_SECONDS, _SLOW_ROUNDS = 5, 2
 _COMPARED_STEPS = 3  # The third has the first's batch again, so the fall in its loss tests the updates.
 _FALL_TOLERANCE = 0.1
@@ -38,12 +39,12 @@ def race(workload: Workload, names: list[str], arguments: argparse.Namespace) ->
                 if name in ("eager", *OURS):
                     raise
                 print(f"{name:22}left out: {error}")
-        eager, rounds = runners[0], arguments.rounds
+        eager, rounds = runners[0], arguments.rounds or _ROUNDS
         while len(eager.step_seconds) < rounds or any(len(each.losses) < _COMPARED_STEPS for each in runners):
             for runner in runners:
                 runner.take_turn(_TURN_SECONDS)
             if eager.step_seconds[0] > _SLOW_STEP_SECONDS:
-                rounds = min(rounds, _SLOW_ROUNDS)
+                rounds = arguments.rounds or _SLOW_ROUNDS
         print(
             f"{'':22}{'Step, ms':>10}  {'Speed / eager':22}{'First step, s':>14}{'Peak MB':>9}{'Loss differs by':>17}"
         )
@@ -72,7 +73,9 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--rounds", type=int, default=7, help=f"at most {_SLOW_ROUNDS} where a step takes seconds")
+    parser.add_argument(
+        "--rounds", type=int, help=f"by default {_ROUNDS}, or {_SLOW_ROUNDS} where a step takes seconds"
+    )
     parser.add_argument("--patience", type=float, default=200, help="seconds to wait for a step")
     arguments = parser.parse_args()
     names = list(dict.fromkeys(["eager", *arguments.contenders]))

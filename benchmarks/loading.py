@@ -57,6 +57,7 @@ def main() -> None:
     rounds = []
     for _ in range(arguments.rounds):
         with tempfile.TemporaryDirectory() as scratch:
+            train(["debug=smoke"], scratch)  # Builds the C++ into this round's empty cache.
             rounds.append([train([*overrides, "max_steps=1"], scratch)[:3] for overrides in starts.values()])
     print(f"{'Medians':22}{'start s':>9}{'CPU s':>9}{'peak MB':>9}")
     for name, timings in zip(starts, zip(*rounds)):

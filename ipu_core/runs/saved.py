@@ -66,6 +66,12 @@ def open_run(path: Path) -> SavedRun:
         raise InputError(f"{path / CONFIG} is damaged: {error}") from error
 
 
+def recorded_fingerprint(summary: dict[str, Any]) -> Any:
+    """Of the run's data, or None where its summary has none."""
+    record = summary.get("data")
+    return record.get("fingerprint") if isinstance(record, dict) else None
+
+
 def weights_at(path: Path) -> tuple[Path, Path]:
     """Of a run (its last checkpoint, if it has not finished), a checkpoint's folder or a safetensors file."""
     path = path.expanduser().absolute()

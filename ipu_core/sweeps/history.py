@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from ipu_core.config.parse import spell
+from ipu_core.runs.saved import recorded_fingerprint
 
 from .results import Result
 
@@ -38,5 +39,4 @@ def earlier_settings(run: Result) -> str:
 
 
 def data_fingerprint(run: Result) -> Any:
-    record = run.summary.get("data")
-    return record.get("fingerprint") if isinstance(record, dict) else None
+    return recorded_fingerprint(run.summary)

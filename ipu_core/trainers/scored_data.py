@@ -14,7 +14,7 @@ from ipu_core.config import Config, InputError
 from ipu_core.config.data_keys import DATA_TARGETS, FOLDER, SYNTHETIC
 from ipu_core.data import ImageData, Split
 from ipu_core.data.notes import some
-from ipu_core.runs.saved import SavedRun
+from ipu_core.runs.saved import SavedRun, recorded_fingerprint
 
 from .components import Data, build_data
 from .trained import class_names, trained_inputs
@@ -54,7 +54,7 @@ def scored_data(run: SavedRun, original: Config, config: Config, typed: Collecti
             raise InputError(f"The data's classes are {some(data.classes)}, but the run's {some(class_names(run))}.")
         return ScoredData(data, config.data == original.data)
 
-    recorded = _fingerprint(run)
+    recorded = recorded_fingerprint(run.summary)
     is_own = data.record["fingerprint"] == recorded if recorded else not chosen
     if not chosen and not is_own:
         _log.warning(
@@ -78,7 +78,7 @@ def _warn_of_training_images(run: SavedRun, original: Config, inputs: ImageData,
     own: Any = None
     with contextlib.suppress(InputError):
         own = _build(run, original, original, set(), inputs)
-    if own is None or own.record["fingerprint"] != _fingerprint(run):
+    if own is None or own.record["fingerprint"] != recorded_fingerprint(run.summary):
         _log.warning(
             "Warning: the run's own data has moved or changed, so these images cannot be compared with it. "
             "If they come from it, they may include images that the model trained on, which flatter the scores."
@@ -117,7 +117,7 @@ def _build(run: SavedRun, original: Config, config: Config, keys: set[str], inpu
         # It may be the run's own folder in a new place, and all of that would include the training images.
         with contextlib.suppress(InputError):
             unchanged = {**own, **{name: before[name] for name in (*_SELECTION, "split_seed")}}
-            if build(unchanged).record["fingerprint"] == _fingerprint(run):
+            if build(unchanged).record["fingerprint"] == recorded_fingerprint(run.summary):
                 before = unchanged
     if _place(own) == _place(before):
         if any(own[name] != before[name] for name in ("val_share", "split_seed")):
@@ -131,11 +131,6 @@ def _build(run: SavedRun, original: Config, config: Config, keys: set[str], inpu
 def _place(arguments: Mapping[str, Any]) -> list[str | None]:
     root, *tables = (arguments[name] for name in _PLACE)
     return [root and os.path.realpath(os.path.expanduser(root)), *tables]
-
-
-def _fingerprint(run: SavedRun) -> str | None:
-    record = run.summary.get("data")
-    return record.get("fingerprint") if isinstance(record, dict) else None
 
 
 def _as_trained(data: ImageData, inputs: ImageData) -> ImageData:

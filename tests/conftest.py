@@ -3,6 +3,8 @@ import os
 
 # Before torch loads, and for every process that a test starts: more threads than cores cost tenfold.
 os.environ["OMP_NUM_THREADS"] = "1"
+# Every test is held to the SDK's rules, unless it is marked `lax`.
+os.environ["IPU_CORE_STRICT"] = "1"
 
 import pytest
 import torch
@@ -20,6 +22,12 @@ def seeded_on_the_cpu():
 def handlers_left_open(monkeypatch):
     """Hydra may reset logging, and TensorFlow's handler would then close pytest's own stream."""
     monkeypatch.setattr(logging.config, "_clearExistingHandlers", lambda: None)
+
+
+@pytest.fixture(autouse=True)
+def lax_where_marked(request, monkeypatch):
+    if request.node.get_closest_marker("lax"):
+        monkeypatch.delenv("IPU_CORE_STRICT")
 
 
 def pytest_runtest_setup(item):

@@ -14,3 +14,4 @@ memory_proportion: null # Of an IPU's memory, for a matmul's or convolution's sc
 executable_cache: null # A folder that keeps compiled programs.
 chip: GC200 # What memory and work are estimated for: GC200, Bow or C600.
 report: false # Write execution_report.html. On an IPU, also switch on Poplar's own report.
+strict: false # Make the emulation refuse what Graphcore's SDK would refuse, where it otherwise warns.

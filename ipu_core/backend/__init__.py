@@ -20,6 +20,7 @@ from ipu_core.paths import shipped_folder
 from ipu_core.portable import device as emulation
 from ipu_core.portable import poptorch as portable_poptorch
 from ipu_core.portable import profiling as profiling  # For the planner, with or without the SDK.
+from ipu_core.portable import strict as strict_mode
 from ipu_core.processes.group import Group
 
 from . import tensorflow as _tensorflow
@@ -57,9 +58,14 @@ def join_processes(library: str) -> Group:
         raise InputError(str(error)) from error
 
 
-def select(requested: str, tensorflow: bool = False) -> Device:
-    """Settle `device=`. From here on, the functions below give that device's APIs."""
+def select(requested: str, tensorflow: bool = False, strict: bool = False) -> Device:
+    """Settle `device=` and `ipu.strict`. From here on, the functions below give that device's APIs."""
     global _selected
+    strict_mode.request(strict)
+    try:
+        strict_mode.is_on()
+    except ValueError as error:
+        raise InputError(str(error)) from error
     _selected, group = _choose(requested, tensorflow), processes.current()
     if _selected.kind == "cuda" and group.size > 1:
         if tensorflow:

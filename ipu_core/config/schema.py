@@ -105,6 +105,7 @@ class Ipu:
     executable_cache: str | None = key((TEXT | NULL).absent_means(None))
     chip: str = key(one_of("GC200", "Bow", "C600").absent_means("GC200"))
     report: bool = key(FLAG.absent_means(False))
+    strict: bool = key(FLAG.absent_means(False))
 
     @property
     def global_batch(self) -> int:

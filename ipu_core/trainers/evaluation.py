@@ -34,7 +34,7 @@ def evaluate_run(
     """What `evaluate --json` prints. `typed` names the groups and keys by which `config` differs from `original`."""
     weights, source = load_weights(run, checkpoint)
     with _threads(run.summary.get("threads")):
-        device = backend.select(config.device, tensorflow=config.trainer.target == TENSORFLOW)
+        device = backend.select(config.device, tensorflow=config.trainer.target == TENSORFLOW, strict=config.ipu.strict)
         data, is_own = scored_data(run, original, config, typed)
         # A trainer wants to know how long it would train for, though there may be nothing to train on.
         steps = Steps(dataclasses.replace(config, schedule=Schedule("constant", 0, None)), config.ipu.combined_batch)

@@ -76,7 +76,7 @@ def prepare(
     """All that can refuse a run, before anything is written."""
     started = time.monotonic()
     tracker.check_installed(config.logger)
-    device = backend.select(config.device, tensorflow=config.trainer.target == TENSORFLOW)
+    device = backend.select(config.device, tensorflow=config.trainer.target == TENSORFLOW, strict=config.ipu.strict)
     import_trainer(config)
     notes: list[str] = []
     weights = checkpoint.weights if checkpoint else None

@@ -14,7 +14,7 @@ from torch import fx
 
 from .._runtime.arithmetic import Arithmetic
 from ..poptorch_core import Error
-from . import loops, partials
+from . import loops, masks, partials
 from .graphs import append_call, aten, is_half, is_view, kind_of, operations, replace, results
 from .opaque import call_of
 
@@ -63,6 +63,7 @@ def add_rounding(graph: fx.Graph, arithmetic: Arithmetic, gradients: set[fx.Node
     """A node's site is its place in the graph as traced, so no later tuning changes its random bits."""
     nodes = operations(graph)
     inexact = {node for node in nodes if _needs_rounding(node)}
+    carriers, round_unmasked = masks.mask_carriers(graph), masks.keeping_masks(arithmetic.round)
     for node in nodes:
         _check_bit_view(node)
         _cast_scalar(node)
@@ -70,13 +71,14 @@ def add_rounding(graph: fx.Graph, arithmetic: Arithmetic, gradients: set[fx.Node
         kind = kind_of(node)
         name = str(kind_of(node.args[0] if node.target is operator.getitem else node) or "a custom op")  # type: ignore[arg-type]
         is_gradient = node in gradients
+        rounding = round_unmasked if node in carriers else arithmetic.round
         if kind in half_partials and is_half(node):
-            partials.use_half_partials(node, arithmetic, site, is_gradient)
+            partials.use_half_partials(node, arithmetic, rounding, site, is_gradient)
             inexact -= {node, *(user for user in node.users if user.target is operator.getitem)}
         if node in inexact:
             if kind in (aten.rand, aten.rand_like):
                 node = append_call(node, torch.clamp_max, _BELOW_ONE)
-            append_call(node, arithmetic.round, site, is_gradient, kind in _ALWAYS_NEAREST, name)
+            append_call(node, rounding, site, is_gradient, kind in _ALWAYS_NEAREST, name)
         elif kind is aten._to_copy and _only_widens(node):
             replace(node, node.args[0])
 

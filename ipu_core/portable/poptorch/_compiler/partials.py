@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any, Callable
 
 import torch
@@ -22,13 +21,13 @@ _SITE_STRIDE = 1 << 24
 class _Products:
     """The operators of one node. Each takes the arguments of its ATen namesake, and rounds all it returns."""
 
-    def __init__(self, arithmetic: Arithmetic, site: int, is_gradient: bool, result_shape: Any) -> None:
+    def __init__(
+        self, arithmetic: Arithmetic, rounding: Callable[..., Tensor], site: int, is_gradient: bool, result_shape: Any
+    ) -> None:
         self._multiply = lambda place, product, *operands: arithmetic.multiply(
             product, site + place * _SITE_STRIDE, is_gradient, *operands
         )
-        self._round = functools.partial(
-            arithmetic.round, site=site, is_gradient=is_gradient, nearest=False, name="a bias"
-        )
+        self._round = lambda value: rounding(value, site, is_gradient, False, "a bias")
         self._result_shape = result_shape
 
     def mm(self, left: Tensor, right: Tensor) -> Tensor:
@@ -87,12 +86,14 @@ def half_partials_kinds(options: Options) -> set[Any]:
     }
 
 
-def use_half_partials(node: fx.Node, arithmetic: Arithmetic, site: int, is_gradient: bool) -> None:
-    """Rewrite a product with a half result."""
+def use_half_partials(
+    node: fx.Node, arithmetic: Arithmetic, rounding: Callable[..., Tensor], site: int, is_gradient: bool
+) -> None:
+    """Rewrite a product with a half result. `rounding` is for the addition of its bias."""
     kind = kind_of(node)
     if kind in _UNSUPPORTED:
         raise Error(f"The portable PopTorch has no half partials for {kind}. Write it with matmul.")
-    products = _Products(arithmetic, site, is_gradient, getattr(node.meta["val"], "shape", None))
+    products = _Products(arithmetic, rounding, site, is_gradient, getattr(node.meta["val"], "shape", None))
     method: Callable[..., Any] = getattr(products, _METHODS[kind])
     node.target = method
     node.meta["own_layout"] = "convolution" in _METHODS[kind]

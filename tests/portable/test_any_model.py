@@ -40,6 +40,18 @@ def test_an_lstm_follows_its_inputs_dtype(weights, inputs):
     assert_close(output.float(), lstm.float()(x.float())[0], tolerance=2e-3)
 
 
+def test_a_sparse_embedding_trains_as_a_dense_one():
+    def forward(self, tokens, labels):
+        return F.cross_entropy(self.embedding(tokens), labels), tokens
+
+    model, dense = (Forward(forward, embedding=nn.Embedding(5, 3, sparse=sparse)) for sparse in (True, False))
+    dense.load_state_dict(model.state_dict())
+    x, y = torch.tensor([0, 2, 2, 4]), torch.tensor([0, 1, 2, 0])
+    poptorch.trainingModel(model, options(), torch.optim.SGD(model.parameters(), lr=1))(x, y)
+    plain_call(dense, torch.optim.SGD(dense.parameters(), lr=1), x, y)
+    assert_same_weights(model, dense)
+
+
 def test_batch_norm_without_momentum_keeps_a_plain_average():
     def forward(self, x, y):
         return F.mse_loss(self.norm(x), y), x

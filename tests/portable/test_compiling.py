@@ -93,13 +93,30 @@ def test_an_offline_target_compiles_but_does_not_run():
         executor(torch.ones(1))
 
 
+def test_an_augmented_assignment_to_data_is_blamed_on_data_and_the_advice_works():
+    def through_data(self, x):
+        self.w.data *= x
+        return self.w * 1
+
+    def as_advised(self, x):
+        with torch.no_grad():
+            self.w.mul_(x)
+        return self.w * 1
+
+    w, x = nn.Parameter(torch.ones(1)), torch.full((1,), 0.5)
+    with pytest.raises(poptorch.Error, match=r"`w\.data \*= x` do\. Leave out \.data"):
+        poptorch.inferenceModel(Forward(through_data, w=w))(x)
+    executor = poptorch.inferenceModel(Forward(as_advised, w=w))
+    assert [executor(x).item() for _ in range(2)] == [0.5, 0.25]
+
+
 def test_tensors_that_tracing_would_lose_are_refused():
     def set_data(self, x):
         self.count.data = self.count.data + x
         return x
 
     model, x = with_a_count(set_data), torch.ones(1)
-    with pytest.raises(poptorch.Error, match=r"rebinds a tensor's \.data"):
+    with pytest.raises(poptorch.Error, match=r"assigns to a tensor's \.data"):
         poptorch.inferenceModel(model)(x)
     with pytest.raises(poptorch.Error, match="output has tensors inside a SimpleNamespace"):
         poptorch.inferenceModel(Forward(lambda _, x: SimpleNamespace(y=x)))(x)

@@ -58,7 +58,15 @@ class IpuFunctions(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func == _SET_DATA:
-            raise Error("forward rebinds a tensor's .data. Change it in place, as with copy_() or +=.")
+            raise Error(
+                "forward assigns to a tensor's .data, as both `w.data = x` and `w.data *= x` do. Leave out .data, "
+                "and write w.copy_(x) or w.mul_(x) under torch.no_grad()."
+            )
+        if any(isinstance(each, torch.Generator) for each in (*args, *(kwargs or {}).values())):
+            raise Error(
+                f"forward gives {func.__name__} a torch.Generator, but the device has its own. Leave out `generator`, "
+                "and seed the device with Options.randomSeed()."
+            )
         operands = tensors_in((args, kwargs))
         if any(getattr(tensor, "fake_mode", self._fake_mode) is not self._fake_mode for tensor in operands):
             raise Error("forward uses a tensor that an earlier compilation left behind, and that holds no data.")
@@ -72,6 +80,8 @@ class IpuFunctions(TorchFunctionMode):
             return self._recording.mark_loss(_call_loss(self._recording, func, args, kwargs))
         if func is F.batch_norm and id(args[1]) in self._counters and kwargs["training"]:
             return cumulative_batch_norm(self._counters[id(args[1])], *args, **kwargs)
+        if func is Tensor.random_:
+            return _random_integers(*args, **kwargs)
         result = traceable(func)(*args, **kwargs)
         for tensor in tensors_in(result):
             # `cat` skips a `torch.tensor([])`, from which some libraries build up a tensor.
@@ -113,6 +123,17 @@ def _with_matching_dtypes(func: Callable[..., Any], args: Any, kwargs: dict[str,
     statistics = [*args[1:3], *map(kwargs.get, ("running_mean", "running_var"))]
     kept = {id(each) for each in statistics if func in _KEEP_RUNNING_STATISTICS}
     return map_tensors(lambda t: t.to(dtype) if t.is_floating_point() and id(t) not in kept else t, (args, kwargs))
+
+
+def _random_integers(tensor: Tensor, *bounds: Any, **kwargs: Any) -> Tensor:
+    """Torch's overload with a lower bound is named `from`, which fx cannot write as Python."""
+    bounds += tuple(kwargs.pop(name) for name in ("from", "to") if name in kwargs)
+    if len(bounds) < 2:
+        return tensor.random_(*bounds, **kwargs)
+    low, high = bounds
+    if high is None:
+        raise Error("random_ with a lower bound needs an upper bound too.")
+    return tensor.random_(high - low, **kwargs).add_(low)
 
 
 def _call_loss(recording: Recording, func: Callable[..., Tensor], args: Any, kwargs: dict[str, Any]) -> Tensor:

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from .recomputation import checkpoints_as_plain_calls
+
 
 @contextlib.contextmanager
 def traceable_layers(model: nn.Module) -> Iterator[list[tuple[Tensor, Tensor]]]:
@@ -25,6 +27,7 @@ def traceable_layers(model: nn.Module) -> Iterator[list[tuple[Tensor, Tensor]]]:
                 undo.callback(vars(layer).pop, name)
             vars(layer)[name] = value
 
+        undo.enter_context(checkpoints_as_plain_calls())
         distribution = torch.distributions.Distribution  # It checks the values of its arguments.
         undo.callback(distribution.set_default_validate_args, distribution._validate_args)
         distribution.set_default_validate_args(False)

@@ -1,4 +1,4 @@
-"""Functions that torch 2.0 computes by reading values, written here without doing so."""
+"""Functions that torch 2.0 cannot trace properly, mostly because it reads values, written so that it can."""
 
 from __future__ import annotations
 
@@ -36,11 +36,35 @@ def _cross_entropy(scores: Tensor, target: Tensor, label_smoothing: float = 0.0,
     return F.nll_loss(torch.lerp(log_probabilities, uniform, label_smoothing), target, **settings)
 
 
+def _multinomial(input: Tensor, num_samples: int, replacement: bool = False, **others: Any) -> Tensor:
+    """Each class waits an exponential time at the rate of its weight, and the first to finish are drawn."""
+    weights = input.float().unsqueeze(-2).repeat(*[1] * (input.dim() - 1), num_samples if replacement else 1, 1)
+    speeds = weights / torch.empty_like(weights).exponential_(**others)
+    return speeds.argmax(-1) if replacement else speeds.squeeze(-2).topk(num_samples).indices
+
+
+def _rrelu(*args: Any, **kwargs: Any) -> Tensor:
+    """Torch draws from the host's generator to find the result's shape."""
+    state = torch.default_generator.get_state()
+    result = F.rrelu(*args, **kwargs)
+    torch.default_generator.set_state(state)
+    return result
+
+
+def _embedding(*args: Any, sparse: bool = False, **kwargs: Any) -> Tensor:
+    """Sparse gradients have the same values as dense ones, which are all that the accumulators take."""
+    return F.embedding(*args, **kwargs)
+
+
 _REWRITTEN: dict[Any, Callable[..., Any]] = {}
 if torch.__version__.startswith("2.0."):
     _REWRITTEN = {
         F.cross_entropy: _cross_entropy,
+        F.embedding: _embedding,
         F.one_hot: _one_hot,
+        F.rrelu: _rrelu,
+        torch.multinomial: _multinomial,
+        Tensor.multinomial: _multinomial,
         torch.repeat_interleave: _repeat_interleave,
         Tensor.repeat_interleave: _repeat_interleave,
     }

@@ -26,6 +26,7 @@ from .functions import IpuFunctions
 from .layers import traceable_layers
 from .losses import find_loss
 from .placement import place
+from .recomputation import refusing_own_recomputation, warning_of_seeding
 from .side_effects import forgetting_stand_ins
 
 # Replicas keep these apart without being asked.
@@ -83,8 +84,9 @@ def trace(model: nn.Module, state: ModuleState, arguments: Arguments, options: O
         bound = arguments.with_tensors(fake_inputs)
         recording = _recording.Recording(graph, training, lambda: state.replaced_by(tensors))
         functions = IpuFunctions(recording, tensors, fake_state, fake_mode, counters)
-        with forgetting_stand_ins(model), state.replaced_by(fake_state), _recording.into(recording), functions:
-            returned.append(model(*bound.args, **bound.kwargs))
+        with forgetting_stand_ins(model), state.replaced_by(fake_state), _recording.into(recording), functions:  # noqa: SIM117
+            with warning_of_seeding(graph):
+                returned.append(model(*bound.args, **bound.kwargs))
         register_cache_parsers(returned[0])
         refuse_hidden_tensors(returned[0], "The output")
         if any(each.numel() == 0 for each in tensors_in(returned[0])):
@@ -97,7 +99,10 @@ def trace(model: nn.Module, state: ModuleState, arguments: Arguments, options: O
             loss = find_loss(recording)
             losses.append(loss)
             seed = fake_scale.to(loss.dtype).reshape(loss.shape)
-            gradients = torch.autograd.grad(loss, [fake_state[i] for i in trainable], seed, allow_unused=True)
+            parameters = {state.names[i]: fake_state[i] for i in trainable}
+            # A hook or a custom backward may read the module's weights, and must not get the host's.
+            with state.replaced_by(fake_state), refusing_own_recomputation(graph, parameters):
+                gradients = torch.autograd.grad(loss, list(parameters.values()), seed, allow_unused=True)
             trained.extend(i for i, gradient in zip(trainable, gradients) if gradient is not None)
             results += [gradient for gradient in gradients if gradient is not None]
         calls.extend(recording.calls)

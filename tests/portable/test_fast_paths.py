@@ -91,6 +91,25 @@ def test_integer_weights_are_refused_as_torch_refuses_them(layer):
         poptorch.inferenceModel(model)(torch.randn(2, 16, 16, 16), torch.ones(16, dtype=torch.long))
 
 
+@pytest.mark.parametrize("micro_batches", [1, 2])
+@pytest.mark.parametrize("dimensions", [2, 3])
+@pytest.mark.parametrize("norm", [F.instance_norm, lambda x: F.batch_norm(x, None, None, training=True)])
+def test_a_norm_of_one_image_whose_gradient_is_channels_last(norm, dimensions, micro_batches):
+    def forward(self, x, normalise=norm):
+        pixels = normalise(x * self.scale).flatten(2).transpose(1, 2)
+        return poptorch.identity_loss((pixels @ mixing).sin(), "sum")
+
+    def by_formula(x):  # Torch's own kernel gets this gradient wrong.
+        variance, mean = torch.var_mean(x, list(range(2, x.dim())), unbiased=False, keepdim=True)
+        return (x - mean) / (variance + 1e-5).sqrt()
+
+    x, mixing = torch.randn(micro_batches, 4, *[3] * dimensions), nn.Parameter(torch.randn(4, 4), requires_grad=False)
+    model = Forward(forward, scale=nn.Parameter(torch.randn(x.shape[1:])), mixing=mixing)
+    expected = model.scale - torch.autograd.grad(forward(model, x, by_formula) / micro_batches, model.scale)[0]
+    poptorch.trainingModel(model, options(1, micro_batches), torch.optim.SGD(model.parameters(), lr=1))(x)
+    torch.testing.assert_close(model.state_dict()["scale"], expected, rtol=1e-4, atol=1e-4)
+
+
 def test_a_copy_goes_on_exactly_where_micro_batches_could_not_be_fused():
     def forward(self, x):
         features = self.first(x).clone(memory_format=torch.channels_last)  # Which vmap refuses.

@@ -79,6 +79,25 @@ def use_channels_last(graph: fx.Graph, keep_traced_layout: bool) -> None:
                 relaid.add(node)
 
 
+def restride_single_images(graph: fx.Graph) -> None:
+    """Torch's CPU kernel gives batch norm a wrong gradient for one channels-last image with an unusual batch stride.
+
+    It takes that image for a contiguous one. Instance norm is a batch norm of one image, whatever the micro batch.
+    """
+    for node in operations(graph):
+        if node.target is aten.native_batch_norm_backward.default:
+            for place, images in enumerate(node.args[:2]):
+                with graph.inserting_before(node):
+                    node.update_arg(place, graph.call_function(_with_usual_batch_stride, (images,)))
+
+
+def _with_usual_batch_stride(images: Tensor) -> Tensor:
+    if len(images) > 1 or images.is_contiguous():
+        return images
+    pixels = images.movedim(1, -1)
+    return pixels.view(-1).view(pixels.shape).movedim(-1, 1) if pixels.is_contiguous() else images
+
+
 def _takes_any_layout(node: fx.Node) -> bool:
     known = kind_of(node) in _KEEP_LAYOUT or node.meta.get("keeps_layout", False)
     return known or is_view(node) or has_tag(node, torch.Tag.pointwise)

@@ -13,7 +13,7 @@ from .bindings import as_function
 from .early_sums import sum_gradients_early
 from .elementwise import finish_in_layers, pool_before_relu
 from .graphs import aten, held_dtype, operations, remove_dead_code, replace, shape_of
-from .layout import depends_on_strides, use_channels_last
+from .layout import depends_on_strides, restride_single_images, use_channels_last
 from .own_layers import use_own_layers
 
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
@@ -34,6 +34,7 @@ def tune(
     if not vmapped:
         sum_gradients_early(graph, sums)
     use_channels_last(graph, keep_traced_layout)
+    restride_single_images(graph)
     for node in operations(graph):
         if "device" in node.kwargs:
             node.update_kwarg("device", device)

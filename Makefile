@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 SDK_VENV := .venv-sdk
 HOROVOD_VENV := .venv-horovod
 
-.PHONY: setup train test bench lint wheel test-sdk-stack test-horovod clean
+.PHONY: setup train test differential bench lint wheel test-sdk-stack test-horovod clean
 
 # Without a C++ compiler everything else still works, so that is not an error.
 setup: $(VENV)/.installed
@@ -24,6 +24,12 @@ train: setup
 
 test: setup
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+# COUNT random models against eager PyTorch, with seeds from SEED on.
+COUNT ?= 1000
+SEED ?= 0
+differential: setup
+	PYTHONPATH=tests $(BIN)/python tests/differential/long_run.py $(COUNT) $(SEED)
 
 # On an idle machine. ARGS go to the first, as in ARGS="--workloads cnn-16 --threads 4".
 bench: setup

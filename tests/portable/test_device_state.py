@@ -85,6 +85,16 @@ def test_a_state_in_which_replicas_shared_a_stream_goes_on_with_it():
     assert torch.equal(replicated(x), single(x))
 
 
+def test_a_run_that_was_fused_with_an_unlisted_operation_goes_on_unfused(monkeypatch):
+    warnings = []
+    monkeypatch.setattr(poptorch._logging.logger, "warning", warnings.append)
+    executor, x = poptorch.inferenceModel(Forward(lambda _, x: x.lgamma()), options(4)), torch.rand(4)
+    executor._restore_device_state({}, 4)
+    torch.testing.assert_close(executor(x), x.lgamma())
+    assert executor._runtime_state() == {"fused_micro_batches": 1}
+    assert "fused 4 micro batches" in warnings[0]
+
+
 def test_restoring_pins_the_fusion_and_refuses_another_programs_state():
     def restored(state, fused):
         executor = poptorch.trainingModel(mlp(), options(accumulation=4))

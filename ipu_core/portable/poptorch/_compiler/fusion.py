@@ -7,15 +7,17 @@ fused follows from the graph and the options alone, never from the memory that h
 from __future__ import annotations
 
 import contextlib
+import operator
 import warnings
 from typing import Callable, Iterator, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch._C import _functorch
 
 from .._logging import logger
-from .graphs import aten, is_random, is_view, kind_of, operations, results, shape_of
+from .fusable import FUSABLE
+from .graphs import aten, is_view, operations, results, shape_of
 from .layout import depends_on_strides
 from .trace import Trace
 
@@ -23,8 +25,6 @@ from .trace import Trace
 _MEAN_RESULT_ELEMENTS = 1 << 18
 # Beyond so many results of convolutions, our own layers gain more than vmap, under which they cannot run.
 _CONVOLVED_ELEMENTS = 1 << 18
-# vmap runs some other random operators only once, and would give every micro batch the same numbers.
-_DRAWN_FOR_EACH = {aten.bernoulli, aten.rand, aten.rand_like, aten.randn, aten.randn_like}
 
 
 def is_fusable(trace: Trace) -> bool:
@@ -32,7 +32,14 @@ def is_fusable(trace: Trace) -> bool:
         return False
     if trace.calls:  # Loops and C++ ops take one micro batch.
         return False
-    return not any(is_random(node) and kind_of(node) not in _DRAWN_FOR_EACH for node in operations(trace.graph))
+    unlisted = sorted(overloads_in(trace.graph) - FUSABLE)
+    if unlisted:
+        logger.info(f"Micro batches will run one at a time, because of {', '.join(unlisted)}.")
+    return not unlisted
+
+
+def overloads_in(graph: fx.Graph) -> set[str]:
+    return {str(node.target) for node in operations(graph) if node.target is not operator.getitem}
 
 
 def best_count(trace: Trace, independent: int, device: torch.device) -> int:

@@ -98,7 +98,12 @@ class Program:
             self.fused = 1
             # As a resumed run will lower it, which is told not to try fusing.
             self._function = lower(trace, options, self.arithmetic, device, False, sums)
-        if fused not in (None, self.fused):
+        if fused not in (None, 1) and not fusable:  # An earlier release fused more kinds of graph.
+            logger.warning(
+                f"The saved run fused {fused} micro batches at a time, but this model's must now run one at a time. "
+                "Random draws and the last bits of sums will differ from an unbroken run's."
+            )
+        elif fused not in (None, self.fused):
             raise Error(f"The saved run fused {fused} micro batches at a time, which this program cannot.")
         span = self.fused * self._stride
         self._steps = [  # The micro batches of a round that run at once.

@@ -43,12 +43,12 @@ def _multinomial(input: Tensor, num_samples: int, replacement: bool = False, **o
     return speeds.argmax(-1) if replacement else speeds.squeeze(-2).topk(num_samples).indices
 
 
-def _rrelu(*args: Any, **kwargs: Any) -> Tensor:
-    """Torch draws from the host's generator to find the result's shape."""
-    state = torch.default_generator.get_state()
-    result = F.rrelu(*args, **kwargs)
-    torch.default_generator.set_state(state)
-    return result
+def _rrelu(input: Tensor, lower: float, upper: float, training: bool, inplace: bool) -> Tensor:
+    """Torch's own draws from the host's generator to find the result's shape."""
+    if not training:
+        return F.leaky_relu(input, (lower + upper) / 2, inplace)
+    slopes = torch.empty_like(input).uniform_(lower, upper).masked_fill(input > 0, 1)
+    return input.mul_(slopes) if inplace else input * slopes
 
 
 def _embedding(*args: Any, sparse: bool = False, **kwargs: Any) -> Tensor:

@@ -30,7 +30,7 @@ SAMPLERS = {
     "randint_like": lambda p: torch.randint_like(p, 1, 4),
     "bernoulli": torch.bernoulli,
     "bernoulli(number)": lambda p: torch.bernoulli(p, 0.4),
-    "bernoulli_(number)": lambda p: torch.empty_like(p).bernoulli_(0.6),
+    "bernoulli_(number)": lambda p: empty(p).bernoulli_(0.6),
     "bernoulli_(tensor)": lambda p: empty(p).bernoulli_(p),
     "bernoulli_(scalar tensor)": lambda p: torch.empty_like(p).bernoulli_(torch.tensor(0.4)),
     "bernoulli of a literal": lambda p: torch.tensor(0.5).expand(SHAPE).bernoulli(),

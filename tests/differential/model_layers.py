@@ -159,6 +159,7 @@ FUNCTIONS = {
     "casts": lambda x: x.float().sin() + x.double().cos() + (x > 100).int(),
     "integers": lambda x: x + ((ranks(x) * 3 + 1) // 2 % 3) / 4,
     "made tensors": lambda x: x * torch.linspace(0.5, 1, x.shape[3]) + torch.eye(*x.shape[2:]) + torch.tensor([0.5]),
+    "ranges": lambda x: x + torch.arange(1, x.shape[3] + 1) / 8 - torch.arange(0, 2 * x.shape[3], 2) / 8,
     "made alike": lambda x: x * torch.ones_like(x) + torch.zeros_like(x) + torch.full_like(x, 0.1) + x.new_ones(1),
     "new tensors": lambda x: x + x.new_zeros(x.shape[1:]) + x.new_full((1,), 0.1) + torch.zeros(1) + torch.ones(1) / 4,
     "softmax": lambda x: x.softmax(1) * 3 + x.log_softmax(-1) / 2,

@@ -62,7 +62,7 @@ def test_fusion_is_allowed_only_for_overloads_that_match_eager_when_fused():
         outcome = compare(case)
         assert (outcome.verdict, outcome.reason, bool(outcome.fused)) == ("matched", "", True), case
         covered |= outcome.fused
-    untested = fusable.FUSABLE - covered - (fusable.ONLY_IN_NEW_TORCH if OLD_TORCH else fusable.ONLY_IN_OLD_TORCH)
+    untested = fusable.FUSABLE - covered - (fusable.ONLY_IN_NEW_TORCH if OLD_TORCH else set())
     assert not untested
 
 

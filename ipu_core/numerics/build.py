@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import logging
 import os
 import platform
 import shlex
@@ -23,6 +24,8 @@ _LIBRARIES = {
     "layers": ("layers.cpp", *_COMMON_FLAGS, "-O3", "-ffp-contract=fast", "-fno-math-errno"),
     "custom_ops": ("leaky_relu.cpp", *_COMMON_FLAGS, "-O3", "-fno-trapping-math"),
 }
+
+_log = logging.getLogger(__name__)
 
 
 class BuildError(RuntimeError):
@@ -47,6 +50,7 @@ def library_path(name: str, extra_flags: Sequence[str] = ()) -> Path:
     try:
         if not library.exists():
             library.parent.mkdir(parents=True, exist_ok=True)
+            _log.warning(f"Building the C++ library {name!r}, which takes some seconds. Later runs reuse it.")
             with _one_builder(library.with_suffix(".lock")):
                 if not library.exists():
                     _compile([*compiler, *flags, str(source_path), *extra_flags], library)

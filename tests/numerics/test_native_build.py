@@ -116,3 +116,9 @@ def test_without_a_compiler_there_is_one_notice(cache, monkeypatch):
     assert result.stdout.strip() == "65504.0 -65504.0 ['torch']"
     assert result.stderr.count("WARNING:ipu_core.numerics:") == 1
     assert "set CXX" in result.stderr
+
+
+def test_only_a_real_build_is_announced(cache, small_sources, caplog):
+    for _ in range(2):
+        library_path("numerics")
+    assert caplog.text.count("Building the C++ library") == 1

@@ -52,7 +52,7 @@ def config_of(*overrides):
         ("+model.depth=3", "Did you mean model.layers?"),
         ("optimizer.lr=1e39", "a float32 number"),
         ("ipu=4", "The options are"),
-        ("ipu.replicas=0", "ipu.replicas=0 is not allowed: it must be a whole number of 1 or more"),
+        ("ipu.replicas=0", "ipu.replicas=0 is not allowed: it must be a whole number from 1 to 65,536"),
         ("ipu.micro_batch=2.5", "ipu.micro_batch=2.5 is not allowed"),
         ("epochs=true", "epochs=true is not allowed"),
         ("optimizer.lr=-1", "optimizer.lr=-1 is not allowed"),

@@ -7,6 +7,7 @@ import os
 from typing import Sequence, TextIO
 
 from ipu_core.config.printing import printable
+from ipu_core.runs.code import code_at, warning_of_changes
 
 from . import exits, using
 from .output import Output, add_output_arguments
@@ -33,7 +34,7 @@ def _export(options: argparse.Namespace, out: TextIO) -> int:
 
     onnx_export.check_installed()
     weights, source = load_weights(opened.run, options.checkpoint)
-    with importing_from(os.getcwd(), opened.config):
+    with importing_from(os.getcwd(), opened.config), warning_of_changes(code_at(opened.run, source)):
         predictor = Predictor(opened.run, opened.config, weights)
         content = onnx_export.to_onnx(predictor)
         difference = onnx_export.check_with_onnxruntime(content, predictor)

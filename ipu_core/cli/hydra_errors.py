@@ -6,13 +6,19 @@ import re
 import shlex
 from typing import Sequence
 
+import yaml
 from hydra._internal.utils import get_args_parser
-from hydra.errors import MissingConfigException, OverrideParseException
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from ipu_core.config import InputError, groups
 from ipu_core.config.parse import unknown_key
+
+from .hydra_limits import check_nesting
+
+# What reading a config raises for a user's mistake. `explain` rewords each.
+ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError, RecursionError)
 
 
 def with_overrides_together(arguments: Sequence[str]) -> list[str]:
@@ -31,10 +37,11 @@ def with_overrides_together(arguments: Sequence[str]) -> list[str]:
 
 def check_option_names(arguments: Sequence[str]) -> None:
     """Hydra reads `precision=16.16` as a number and crashes, and merges the options in `model=[cnn,vit]`."""
+    check_nesting(arguments)
     for group, equals, values in (argument.lstrip("+").partition("=") for argument in arguments):
         known = groups.options(group) if equals else []
         for value in [values] if values.startswith("[") else values.split(","):
-            if group in ("experiment", "debug") and value == "null":
+            if group in groups.PRESETS and value == "null":
                 continue
             if known and re.fullmatch(r"[-+]?[\d.]+(e[-+]?\d+)?|true|false|null|\[.*|", value, re.IGNORECASE):
                 raise InputError(groups.unknown_option(group, value, known))
@@ -42,6 +49,11 @@ def check_option_names(arguments: Sequence[str]) -> None:
 
 def explain(error: Exception) -> InputError:
     message = str(error)
+    if isinstance(error, RecursionError):
+        return InputError("The config's defaults lists or interpolations include themselves, or nest too deeply.")
+    preset = re.match(r"In '((\w+)/[^']+)': Could not (override|find) '\w+@\2\.", message)
+    if preset and preset[2] in groups.PRESETS:
+        return InputError(groups.lacks_header(f"{preset[1]}.yaml"))
     if isinstance(error, MissingConfigException) and error.missing_cfg_file and error.options:
         group, _, name = error.missing_cfg_file.rpartition("/")
         return InputError(groups.unknown_option(group, name, list(error.options)))

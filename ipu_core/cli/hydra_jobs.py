@@ -9,16 +9,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import yaml
 from hydra import version
 from hydra._internal.callbacks import Callbacks
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.core.utils import JobRuntime, run_job, setup_globals
-from hydra.errors import HydraException
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, flag_override
-from omegaconf.errors import OmegaConfBaseException
 
 from ipu_core.config import InputError
 from ipu_core.config.parse import parse, parse_section
@@ -26,15 +23,11 @@ from ipu_core.config.schema import Sweep
 from ipu_core.config.smoke import shrunk_if_smoke
 from ipu_core.sweeps.manifest import Job
 
-from . import hydra_errors, jobs
+from . import hydra_errors, hydra_limits, jobs
 
 
 def resolved_values(composed: DictConfig) -> dict[str, Any]:
-    own = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
-    try:
-        return shrunk_if_smoke(OmegaConf.to_container(own, resolve=True, throw_on_missing=True))  # type: ignore[arg-type]
-    except OmegaConfBaseException as error:
-        raise InputError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+    return shrunk_if_smoke(hydra_limits.resolved(hydra_limits.without_hydra(composed)))
 
 
 def check_shown_keys() -> None:
@@ -53,6 +46,7 @@ def check_shown_keys() -> None:
 def sweep_settings(config: DictConfig, launcher_is_ours: bool) -> Sweep:
     section = config.get("sweep", {})
     settings = parse_section(Sweep, "sweep", dict(section) if OmegaConf.is_dict(section) else section)
+    hydra_limits.check_job_count(config)
     sweeper = config.hydra.sweeper
     if not launcher_is_ours and (settings.jobs > 1 or settings.stop_on_failure):
         raise InputError("sweep.jobs and sweep.stop_on_failure need hydra/launcher=processes, which is the default.")
@@ -95,7 +89,7 @@ def compose_job(context: HydraContext, main: DictConfig, number: int, overrides:
             raise InputError("Its folder would be the sweep's own. Give another hydra.sweep.subdir.")
     except InputError as error:
         job.problems = list(error.problems)
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
+    except hydra_errors.ERRORS as error:
         job.problems = list(hydra_errors.explain(error).problems)
     finally:
         HydraConfig.instance().cfg = before

@@ -18,15 +18,25 @@ _hydras_get_mode, _hydras_options = Hydra.get_mode, ConfigLoaderImpl.get_group_o
 
 
 @contextlib.contextmanager
-def taken() -> Iterator[None]:
-    # Each composition copies the whole store. The copy is only read, and a store hands out copies of its configs.
-    ConfigStore.__deepcopy__ = lambda store, _: store  # type: ignore[attr-defined]
-    Hydra.get_mode, ConfigLoaderImpl.get_group_options = _get_mode, _options  # type: ignore[method-assign]
+def replaced(owner: type, name: str, method: Any) -> Iterator[None]:
+    """As `unittest.mock.patch.object`, which is slow to import."""
+    before = vars(owner)[name]
+    setattr(owner, name, method)
     try:
         yield
     finally:
+        setattr(owner, name, before)
+
+
+@contextlib.contextmanager
+def taken() -> Iterator[None]:
+    # Each composition copies the whole store. The copy is only read, and a store hands out copies of its configs.
+    ConfigStore.__deepcopy__ = lambda store, _: store  # type: ignore[attr-defined]
+    try:
+        with replaced(Hydra, "get_mode", _get_mode), replaced(ConfigLoaderImpl, "get_group_options", _options):
+            yield
+    finally:
         del ConfigStore.__deepcopy__  # type: ignore[attr-defined]
-        Hydra.get_mode, ConfigLoaderImpl.get_group_options = _hydras_get_mode, _hydras_options  # type: ignore[method-assign]
         _listed.cache_clear()
 
 

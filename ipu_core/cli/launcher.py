@@ -11,11 +11,13 @@ import secrets
 from pathlib import Path
 from typing import Any, Callable, Iterator, Sequence
 
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn, JobStatus
+from hydra.errors import ConfigCompositionException
 from hydra.plugins.launcher import Launcher
 from hydra.plugins.sweeper import Sweeper
-from hydra.types import HydraContext
+from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig
 
 from ipu_core.config import InputError
@@ -29,18 +31,36 @@ from ipu_core.sweeps.running import imports_of, run_jobs
 from ipu_core.trainers.interruption import Interrupted, signals
 
 from . import exits, hydra_jobs, jobs
+from .hydra_shortcuts import replaced
 from .own_folder import importing_from
 from .sweeping import conclude
 
 _OURS = f"{__name__}.SweepLauncher"
 _BASIC = "hydra._internal.core_plugins.basic_launcher.BasicLauncher"
+_JOBS_BETWEEN_LINES = 100
 _hydras_launcher = Plugins.instantiate_launcher
+_hydras_load, _hydras_apply = ConfigLoaderImpl.load_configuration, ConfigLoaderImpl._apply_overrides_to_config
 
 _log = logging.getLogger(__name__)
 
 
 class _Stopped(Exception):
     """Ends the sweeper's loop. The reason has been shown."""
+
+
+def _load(loader: ConfigLoaderImpl, config_name: Any, overrides: Any, run_mode: RunMode, **options: Any) -> DictConfig:
+    """A sweep's own config has the default option of each swept group. So only its jobs can judge the other keys."""
+
+    def apply(overrides: Sequence[Any], config: DictConfig) -> None:
+        for each in overrides:
+            try:
+                _hydras_apply([each], config)
+            except ConfigCompositionException:
+                if run_mode != RunMode.MULTIRUN or each.key_or_group.startswith(("hydra", "sweep.")):
+                    raise
+
+    with replaced(ConfigLoaderImpl, "_apply_overrides_to_config", staticmethod(apply)):
+        return _hydras_load(loader, config_name, overrides, run_mode, **options)
 
 
 class SweepLauncher(Launcher):
@@ -56,20 +76,17 @@ class SweepLauncher(Launcher):
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        """Hydra has no hook that sees a sweep's jobs under every launcher, so two of its methods are replaced."""
+        """Hydra has no hook that sees a sweep's jobs under every launcher, so three of its methods are replaced."""
 
         def instantiate(plugins: Plugins, **arguments: Any) -> Launcher:
             self.setup(**arguments)
             return self
 
-        validate = Sweeper.validate_batch_is_legal  # It stops at the first job that does not compose.
-        Plugins.instantiate_launcher = instantiate  # type: ignore[method-assign,assignment]
-        Sweeper.validate_batch_is_legal = lambda *_: None  # type: ignore[method-assign]
-        try:
-            with self._held, self._concluding():
-                yield
-        finally:
-            Plugins.instantiate_launcher, Sweeper.validate_batch_is_legal = _hydras_launcher, validate  # type: ignore[method-assign]
+        loading = replaced(ConfigLoaderImpl, "load_configuration", _load)
+        launching = replaced(Plugins, "instantiate_launcher", instantiate)
+        validating = replaced(Sweeper, "validate_batch_is_legal", lambda *_: None)  # It stops at the first bad job.
+        with loading, launching, validating, self._held, self._concluding():
+            yield
 
     @contextlib.contextmanager
     def _concluding(self) -> Iterator[None]:
@@ -150,6 +167,8 @@ class SweepLauncher(Launcher):
             batch.append(job)
             composed[number] = pickle.dumps(config) if self._other is None else b""
             signals.raise_if_received()
+            if len(batch) % _JOBS_BETWEEN_LINES == 0:
+                _log.info(f"Read the configs of {len(batch):,} of {len(overrides):,} jobs.")
         configs = checking.check_settings(batch, self._sweep.jobs if self._sweep else ())
         if any(config.sweep != self._settings for config in configs.values()):
             raise InputError("The keys under sweep hold for all of its jobs, and so cannot be swept.")

@@ -17,6 +17,8 @@ from ipu_core.config import Config
 from ipu_core.config.groups import CONF
 from ipu_core.config.schema import TARGETS
 
+from . import hydra_limits
+
 
 class _Overlay(SearchPathPlugin):
     """Hydra's own ways of adding a folder put it last, where it loses to our files of the same name."""
@@ -35,7 +37,10 @@ class _Overlay(SearchPathPlugin):
 
 @contextlib.contextmanager
 def overlaid_conf(arguments: Sequence[str] = ()) -> Iterator[list[Path]]:
-    """While this lasts, Hydra looks in any --config-dir, then in ./conf, then in ours. Gives the first two."""
+    """While this lasts, Hydra looks in any --config-dir, then in ./conf, then in ours. Gives the first two.
+
+    What it reads is held to our limits.
+    """
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--config-dir", "-cd", nargs="?")
     parser.add_argument("--cfg", "-c", nargs="?")  # Else -c is read as short for -cd.
@@ -44,7 +49,8 @@ def overlaid_conf(arguments: Sequence[str] = ()) -> Iterator[list[Path]]:
     _Overlay.folders = [folder for folder in folders if folder.is_dir() and folder != CONF]
     Plugins.instance().register(_Overlay)
     try:
-        yield _Overlay.folders
+        with hydra_limits.applied(arguments):
+            yield _Overlay.folders
     finally:
         _Overlay.folders = []
 

@@ -9,10 +9,7 @@ import os
 import sys
 from typing import Any, Sequence
 
-import yaml
 from hydra import compose, initialize_config_dir
-from hydra.errors import HydraException
-from omegaconf.errors import OmegaConfBaseException
 
 from ipu_core.config import Config, InputError, load_config
 from ipu_core.config.groups import CONF
@@ -58,9 +55,7 @@ def _config(overrides: Sequence[str]) -> Config:
     try:
         with initialize_config_dir(str(CONF), version_base="1.3"):
             return load_config(resolved_values(compose("config", list(overrides))))
-    except InputError:
-        raise
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError) as error:
+    except hydra_errors.ERRORS as error:
         raise hydra_errors.explain(error) from error
 
 

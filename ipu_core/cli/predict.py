@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator, Sequence, T
 
 from ipu_core.config import InputError
 from ipu_core.config.printing import printable
+from ipu_core.runs.code import code_at, warning_of_changes
 
 from . import exits, using
 from .own_folder import importing_from
@@ -46,8 +47,10 @@ def _predict(options: argparse.Namespace, out: TextIO) -> int:
         nonlocal code
         code = exits.refuse(error)
 
+    weights, source = load_weights(opened.run, options.checkpoint)
     with importing_from(os.getcwd(), opened.config):
-        predictor = Predictor(opened.run, opened.config, load_weights(opened.run, options.checkpoint)[0])
+        with warning_of_changes(code_at(opened.run, source)):
+            predictor = Predictor(opened.run, opened.config, weights)
         if predictor.inputs.channels not in (1, 3):
             raise InputError(f"Image files give 1 or 3 channels, but the model takes {predictor.inputs.channels}.")
         results = _results(predictor, options.paths, options.top or (None if options.json else 3), refuse)

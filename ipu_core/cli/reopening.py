@@ -9,14 +9,12 @@ from typing import Any, NamedTuple, Sequence
 
 from hydra import compose, initialize_config_dir
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from ipu_core.config import Config, InputError, groups, load_config
 from ipu_core.runs.saved import SavedRun, check_trust, open_run
 
 from . import hydra_errors
+from .hydra_limits import resolved
 from .own_folder import overlaid_conf
 
 
@@ -48,7 +46,7 @@ def lay_over(run: SavedRun, overrides: Sequence[str], trust_code: bool) -> Reope
         parsed = OverridesParser.create().parse_overrides(list(overrides))
         chosen = {each.key_or_group: each.input_line for each in parsed if groups.options(each.key_or_group)}
         values = {**copy.deepcopy(run.values), **_composed_groups(chosen)}
-    except (HydraException, OmegaConfBaseException) as error:
+    except hydra_errors.ERRORS as error:
         raise hydra_errors.explain(error) from error
     for each in parsed:
         if each.is_sweep_override() or each.is_delete():
@@ -69,7 +67,7 @@ def _composed_groups(chosen: dict[str, Any]) -> dict[str, Any]:
         return {}
     with overlaid_conf(), initialize_config_dir(str(groups.CONF), version_base="1.3"):
         composed = compose("config", list(chosen.values()))
-        return {group: OmegaConf.to_container(composed[group], resolve=True) for group in chosen}
+        return {group: resolved(composed[group]) for group in chosen}
 
 
 def _set(values: dict[str, Any], key: str, value: Any) -> None:

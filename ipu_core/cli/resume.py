@@ -73,6 +73,7 @@ def _open_sweep(path: Path) -> Manifest:
 
 def _resume_sweep(sweep: Manifest, arguments: Sequence[str], trust_code: bool) -> int:
     overrides = [each for each in arguments if not each.startswith("sweep.")]
+    hydra_errors.check_option_names(arguments)
     sweep.settings = _changed(sweep.settings, [each for each in arguments if each not in overrides])
     codes, tasks, configs = {}, [], []
     for job, reopened in _reopen_all(sweep, overrides, trust_code):

@@ -13,13 +13,10 @@ from pathlib import Path
 from typing import Any, Iterator, Sequence
 
 import hydra
-import yaml
 from hydra._internal.utils import get_args_parser
 from hydra.core.hydra_config import HydraConfig
-from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
-from omegaconf.errors import OmegaConfBaseException
 
 from ipu_core import processes
 from ipu_core.config import InputError, load_config
@@ -33,6 +30,8 @@ from . import exits, hydra_errors, hydra_shortcuts, launches
 from .hydra_jobs import check_shown_keys, resolved_values
 from .launcher import SweepLauncher
 from .own_folder import importing_from, overlaid_conf
+
+_new_folders: list[Path] = []  # Those that Hydra is about to make, the deepest first.
 
 
 def train(arguments: Sequence[str]) -> int:
@@ -62,9 +61,12 @@ def train(arguments: Sequence[str]) -> int:
         return exits.SIGNALLED + stop.signal_number
     except BrokenPipeError:  # As under `--help | head`.
         return exits.SIGNALLED + signal.SIGPIPE
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError) as error:
+    except hydra_errors.ERRORS as error:
         return exits.refuse(hydra_errors.explain(error))
     finally:
+        while _new_folders:
+            with contextlib.suppress(OSError):
+                _new_folders.pop(0).rmdir()  # Only a refusal leaves one empty.
         if "torch" not in sys.modules:  # Nothing ran here, and Python's last collection is a tenth of such a start.
             atexit.register(gc.freeze)
     return max(codes, default=sweep.exit_code)
@@ -81,6 +83,7 @@ class CheckBeforeWriting(Callback):
             for override in config.hydra.overrides.task:
                 if override.lstrip("+").startswith("sweep."):
                     raise InputError(f"{override} is for sweeps. Add -m.")
+            _note_new_folders(config.hydra.run.dir)
         except InputError as error:
             sys.exit(exits.refuse(error))
 
@@ -92,6 +95,12 @@ class CheckBeforeWriting(Callback):
         folder = Path(config.hydra.sweep.dir)
         if (folder / "multirun.yaml").exists():
             sys.exit(exits.refuse(InputError(f"{folder} already holds a sweep. Give another hydra.sweep.dir.")))
+        _note_new_folders(config.hydra.sweep.dir)
+
+
+def _note_new_folders(name: str) -> None:
+    folder = Path(name).absolute()
+    _new_folders.extend(each for each in (folder, *folder.parents) if not os.path.lexists(each))
 
 
 def _run_job(composed: DictConfig) -> int:

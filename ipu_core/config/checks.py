@@ -13,6 +13,7 @@ from .tensorflow_checks import tensorflow_problems
 
 _MAX_IPUS = 64
 _MAX_C600_CARDS = 8
+_MAX_SAMPLES_IN_A_CALL = 2**24
 _FIXED_PARTS = {"ipu_core.models.CNN": 7, "ipu_core.models.LeakyCNN": 6}
 
 
@@ -100,6 +101,11 @@ def _ipu_problems(ipu: Ipu) -> Iterator[str]:
             f"ipu.gradient_accumulation={ipu.gradient_accumulation} cannot fill a pipeline of ipu.stages="
             f"{ipu.stages}, which needs 2 x {ipu.stages} - 1 = {least} micro batches. "
             f"Use ipu.gradient_accumulation={least} or more."
+        )
+    if ipu.combined_batch > _MAX_SAMPLES_IN_A_CALL:
+        yield (
+            "ipu.micro_batch x ipu.gradient_accumulation x ipu.replicas x ipu.device_iterations = "
+            f"{ipu.combined_batch:,} samples in a call. The limit is {_MAX_SAMPLES_IN_A_CALL:,}."
         )
     if isinstance(ipu.memory_proportion, list) and len(ipu.memory_proportion) != ipu.stages:
         yield (

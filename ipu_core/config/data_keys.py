@@ -47,11 +47,11 @@ DATA_TARGETS: dict[str, dict[str, Rule]] = {
         **_STORED_SET,
     },
     SYNTHETIC: {
-        "train_samples": whole(1),
-        "val_samples": whole(1),
-        "channels": whole(1),
-        "image_size": whole(1),
-        "classes": whole(2),
+        "train_samples": whole(1, 10**10),
+        "val_samples": whole(1, 10**10),
+        "channels": _SIDE,
+        "image_size": _SIDE,
+        "classes": whole(2, 10**7),
         **_EVERY_SET,
     },
 }

@@ -13,6 +13,7 @@ from ipu_core.paths import shipped_folder
 from .errors import nearest
 
 CONF = shipped_folder("conf")
+PRESETS = ("experiment", "debug")  # The groups whose options set keys anywhere in the config.
 
 # What people type for a precision, from Graphcore's recipes and from Lightning.
 _PRECISION_SPELLINGS = {
@@ -66,6 +67,10 @@ def _load_quickly(path: Path) -> Any:
 
 def precision_meant_by(spelling: str) -> str | None:
     return next((name for name, others in _PRECISION_SPELLINGS.items() if spelling.lower() in others), None)
+
+
+def lacks_header(preset: str) -> str:
+    return f"Add `# @package _global_` as the first line of {preset}. Without it, a preset cannot set the run's keys."
 
 
 def unknown_option(group: str, name: str, known: list[str]) -> str:

@@ -10,7 +10,7 @@ import json
 from typing import Any, Iterable, Iterator, Mapping
 
 from .errors import InputError, nearest
-from .groups import options_with_key
+from .groups import PRESETS, lacks_header, options_with_key
 from .rules import REQUIRED, TEXT, Rule
 from .schema import TARGETS, Component, Config
 
@@ -40,7 +40,9 @@ def parse_section(schema: Any, name: str, values: Any) -> Any:
 def unknown_key(name: str, present: Iterable[str] = ()) -> str:
     """The message for a key that the composed config does not have. `present` adds the keys of a user's own files."""
     group, _, leaf = name.partition(".")
-    owners = options_with_key(group, leaf)
+    if name in PRESETS:
+        return f"Unknown key {name}. {lacks_header(f'your file in conf/{name}/')}"
+    owners = [] if group in PRESETS else options_with_key(group, leaf)
     if owners:
         listed = " or ".join(filter(None, [", ".join(owners[:-1]), owners[-1]]))
         return f"{name} is not a key of the chosen {group}. It belongs to {group}={listed}."
@@ -123,9 +125,23 @@ def _present(expected: Iterable[str], values: Mapping[str, Any], prefix: str, pr
 
 def _check(name: str, value: Any, rule: Rule, problems: list[str]) -> bool:
     accepted = rule.accepts(value)
-    if not accepted:
+    if not accepted and rule.accepts(_unquoted(value)):
+        problems.append(
+            f"{name}={json.dumps(value, separators=(',', ':'), default=str)} is text, and must be {rule.description}. "
+            "Remove the quotes, or if it comes from ${oc.env:...}, wrap that in ${oc.decode:...}."
+        )
+    elif not accepted:
         problems.append(f"{name}={spell(value)} is not allowed: it must be {rule.description}.")
     return accepted
+
+
+def _unquoted(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_unquoted, value))
+    try:
+        return json.loads(value.lower()) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return value
 
 
 def spell(value: Any) -> str:

@@ -29,7 +29,7 @@ def key(rule: Rule) -> Any:
 
 
 def whole(least: int, most: float = math.inf) -> Rule:
-    bounds = f"of {least} or more" if most == math.inf else f"from {least} to {most}"
+    bounds = f"of {least} or more" if most == math.inf else f"from {least} to {most:,}"
     return Rule(f"a whole number {bounds}", lambda value: type(value) is int and least <= value <= most)
 
 

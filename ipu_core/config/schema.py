@@ -47,6 +47,8 @@ CLASSIFICATION = "ipu_core.trainers.Classifier"
 OWN_OPTIMIZER = "ipu_core.optimizers.own"
 VIT = "ipu_core.models.ViT"
 
+_SIZE = whole(1, 2**18)
+_BATCH = whole(1, 2**20)
 _DTYPE = one_of("float32", "float16")
 _PROPORTION = number("above 0 and at most 1", lambda value: 0 < value <= 1)
 _UPDATE = {"lr": NOT_NEGATIVE, "weight_decay": NOT_NEGATIVE, "decay_1d": FLAG.absent_means(True)}
@@ -58,13 +60,13 @@ TARGETS: dict[str, dict[str, dict[str, Rule]]] = {
     "model": {
         "ipu_core.models.CNN": {},
         "ipu_core.models.LeakyCNN": {},
-        "ipu_core.models.ResNet": {"layers": whole(1)},
+        "ipu_core.models.ResNet": {"layers": whole(1, 2000)},
         VIT: {
-            "layers": whole(1),
-            "width": whole(1),
-            "heads": whole(1),
-            "mlp_width": whole(1),
-            "patch_size": whole(1) | NULL,
+            "layers": whole(1, 256),
+            "width": _SIZE,
+            "heads": _SIZE,
+            "mlp_width": _SIZE,
+            "patch_size": whole(1, 4096) | NULL,
             "dropout": BELOW_ONE,
             "attention_dropout": BELOW_ONE.absent_means(0.0),
             "norm_eps": (POSITIVE | NULL).absent_means(None),
@@ -90,11 +92,11 @@ TARGETS: dict[str, dict[str, dict[str, Rule]]] = {
 
 @dataclass(frozen=True)
 class Ipu:
-    micro_batch: int = key(whole(1))
-    gradient_accumulation: int = key(whole(1))
-    device_iterations: int = key(whole(1))
-    replicas: int = key(whole(1))
-    stages: int = key(whole(1))
+    micro_batch: int = key(_BATCH)
+    gradient_accumulation: int = key(_BATCH)
+    device_iterations: int = key(_BATCH)
+    replicas: int = key(whole(1, 2**16))
+    stages: int = key(whole(1, 2**16))
     layers_per_ipu: str | list[int] = key(one_of("auto") | list_of(whole(0)))
     async_loading: bool = key(FLAG)
     reduction: str = key(one_of("mean", "sum").absent_means("mean"))

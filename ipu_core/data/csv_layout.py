@@ -15,6 +15,7 @@ from typing import Callable, Mapping, Sequence
 from ipu_core.config import InputError
 from ipu_core.config.printing import printable
 
+from .classes import as_seen
 from .layout import SPLITS, Listing, class_name
 from .listing import contents, has_picture_extension
 from .notes import some
@@ -57,7 +58,7 @@ def list_tables(
             whole = _WHOLE_AS_FLOAT.fullmatch(row.label)
             label = class_name(whole[1] if whole and row.label not in classes else row.label)
             path = find(row.file)
-            fault = _fault(row, path, split, label in classes, root)
+            fault = _fault(row, path, split, printable(label) in classes, root)
             if path and split and not fault:
                 mentions[path].append((split, label, place))
             else:
@@ -73,8 +74,8 @@ def _fault(row: Row, path: str | None, split: str | None, known_label: bool, roo
         return "the row names no file"
     if re.search("[\r\n]", row.label + row.file):
         return "a cell runs over several lines, so a closing quote may be missing"
-    if _MISSING.fullmatch(row.label) and not known_label:
-        advice = f". If {row.label} is a class, list it in data.classes" if row.label else ""
+    if _MISSING.fullmatch(as_seen(row.label)) and not known_label:
+        advice = f". If {row.label} is a class, list it in data.classes" if as_seen(row.label) else ""
         return f"{row.file} has no label{advice}"
     if split is None:
         return f"the split of {row.file} is '{row.split}', which is none of train, val and test"

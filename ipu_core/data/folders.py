@@ -15,7 +15,7 @@ from ipu_core.config.printing import printable
 from .assembly import Pixels, assemble
 from .cache import cache_file
 from .checking import check_files
-from .classes import settle_classes
+from .classes import join_spellings, settle_classes
 from .csv_layout import list_tables, tables_in
 from .images import ImageData, Split, fingerprint
 from .layout import Listing, class_name, list_class_folders
@@ -50,7 +50,7 @@ def folder(
     **keys: Any,
 ) -> ImageData:
     """`evaluation_only` is for scoring a trained model: it reads the validation split, or all if there is none."""
-    given = [class_name(str(name)) for name in classes or ()]
+    given = [printable(class_name(str(name))) for name in classes or ()]
     root, tables = _locate(root, csv, val_csv)
     listing = Listing() if tables else list_class_folders(root, evaluation_only)
     tables = tables or _implied_tables(root, listing)
@@ -86,10 +86,12 @@ def folder(
         raise InputError(*faults[-5:], f"None of the {'validation ' * bool(len(usable))}images of {source} is usable.")
     paths, names, in_val, facts = paths[usable], names[usable], in_val[usable], facts[usable]
 
+    spellings, warnings = join_spellings(set(names), given)
+    names = np.array([spellings[name] for name in names], object)
     all_classes = settle_classes(names[~in_val].tolist(), names[in_val].tolist(), given, source)
     numbers = {name: number for number, name in enumerate(all_classes)}
     labels = np.array([numbers[name] for name in names], np.int64)
-    notes = listing.notes
+    notes = listing.notes + warnings
     if not in_val.any():
         share = val_share or _USUAL_VAL_SHARE
         in_val = held_out(labels, facts["content"], share, split_seed)

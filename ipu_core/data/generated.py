@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from ipu_core.config.limits import check_memory
+
 from .assembly import Pixels, assemble
 from .images import ImageData, Split
 
@@ -22,6 +24,9 @@ def synthetic(
 ) -> ImageData:
     """Each class is a fixed pattern under noise. Like any data set, it is the same for every seed."""
     shape = (channels, image_size, image_size)
+    pixels = channels * image_size**2
+    needed = (classes + 2 * max(train_samples, val_samples)) * pixels + 8 * (train_samples + val_samples)
+    check_memory(needed, "The synthetic data", "Lower data.train_samples, val_samples, image_size or classes.")
     patterns = np.random.RandomState(0).randint(128, size=(classes, *shape), dtype=np.uint8)
 
     def split(samples: int, stream: int) -> Split:

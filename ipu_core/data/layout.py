@@ -33,7 +33,7 @@ class Listing:
 
 def class_name(text: str) -> str:
     """One spelling, since macOS stores an accent apart from its letter and others do not."""
-    return printable(unicodedata.normalize("NFC", text).strip())
+    return unicodedata.normalize("NFC", text).strip()
 
 
 def split_folders(root: str) -> dict[str, str]:

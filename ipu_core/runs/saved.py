@@ -13,6 +13,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ipu_core.config import Config, InputError
+from ipu_core.config.limits import check_yaml
 from ipu_core.config.schema import TARGETS
 
 from . import checkpoints
@@ -56,9 +57,10 @@ def open_run(path: Path) -> SavedRun:
     try:
         summary = json.loads(_read(path / SUMMARY)) if (path / SUMMARY).exists() else {"format": FORMAT}
         checkpoints.check_format(summary["format"], FORMAT, f"The run {path}")
-    except (ValueError, LookupError, TypeError) as error:
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
         raise InputError(f"{path / SUMMARY} is damaged ({error}). Delete it, and `resume` writes it anew.") from error
     try:
+        check_yaml(_read(path / CONFIG), path / CONFIG, saved=True)
         _refuse_tags(_read(path / CONFIG))
         values: Any = OmegaConf.to_container(OmegaConf.load(path / CONFIG), resolve=False)
         return SavedRun(path, {**values}, summary)

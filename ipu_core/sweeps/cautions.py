@@ -6,8 +6,10 @@ import collections
 from typing import Iterator
 
 from ipu_core.config.parse import spell
+from ipu_core.runs.code import recorded_code
 
 from .comparison import Comparison, Group
+from .history import edited_files
 from .results import Result
 
 
@@ -17,6 +19,9 @@ def of_group(comparison: Comparison, group: Group) -> Iterator[str]:
     for seed, count in seeds.items():
         if count > 1:
             yield f"{count} runs have seed {seed}, so that seed weighs more and the spread may be too small."
+    unrecorded = sum(not recorded_code(run.summary) for run in finished)
+    if 0 < unrecorded < len(finished):
+        yield f"{unrecorded} of the runs did not record their code, which may differ from the others'."
     for name in comparison.scores:
         count = len(group.scores(name))
         if 0 < count < len(finished):
@@ -25,6 +30,9 @@ def of_group(comparison: Comparison, group: Group) -> Iterator[str]:
 
 def of_all(comparison: Comparison) -> Iterator[str]:
     finished = [run for group in comparison.groups for run in _finished(group)]
+    edited = edited_files(finished)
+    if edited:
+        yield f"The runs used different versions of {', '.join(edited)}."
     if _differ(finished, "val_samples") or _differ(finished, "classes"):
         yield "The runs' validation sets differ in size or classes, so their scores may not compare."
     if _differ(finished, "threads") or _differ(finished, "processor"):

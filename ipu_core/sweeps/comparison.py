@@ -81,6 +81,9 @@ def _with_what_happened(results: Sequence[Result], rows: list[dict[str, Any]]) -
     read = {(_spelled([row.get(name) for name in names]), str(each)) for row, each in zip(rows, fingerprints) if each}
     if len(read) > len(dict(read)):  # The same settings read different data.
         rows = [{**row, "data_fingerprint": each} if each else row for row, each in zip(rows, fingerprints)]
+    if history.edited_files(results):
+        versions = history.code_versions(results, [_spelled([row.get(name) for name in names]) for row in rows])
+        rows = [{**row, "code": each} if each else row for row, each in zip(rows, versions)]
     return rows
 
 

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import collections
 import math
-from typing import Any
+from typing import Any, Sequence
 
 from ipu_core.config.parse import spell
+from ipu_core.runs.code import recorded_code
 from ipu_core.runs.saved import recorded_fingerprint
 
 from .results import Result
 
-_TRAINING_KEYS = ("epochs", "mixup_alpha", "optimizer.", "schedule.")
+_TRAINING_KEYS = ("epochs", "mixup_alpha", "optimizer.", "schedule.", "code")
 
 
 def earlier_settings(run: Result) -> str:
@@ -36,6 +38,34 @@ def earlier_settings(run: Result) -> str:
         if before and kept:
             phases.insert(0, f"{' '.join(before)} until step {kept}")
     return ", ".join(phases)
+
+
+def edited_files(runs: Sequence[Result]) -> list[str]:
+    """The user's files of which these runs used more than one version."""
+    versions = {
+        (name, str(digest)) for run in runs for name, digest in recorded_code(run.summary).get("files", {}).items()
+    }
+    return sorted(name for name, count in collections.Counter(name for name, _ in versions).items() if count > 1)
+
+
+def code_versions(runs: Sequence[Result], settings: Sequence[str]) -> list[Any]:
+    """A hash for each run. Runs with equal `settings` share the first one's, unless a file differs between them.
+
+    Their own hashes could differ just because one process had imported more than another.
+    """
+    pools: dict[str, list[list[Result]]] = {}
+    hashes = []
+    for run, own in zip(runs, settings):
+        pool = [run]
+        if recorded_code(run.summary):
+            alike = pools.setdefault(own, [])
+            pool = next((each for each in alike if not edited_files([*each, run])), pool)
+            if pool[0] is run:
+                alike.append(pool)
+            else:
+                pool.append(run)
+        hashes.append(recorded_code(pool[0].summary).get("hash"))
+    return hashes
 
 
 def data_fingerprint(run: Result) -> Any:

@@ -10,6 +10,7 @@ from typing import Any, Sequence
 import yaml
 
 from ipu_core.config import InputError
+from ipu_core.config.limits import check_yaml
 from ipu_core.config.parse import parse_section
 from ipu_core.config.schema import Sweep
 from ipu_core.runs.checkpoints import check_format
@@ -58,7 +59,9 @@ def is_sweep(path: Path) -> bool:
 
 def read_manifest(path: Path) -> Manifest:
     try:
-        content = yaml.load((path / MANIFEST).read_bytes(), _LOADER)
+        text = (path / MANIFEST).read_bytes()
+        check_yaml(text, path / MANIFEST, saved=True)
+        content = yaml.load(text, _LOADER)
         check_format(content["format"], FORMAT, f"The sweep {path}")
         jobs = [
             Job(

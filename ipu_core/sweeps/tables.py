@@ -10,12 +10,12 @@ from typing import Any, Iterator, Mapping
 from ipu_core.config.parse import spell
 from ipu_core.runs import outcome
 
-from . import cautions
+from . import cautions, context
 from .comparison import SPEED, Comparison, Group, Statistic
 from .results import NOT_STARTED, Result
 from .text import for_markdown, for_spreadsheet, printable
 
-LEGEND = "Each score is the mean ± the sample standard deviation over a row's finished runs."
+_LEGEND = "Each score is the mean ± the sample standard deviation over a row's finished runs."
 _USUAL_STATUSES = ("finished", "failed", "diverged")
 
 
@@ -34,6 +34,13 @@ def cells(comparison: Comparison) -> list[list[str]]:
             ]
         )
     return rows
+
+
+def legend(comparison: Comparison) -> list[str]:
+    """What the table shows, and what it was measured on."""
+    found = context.describe([run for group in comparison.groups for run in group.runs])
+    speed = " An emulated speed says nothing of a real IPU's." if found["emulated"] else ""
+    return [_LEGEND, *([f"Device: {found['ran_on']}.{speed}", f"Data: {found['dataset']}."] if found["ran_on"] else [])]
 
 
 def label(settings: Mapping[str, Any]) -> str:
@@ -76,7 +83,11 @@ def as_terminal(comparison: Comparison) -> str:
     rows = [list(map(printable, row)) for row in cells(comparison)]
     widths = [max(map(len, column)) for column in zip(*rows)]
     table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    parts = ([*table, LEGEND], map(printable, findings(comparison)), map(printable, troubles(comparison)))
+    parts = (
+        [*table, *map(printable, legend(comparison))],
+        map(printable, findings(comparison)),
+        map(printable, troubles(comparison)),
+    )
     return "\n\n".join(filter(None, map("\n".join, parts)))
 
 
@@ -84,7 +95,8 @@ def as_markdown(comparison: Comparison) -> str:
     heading, *rows = (f"| {' | '.join(map(for_markdown, row))} |" for row in cells(comparison))
     rule = "|---" * (len(comparison.settings) + len(comparison.scores) + 2) + "|"
     best, notes = ([f"- {for_markdown(each)}" for each in lines(comparison)] for lines in (findings, troubles))
-    parts = ([heading, rule, *rows], [LEGEND], best, ["Runs that need a look:"] if notes else [], notes)
+    said = ([for_markdown(each)] for each in legend(comparison))
+    parts = ([heading, rule, *rows], *said, best, ["Runs that need a look:"] if notes else [], notes)
     return "\n\n".join(filter(None, map("\n".join, parts))) + "\n"
 
 
@@ -92,13 +104,15 @@ def as_csv(comparison: Comparison) -> str:
     statuses = list(dict.fromkeys([*_USUAL_STATUSES, *(each for g in comparison.groups for each in g.statuses)]))
     measures = [(name, part) for name in (*comparison.scores, SPEED) for part in ("mean", "std", "min", "max")]
     figure_names = (f"{name}_{part}" for name, part in measures)
-    rows = [[*comparison.settings, "runs", *statuses, *figure_names, "seeds", "cautions"]]
+    rows = [[*comparison.settings, "runs", *statuses, *figure_names, "seeds", "cautions", *context.describe([])]]
     for group in comparison.groups:
         counts = [len(group.runs), *(group.statuses.get(status, 0) for status in statuses)]
         numbers = [*counts, *(getattr(group.statistic(name), part, None) for name, part in measures)]
         seeds = " ".join(spell(run.values["seed"]) for run in group.runs if "seed" in run.values)
         figures = ("" if n is None else repr(n) for n in numbers)
-        rows.append([*_setting_cells(comparison, group), *figures, seeds, " ".join(_cautions(comparison, group))])
+        setting = ("" if each is None else spell(each) for each in context.describe(group.runs).values())
+        notes = " ".join(_cautions(comparison, group))
+        rows.append([*_setting_cells(comparison, group), *figures, seeds, notes, *setting])
     text = io.StringIO()
     csv.writer(text, quoting=csv.QUOTE_ALL).writerows(map(for_spreadsheet, row) for row in rows)
     return text.getvalue()
@@ -111,6 +125,7 @@ def as_json(comparison: Comparison) -> str:
             "settings": group.settings,
             "statuses": group.statuses,
             "cautions": _cautions(comparison, group),
+            **context.describe(group.runs),
             **{name: each and each._asdict() for name in names for each in [group.statistic(name)]},
             "runs": [
                 {

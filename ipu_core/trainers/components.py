@@ -19,6 +19,7 @@ from ipu_core.config.schema import LIGHTNING, TARGETS, Component
 from ipu_core.data import ImageData
 from ipu_core.data.own import OwnData
 from ipu_core.imports import import_for_good
+from ipu_core.runs.code import own_files
 
 Data = Union[ImageData, OwnData]
 
@@ -40,6 +41,8 @@ def factory_of(component: Component) -> functools.partial[Any]:
         return instantiate({"_target_": component.target, **component.arguments}, _partial_=True, _convert_="all")
     except InstantiationException as error:
         raise InputError(f"Cannot load {_name(component)}: {error.__cause__ or error}") from error
+    finally:
+        own_files()  # Hashes what was just imported, before the user can edit it.
 
 
 def check_arguments(component: Component, factory: functools.partial[Any], *args: Any, **supplied: Any) -> None:

@@ -18,6 +18,7 @@ from ipu_core.backend import Device
 from ipu_core.config import Config
 from ipu_core.data import ImageData
 from ipu_core.runs import outcome
+from ipu_core.runs.code import describe_code, with_later_imports
 from ipu_core.runs.folder import WEIGHTS, RunFolder
 from ipu_core.runs.storage import StorageError, storing
 from ipu_core.runs.tracker import Tracker
@@ -25,7 +26,7 @@ from ipu_core.runs.tracker import Tracker
 from .components import Data
 
 # What a checkpoint keeps of the setting, so that a resume can tell what has changed around the run.
-SURROUNDINGS = ("device", "processor", "versions", "samples", "data")
+SURROUNDINGS = ("device", "processor", "versions", "samples", "data", "code")
 _LIBRARIES = ("torch", "pytorch_lightning", "poptorch", "tensorflow", "keras", "numpy", "hydra")
 
 _log = logging.getLogger(__name__)
@@ -80,6 +81,7 @@ class Record:
 
     def checkpoint(self, trainer: Any, progress: Mapping[str, Any], results: Mapping[str, Any]) -> None:
         self._folder.flush_metrics()
+        self._setting = {**self._setting, "code": with_later_imports(self._setting.get("code"))}
         around = {name: self._setting.get(name) for name in SURROUNDINGS}
         weights, state = trainer.serialized_weights(), trainer.serialized_state()
         self._folder.checkpoints.write({**progress, **around}, weights, state, self._config.checkpoint.keep)
@@ -156,6 +158,7 @@ def describe_setting(config: Config, device: Device, data: Data, trainer: Any) -
         "global_batch": config.ipu.global_batch,
         "device_iterations": config.ipu.device_iterations,
         "versions": {"python": platform.python_version(), "ipu_core": ipu_core.__version__, **libraries},
+        "code": describe_code(config),
     }
     if not isinstance(data, ImageData):
         return setting

@@ -13,11 +13,14 @@ import torch
 
 from ipu_core import processes
 from ipu_core.config import Config, InputError
+from ipu_core.config.data_keys import FOLDER
 from ipu_core.config.parse import spell
-from ipu_core.config.rules import list_of, whole
+from ipu_core.config.rules import TEXT, list_of, whole
+from ipu_core.data.classes import as_seen
 from ipu_core.runs import folder as files
 from ipu_core.runs import outcome
 from ipu_core.runs.checkpoints import Checkpoint, Checkpoints
+from ipu_core.runs.code import describe_change, recorded_code
 
 from .interruption import signals
 from .run import Prepared, follow, misses_fit, prepare, train
@@ -46,14 +49,17 @@ def resume(
         threads = progress["runtime"].get("threads") if progress else None
         if threads and progress and _has_as_many_processes(progress):
             torch.set_num_threads(threads)
-        config = _with_its_split(config, summary) if checkpoint else config
+        config = _with_its_classes(_with_its_split(config, summary), summary) if checkpoint else config
+        code = recorded_code(progress or {})
         try:
             prepared = prepare(config, resolved, summary.get("overridden", ()), checkpoint)
         except InputError as error:
-            raise InputError(*error.problems, *_missing_relative_paths(config)) from error
+            raise InputError(*error.problems, *_missing_relative_paths(config), *describe_change(code)) from error
         if misses_fit(prepared):
             return outcome.REQUIREMENT_MISSED
         warnings = [f"Warning: {error} The one before it is used." for error in damaged.values()]
+        edits = describe_change(code)
+        warnings += [f"Warning: {each} From here on, it trains with the code as it is now." for each in edits]
         warnings += _check_surroundings(progress, prepared) if progress else []
         step = progress["step"] if progress else 0
         if step == prepared.steps.total:
@@ -69,6 +75,8 @@ def resume(
     ]
     notes += [f"From here on {key}={spell(new)}, where it was {spell(old)}." for key, (old, new) in changes.items()]
     when = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")
+    if edits:
+        changes = {**changes, "code": [code.get("hash"), recorded_code(prepared.setting).get("hash")]}
     resumes = [*summary.get("resumes", ()), {"step": step, "time": when, "changes": dict(changes)}]
     if changes or checkpoint is None:
         # The summary first: after a kill between the two, the new config must not pass for a finished one.
@@ -92,6 +100,17 @@ def _with_its_split(config: Config, summary: Mapping[str, Any]) -> Config:
     if config.ipu.layers_per_ipu != "auto" or not list_of(whole(0), config.ipu.stages).accepts(split):
         return config
     return dataclasses.replace(config, ipu=dataclasses.replace(config.ipu, layers_per_ipu=split))  # type: ignore[arg-type]
+
+
+def _with_its_classes(config: Config, summary: Mapping[str, Any]) -> Config:
+    """An older release kept names apart that differ only in white space or invisible characters."""
+    classes: Any = summary.get("classes")
+    if config.data.target != FOLDER or not list_of(TEXT).accepts(classes):
+        return config
+    if all(name == as_seen(name) and "\\" not in name for name in classes):  # A control character is saved escaped.
+        return config
+    data = dataclasses.replace(config.data, arguments={**config.data.arguments, "classes": classes})
+    return dataclasses.replace(config, data=data)
 
 
 def _missing_relative_paths(config: Config) -> list[str]:

@@ -22,6 +22,7 @@ from ipu_core.runs.saved import weights_at
 from ipu_core.runs.storage import StorageError
 
 from .components import Data, build, build_data, import_trainer
+from .footprint import check_footprint
 from .interruption import Interrupted, signals
 from .monitor import Diverged, Monitor
 from .network import settle_pretrained
@@ -89,6 +90,7 @@ def prepare(
     data = build_data(config) if data is None else data
     check_same_run(config, data, checkpoint.progress["step"] if checkpoint else 0)
     steps = Steps(config, len(data.train))
+    check_footprint(config, data, on_cpu=device.kind == "cpu", training=True)
     trainer = build(config.trainer, config, data, steps, *([] if weights is None else [read_tensors(weights)]))
     if checkpoint:
         trainer.restore(read_tensors(checkpoint.state), checkpoint.progress["runtime"])

@@ -173,3 +173,17 @@ def test_a_small_spread_is_not_shown_as_zero_and_a_narrow_win_says_so(tmp_path, 
     assert main(["report", str(tmp_path)]) == 0
     lowest = "Lowest val_loss: 1.0000 ± 3e-05 with epochs=1, within a standard deviation of 1 more\n"
     assert lowest in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("device", "said"), [("cpu", "an IPU emulated on cpu"), ("ipu", "IPU hardware")])
+def test_every_form_says_the_device_and_the_data(device, said, tmp_path, capsys):
+    recorded = {"emulated": device != "ipu", "samples": {"train": 6000, "val": 37}}
+    data = {"_target_": "ipu_core.data.folder", "root": "photos"}
+    write_run(tmp_path / "runs/a", device=device, recorded=recorded, data=data)
+    assert main(["report", str(tmp_path / "runs"), "-o", str(tmp_path)]) == 0
+    texts = [(tmp_path / f"report.{form}").read_text("utf-8") for form in ("md", "html", "csv")]
+    texts += [capsys.readouterr().out, json.dumps(rows(capsys, tmp_path / "runs"))]
+    for text in texts:
+        assert said in text and "folder (photos, 6,000 training and 37 validation samples)" in text
+        assert ("IPU emulated" in text) == (device != "ipu")
+    assert report_rows(tmp_path)[0]["emulated"] == json.dumps(device != "ipu")

@@ -28,7 +28,7 @@ class ViT(nn.Module):
 
     def forward(self, images, labels=None, share=None):
         if labels is not None:
-            images = torch.lerp(images.roll(1, 0), images, share)
+            images = share * images + (1 - share) * images.roll(1, 0)
         x = self.patches(images).flatten(2).transpose(1, 2) + self.positions
         for layer in self.layers:
             x = poptorch.recomputationCheckpoint(layer(x))

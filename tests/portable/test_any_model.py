@@ -22,6 +22,7 @@ def assert_trains_alike(model, x, y, made, calls=3):
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+@pytest.mark.lax
 def test_recurrent_layers(kind):
     def forward(self, tokens, labels):
         logits = self.head(self.recurrent(self.embedding(tokens))[0][:, -1])
@@ -40,6 +41,7 @@ def test_an_lstm_follows_its_inputs_dtype(weights, inputs):
     assert_close(output.float(), lstm.float()(x.float())[0], tolerance=2e-3)
 
 
+@pytest.mark.lax
 def test_a_sparse_embedding_trains_as_a_dense_one():
     def forward(self, tokens, labels):
         return F.cross_entropy(self.embedding(tokens), labels), tokens
@@ -52,6 +54,7 @@ def test_a_sparse_embedding_trains_as_a_dense_one():
     assert_same_weights(model, dense)
 
 
+@pytest.mark.lax
 def test_batch_norm_without_momentum_keeps_a_plain_average():
     def forward(self, x, y):
         return F.mse_loss(self.norm(x), y), x
@@ -77,6 +80,7 @@ def test_functions_whose_python_side_reads_values():
     assert_trains_alike(model, torch.randn(6, 3), torch.tensor([0, 3, 1, 2, 2, 1]), options(accumulation=2))
 
 
+@pytest.mark.lax
 def test_a_parametrized_module():
     layer, x = nn.utils.parametrizations.spectral_norm(nn.Linear(3, 2)).eval(), torch.randn(2, 3)
     assert_close(poptorch.inferenceModel(layer)(x), layer(x))

@@ -70,7 +70,7 @@ def test_every_public_name_is_listed_and_every_listed_name_is_there():
 
 
 def test_every_row_has_a_test_that_exists_or_a_reason():
-    sources = "".join(path.read_text() for path in Path(__file__).parents[1].glob("p*/test_*.py"))
+    sources = "".join(path.read_text() for path in Path(__file__).parents[1].glob("*/test_*.py"))
     assert set(re.findall(r"`(test_\w+)`", PAGE)) - set(re.findall(r"^def (test_\w+)", sources, re.M)) == set()
     assert [names for names, status, last in rows("Names") if status == "Emulated" and "`test_" not in last] == []
     assert [rule for rule, last in rows("Rules") if not last.startswith(("`test_", "Not emulated"))] == []

@@ -62,6 +62,7 @@ def test_a_failed_compilation_leaves_the_module_as_it_was():
     assert model.linear.weight is weight
 
 
+@pytest.mark.lax
 def test_compile_changes_no_weights_and_runs_the_hooks():
     model, events = mlp(), []
     before = copy.deepcopy(model)
@@ -159,6 +160,7 @@ def test_an_error_of_the_whole_graph_names_no_line():
     assert refusal.value.location == ""
 
 
+@pytest.mark.lax
 def test_a_weight_outside_the_model_is_reported(caplog):
     outside = nn.Linear(1, 3, bias=False)
     model = Forward(lambda self, x: poptorch.identity_loss(outside(self.own(x)), "sum"), own=nn.Linear(1, 1))

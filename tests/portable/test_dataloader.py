@@ -106,11 +106,13 @@ def test_rebatching_loses_one_tail_and_not_one_for_each_worker():
 @pytest.mark.parametrize(
     ("fault", "message"), [(lambda _: 1 / 0, "ZeroDivisionError"), (lambda _: os._exit(9), "exit code 9")]
 )
+@pytest.mark.lax
 def test_a_fault_in_the_background_reaches_the_caller(fault, message):
     with pytest.raises(poptorch.Error, match=message):
         list(poptorch.DataLoader(options(), range(4), mode=Mode.Async, collate_fn=fault))
 
 
+@pytest.mark.lax
 def test_rebatching_regroups_strings_too():
     rows = [{"number": index, "pair": (torch.tensor(index), f"row {index}")} for index in range(7)]
     plain, rebatched = (

@@ -17,7 +17,7 @@ class Drift(nn.Module):
         self.register_buffer("level", torch.zeros(8), persistent=False)
 
     def forward(self, x):
-        self.level.lerp_(x.detach().mean(0), 0.5)
+        self.level.add_(x.detach().mean(0)).mul_(0.5)
         return x - self.level
 
 

@@ -59,7 +59,9 @@ BODIES = {
 }
 
 
-@pytest.mark.parametrize("name", BODIES)
+@pytest.mark.parametrize(  # PopTorch cannot unpool.
+    "name", [pytest.param(name, marks=[pytest.mark.lax] * (body is through_indices)) for name, body in BODIES.items()]
+)
 def test_losses_gradients_and_buffers_are_plain_pytorchs(name):
     def forward(self, x):
         result = BODIES[name](self, x)
@@ -124,6 +126,7 @@ def test_a_copy_goes_on_exactly_where_micro_batches_could_not_be_fused():
     torch.testing.assert_close(twin.state_dict(), executor.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.lax
 def test_an_operator_without_a_batching_rule_is_fused_quietly(capfd):
     executor = poptorch.inferenceModel(Forward(lambda _, x: x.renorm(2, 0, 1)), options(2))
     x = torch.randn(4, 3)

@@ -110,6 +110,7 @@ def test_numbers_and_integers_join_halves_on_their_grid():
     ids=lambda value: type(value).__name__,
 )
 @pytest.mark.parametrize(("inputs", "weights"), [(torch.half, torch.float), (torch.float, torch.half)])
+@pytest.mark.lax
 def test_a_layer_follows_its_inputs_dtype(layer, shape, inputs, weights):
     x = torch.randn(shape).to(inputs)
     expected = copy.deepcopy(layer)(x.float()).detach()

@@ -34,6 +34,7 @@ def products(graph):
 
 
 @pytest.mark.parametrize(("network", "count"), [(CNN, 10), (LeakyCNN, 10), (ResNet, 21), (two_layer_vit, 53)])
+@pytest.mark.lax
 def test_with_float32_weights_every_product_of_our_models_has_half_operands(network, count, monkeypatch):
     seen = spy_on_products(monkeypatch)
     x, y = batch(2, (1, 18, 18))
@@ -41,6 +42,7 @@ def test_with_float32_weights_every_product_of_our_models_has_half_operands(netw
     assert seen == [[{torch.half}] * count]
 
 
+@pytest.mark.lax
 def test_so_does_every_product_of_torchs_own_transformer(monkeypatch):
     seen = spy_on_products(monkeypatch)
     net = nn.Sequential(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), nn.Flatten())
@@ -52,6 +54,7 @@ def test_so_does_every_product_of_torchs_own_transformer(monkeypatch):
 
 @pytest.mark.parametrize("partials", [torch.float, torch.half])
 @pytest.mark.parametrize("network", [CNN, LeakyCNN, ResNet, two_layer_vit])
+@pytest.mark.lax
 def test_our_models_half_gradients_are_near_plain_float32(network, partials):
     model, (x, y) = WithLoss(network(3, 18, 3)), batch(8, (3, 18, 18))
     reference = copy.deepcopy(model)
@@ -76,6 +79,7 @@ def test_our_models_half_gradients_are_near_plain_float32(network, partials):
     ],
     ids=lambda value: type(value).__name__,
 )
+@pytest.mark.lax
 def test_half_partials_reach_all_three_products(layer, shape):
     x = torch.randn(shape).half()
     exact_layer, exact_x = copy.deepcopy(layer).half().double(), x.double().requires_grad_()

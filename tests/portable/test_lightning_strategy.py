@@ -171,6 +171,7 @@ def test_options_that_it_builds_and_that_it_is_given(monkeypatch):
 @pytest.mark.parametrize(
     ("precision", "inputs", "weights"), [("16-mixed", torch.half, torch.float), ("16-true", torch.float, torch.half)]
 )
+@pytest.mark.lax
 def test_half_precision_casts_the_inputs_or_the_module(precision, inputs, weights):
     if precision == "16-true" and pl.__version__.startswith("2.0."):
         pytest.skip("Lightning 2.0 has no such precision")

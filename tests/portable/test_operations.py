@@ -23,7 +23,7 @@ def test_cond_runs_only_the_chosen_branch_here_and_on_the_host():
 
     def choose(index, x):
         # The first branch would fail on the index for which the second is chosen.
-        return poptorch.cond(index < 2, lambda i: (table[i], x + 1), [index], lambda: [-x, x], [])
+        return poptorch.cond(index < 2, lambda i: (table.to(i.device)[i], x + 1), [index], lambda: [-x, x], [])
 
     index, x = torch.tensor([1, 7]), torch.tensor([3.0, 4.0])
     assert [each.tolist() for each in infer(choose, index, x, iterations=2)] == [[20, -4], [4, 4]]

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .. import strict
 from ..device import get_device
 from . import _hooks, _wrapping, optim
 from ._arguments import Arguments
@@ -22,7 +23,7 @@ from ._logging import logger
 from ._module_state import ModuleState
 from ._nested import fill
 from ._optimizer_settings import OptimizerSettings, check_optimizer
-from ._runtime.device_state import has_one_stream
+from ._runtime.device_state import has_one_stream, read_random_state, write_random_state
 from ._runtime.program import Program, Training
 from ._runtime.replicas import training_group
 from ._runtime.updater import Updater
@@ -135,6 +136,15 @@ class PoplarExecutor(DeviceCopy, HardwareMethods):
             raise TooEarly("getLatency() times the last call, but the model has not run.")
         return min(seconds), max(seconds), sum(seconds) / len(seconds)
 
+    @property
+    def rng_state(self) -> list[int]:
+        """The seed, and then the state of the device's random generators, as 32-bit numbers."""
+        return read_random_state(self._require_compiled("rng_state").program)
+
+    @rng_state.setter
+    def rng_state(self, state: list[int]) -> None:
+        write_random_state(self._require_compiled("rng_state").program, state)
+
     def setOptimizer(self, optimizer: torch.optim.Optimizer) -> None:
         """Send the optimiser's current settings. Until then, changes to it have no effect."""
         if not self._training:
@@ -175,15 +185,19 @@ class PoplarExecutor(DeviceCopy, HardwareMethods):
         count, arithmetic = _input_split(options)
         if self._training:
             _wrapping.wrap(self)
-        _hooks.run(_hooks.before_compile)
         with torch.inference_mode(False):
             signature = inspect.signature(self._model.forward)
             arguments = Arguments(signature, args, kwargs, count, arithmetic)
             state = ModuleState(self._model)
             for name in options.updatable_named_buffers:
                 state.buffer_index(name)
-            with without_host_settings(torch.device("cpu"), tracing=True):
-                traced = trace(self._model, state, arguments, options, self._training)
+            _hooks.run(_hooks.before_compile, options)
+            try:
+                with without_host_settings(torch.device("cpu"), tracing=True):
+                    traced = trace(self._model, state, arguments, options, self._training)
+            finally:
+                if strict.is_on():  # The SDK runs these as tracing ends or fails, before Poplar compiles.
+                    _hooks.run(_hooks.after_compile, options)
             training = self._training_setup(state, traced.trained) if self._training else None
             is_whole = options.Distributed.numProcesses == 1
             one_stream = is_whole and has_one_stream(self._state_to_restore or {})
@@ -197,12 +211,21 @@ class PoplarExecutor(DeviceCopy, HardwareMethods):
         self._compiled = Compiled(arguments, state, program, host, traced.output_structure)
         if options.connection_type is ConnectionType.Always:
             self.attachToDevice()
-        _hooks.run(_hooks.after_compile)
+        if not strict.is_on():
+            _hooks.run(_hooks.after_compile, options)
         return self._compiled
 
     def _training_setup(self, state: ModuleState, trained: list[int]) -> Training:
         tensors = state.tensors()
         settings = OptimizerSettings(self._optimizer)
+        given = {id(each) for group in self._optimizer.param_groups for each in group["params"]}
+        others = [state.names[i] for i in trained if id(tensors[i]) not in given]
+        if others:
+            strict.warn_once(
+                f"Warning: the optimiser was not given {others[0]} ({len(others)} such parameters in all), but "
+                "PopTorch trains every parameter that requires grad, with the optimiser's defaults. "
+                "To freeze them, call requires_grad_(False)."
+            )
         return Training({state.names[i]: tensors[i] for i in trained}, settings, settings.compile(self._optimizer))
 
 

@@ -8,7 +8,6 @@ from .poptorch_core import Error
 
 _EXECUTABLES = "a Poplar executable. Call compile(), which takes seconds here, and keep weights with state_dict()"
 _COUNTERS = "an IPU's own counters. getLatency() gives the time that emulation took"
-_RANDOM_STATE = "an IPU's random generators. Options.randomSeed() makes a run repeatable"
 
 
 def ipuHardwareIsAvailable(num_ipus: int = 1) -> bool:
@@ -50,14 +49,6 @@ class HardwareMethods:
 
     def getIpuHostLatency(self) -> NoReturn:
         _refuse("getIpuHostLatency()", _COUNTERS)
-
-    @property
-    def rng_state(self) -> list[int]:
-        _refuse("rng_state", _RANDOM_STATE)
-
-    @rng_state.setter
-    def rng_state(self, state: list[int]) -> None:
-        _refuse("rng_state", _RANDOM_STATE)
 
 
 def _refuse(call: str, needs: str) -> NoReturn:

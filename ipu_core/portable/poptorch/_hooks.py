@@ -7,6 +7,9 @@ from typing import Callable
 
 from torch.utils.hooks import RemovableHandle
 
+from ._strict.hooks import as_while_tracing
+from .options import Options
+
 Hook = Callable[[], object]
 
 before_compile: OrderedDict[int, Hook] = OrderedDict()
@@ -21,9 +24,10 @@ def registerPostCompileHook(hook: Hook) -> RemovableHandle:
     return _register(after_compile, hook)
 
 
-def run(hooks: OrderedDict[int, Hook]) -> None:
+def run(hooks: OrderedDict[int, Hook], options: Options) -> None:
     for hook in list(hooks.values()):
-        hook()
+        with as_while_tracing(options):
+            hook()
 
 
 def _register(hooks: OrderedDict[int, Hook], hook: Hook) -> RemovableHandle:

@@ -16,6 +16,7 @@ from typing import Any, Iterable, Iterator, NamedTuple
 import torch
 import torch.multiprocessing  # Lets tensors travel through shared memory.
 
+from ._strict.loading import check_flat, check_pickles
 from .enums import SharingStrategy
 from .poptorch_core import Error
 
@@ -48,6 +49,8 @@ class AsynchronousDataAccessor:
     ) -> None:
         if buffer_size < 1:
             raise AssertionError(f"buffer_size must be at least 1, not {buffer_size}")
+        if SharingStrategy(sharing_strategy) is not SharingStrategy.Fork:
+            check_pickles(dataset)
         self._dataset = dataset
         self._buffer_size = buffer_size
         self._load_indefinitely = load_indefinitely
@@ -71,6 +74,7 @@ class AsynchronousDataAccessor:
         self._within_epoch = True
         try:
             while not isinstance(item := worker.get(), _EndOfEpoch):
+                check_flat(item)
                 yield item
         except Error:
             self.terminate()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import itertools
-from typing import Callable, ContextManager, Iterator, NamedTuple
+from typing import Any, Callable, ContextManager, Iterator, NamedTuple
 
 from torch import Tensor, fx
 
@@ -41,6 +41,14 @@ class Recording:
 
     def end_block(self) -> None:
         self.blocks.append(BlockMark(len(self.graph.nodes), None, None))
+
+    def position(self) -> int:
+        return len(self.graph.nodes)
+
+    def operations_since(self, position: int) -> list[Any]:
+        """The ATen operations that were traced after `position()` gave that."""
+        latest = itertools.islice(reversed(self.graph.nodes), self.position() - position)
+        return [node.target for node in latest if hasattr(node.target, "_schema")]
 
     def mark_checkpoint(self) -> None:
         """It changes only an IPU's memory, so a trace that is to run ignores it."""

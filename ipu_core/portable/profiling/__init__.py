@@ -5,7 +5,7 @@ from .estimate import Estimate, Estimator, Load, Setting, Stage
 from .optimizers import Storage, optimizer_storage
 from .page import REPORT, report_page
 from .survey import Survey
-from .tracing import take_survey
+from .tracing import rehearse_inference, take_survey
 
 __all__ = [
     "CHIPS",
@@ -19,6 +19,7 @@ __all__ = [
     "Storage",
     "Survey",
     "optimizer_storage",
+    "rehearse_inference",
     "report_page",
     "take_survey",
 ]

@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 from typing import Any, NamedTuple
 
+from ..strict import Breach
+
 
 class Operation(NamedTuple):
     function: Any
@@ -45,3 +47,5 @@ class Survey:
     weights: list[Weight]
     entries: dict[int, int]  # How often each part's module was called.
     blocks: list[tuple[str, int | None]]  # The id and IPU of each block that the model itself began.
+    breaches: list[Breach]  # What the SDK would refuse in the forward pass.
+    warnings: list[str]  # Of Python values that compiling freezes.

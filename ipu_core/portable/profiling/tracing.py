@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import inspect
 import random
 from collections import Counter
 from typing import Any, Callable, Iterator, Mapping, Sequence
@@ -15,17 +16,22 @@ from torch import Tensor, fx, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from ..poptorch import _recording
+from ..poptorch._arguments import Arguments
 from ..poptorch._compiler.failures import pointing_at_the_users_line
-from ..poptorch._compiler.functions import IpuFunctions
+from ..poptorch._compiler.frozen import noticing_frozen_state
 from ..poptorch._compiler.layers import traceable_layers
-from ..poptorch._compiler.trace import device_neutral_operations, stand_ins_for
+from ..poptorch._compiler.trace import device_neutral_operations, stand_ins_for, trace
 from ..poptorch._module_state import ModuleState
 from ..poptorch._nested import fill, tensors_in
+from ..poptorch._strict.forward import CheckedFunctions
+from ..poptorch.options import Options
 from ..poptorch.poptorch_core import Error
+from ..strict import Breach, without_warnings
 from .recorder import Recorder, aten, element_bytes
 from .survey import Survey, Weight
 
 _ONLY_PASS_ON = (aten.add, aten._to_copy, aten.clone)
+_MOST_STAGES = 1024
 
 
 def take_survey(
@@ -47,6 +53,8 @@ def take_survey(
     for index in trainable:
         fakes[index].requires_grad_()
     marks = _Marks(recorder, starts, lambda: state.replaced_by(tensors))
+    breaches: list[Breach] = []
+    warnings: list[str] = []
     with contextlib.ExitStack() as stack:
         stack.enter_context(_undone(model))
         for module in dict.fromkeys(starts):
@@ -56,9 +64,9 @@ def take_survey(
         counters = stack.enter_context(traceable_layers(model))
         for context in (pointing_at_the_users_line(), device_neutral_operations(), torch.enable_grad(), fake_mode):
             stack.enter_context(context)
-        functions = IpuFunctions(marks, tensors, fakes, fake_mode, counters)
+        functions = CheckedFunctions(marks, tensors, fakes, fake_mode, counters, inputs, breaches)
         with recorder:
-            with state.replaced_by(fakes), _recording.into(marks), functions:
+            with noticing_frozen_state(model, warnings), state.replaced_by(fakes), _recording.into(marks), functions:
                 forward(*fill(tuple(micro_batch), inputs))
             if marks.loss is None:
                 raise Error("Couldn't find a loss in the graph.")
@@ -72,7 +80,35 @@ def take_survey(
     ]
     for place in (*map(recorder.place_of, fakes), *_gradient_places(recorder, list(gradients.values()))):
         recorder.sizes[place] = 0
-    return Survey(recorder.operations, recorder.sizes, recorder.segments, weights, marks.entries, marks.own_blocks)
+    return Survey(
+        recorder.operations,
+        recorder.sizes,
+        recorder.segments,
+        weights,
+        marks.entries,
+        marks.own_blocks,
+        breaches,
+        warnings,
+    )
+
+
+def rehearse_inference(model: nn.Module, forward: Callable[..., Any], micro_batch: Sequence[Any]) -> None:
+    """Trace `forward(*micro_batch)` in evaluation mode, for the errors of an inference executor."""
+    with _undone(model), without_warnings():
+        calling = _Calling(model.eval(), forward)
+        arguments = Arguments(inspect.signature(calling.forward), micro_batch, {}, 1, "1")
+        any_pipeline = Options().deviceIterations(_MOST_STAGES).autoRoundNumIPUs(True)
+        trace(calling, ModuleState(calling), arguments, any_pipeline, training=False)
+
+
+class _Calling(nn.Module):
+    def __init__(self, model: nn.Module, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.model = model
+        self.function = function
+
+    def forward(self, *inputs: Any) -> Any:
+        return self.function(*inputs)
 
 
 class _Marks(_recording.Recording):
@@ -99,6 +135,12 @@ class _Marks(_recording.Recording):
         self.own_blocks.append((str(self.blocks[-1].block_id), ipu_id))
         if not self._starts:
             self._recorder.begin_segment("part", len(self.own_blocks))
+
+    def position(self) -> int:
+        return len(self._recorder.operations)
+
+    def operations_since(self, position: int) -> list[Any]:
+        return [each.function for each in self._recorder.operations[position:]]
 
     def mark_checkpoint(self) -> None:
         self._recorder.begin_segment("checkpoint")

@@ -7,7 +7,7 @@ import itertools
 import os
 import traceback
 from pathlib import Path
-from typing import Iterator
+from typing import Iterable, Iterator
 
 import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
@@ -25,7 +25,7 @@ def pointing_at_the_users_line() -> Iterator[None]:
     try:
         yield
     except Error as error:
-        error.location = error.location or _users_line(error)
+        error.location = error.location or users_line(traceback.extract_tb(error.__traceback__))
         if error.location:
             error.message = f"{error.message} At {error.location}."
             error.args = (error.message,)
@@ -39,13 +39,14 @@ def pointing_at_the_users_line() -> Iterator[None]:
             problem = f"uses {error.args[0]}, whose result torch cannot work out from shapes"
         else:
             raise
-        location = _users_line(error)
+        location = users_line(traceback.extract_tb(error.__traceback__))
         where = f", at {location}" if location else ""
         raise Error(f"forward {problem}{where}. {_ON_SHAPES}", location=location) from error
 
 
-def _users_line(error: BaseException) -> str:
-    # What comes before the micro batch is the tracer's, some of it generated code.
-    traced = itertools.dropwhile(lambda frame: frame.name != "micro_batch", traceback.extract_tb(error.__traceback__))
-    frames = [each for each in traced if not each.filename.startswith(_LIBRARIES)]
+def users_line(stack: Iterable[traceback.FrameSummary]) -> str:
+    """The innermost line of the traced code that is outside torch and the emulation, as file:number."""
+    # What comes before these is the tracer's, some of it generated code.
+    traced = itertools.dropwhile(lambda frame: frame.name not in ("micro_batch", "take_survey"), stack)
+    frames = [each for each in traced if not each.filename.startswith(_LIBRARIES) and each.name != "__torch_function__"]
     return f"{frames[-1].filename}:{frames[-1].lineno}" if frames else ""

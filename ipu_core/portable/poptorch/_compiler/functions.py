@@ -75,7 +75,9 @@ class IpuFunctions(TorchFunctionMode):
         if any(id(tensor) in self._stand_ins for tensor in operands):
             # A weight reached through a plain list, say, and not through its module.
             args, kwargs = map_tensors(lambda tensor: self._stand_ins.get(id(tensor), tensor), (args, kwargs))
-        args, kwargs = _with_matching_dtypes(func, *_on_the_tracing_device(func, args, kwargs or {}))
+        if func in _FOLLOW_INPUT and func not in LOSS_FUNCTIONS:
+            _refuse_integer_input(func, operands)
+        args, kwargs = with_matching_dtypes(func, *_on_the_tracing_device(func, args, kwargs or {}))
         if func in LOSS_FUNCTIONS:
             return self._recording.mark_loss(_call_loss(self._recording, func, args, kwargs))
         if func is F.batch_norm and id(args[1]) in self._counters and kwargs["training"]:
@@ -113,7 +115,13 @@ def _on_the_tracing_device(func: Callable[..., Any], args: Any, kwargs: dict[str
     return tuple(map(replaced, args)) if func is Tensor.to else args, kwargs
 
 
-def _with_matching_dtypes(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def _refuse_integer_input(func: Callable[..., Any], operands: list[Tensor]) -> None:
+    """Torch's own error comes only when the program runs, and names neither the layer nor the cure."""
+    if not operands[0].is_floating_point() and any(each.is_floating_point() for each in operands):
+        raise Error(f"{func.__name__} takes floats, but was given {operands[0].dtype}. Convert it, as with .float().")
+
+
+def with_matching_dtypes(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     if func not in _FOLLOW_INPUT and func not in _PROMOTE:
         return args, kwargs
     dtypes = [each.dtype for each in tensors_in((args, kwargs)) if each.is_floating_point()]

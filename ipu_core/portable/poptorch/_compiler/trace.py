@@ -11,18 +11,21 @@ from torch import Tensor, fx, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental import proxy_tensor
 
+from ... import strict
 from .. import _recording
 from .._arguments import Arguments
 from .._logging import logger
 from .._module_state import ModuleState
 from .._nested import refuse_hidden_tensors, skeleton, tensors_in
+from .._strict.forward import CheckedFunctions
+from .._strict.state import state_breaches
 from ..options import Options
 from ..poptorch_core import Error
 from . import graphs
 from .caches import register_cache_parsers
 from .failures import pointing_at_the_users_line
+from .frozen import noticing_frozen_state
 from .functional import lift_constants, make_functional, mutated_inputs
-from .functions import IpuFunctions
 from .layers import traceable_layers
 from .losses import find_loss
 from .placement import place
@@ -78,14 +81,16 @@ def trace(model: nn.Module, state: ModuleState, arguments: Arguments, options: O
     returned: list[Any] = []
     calls: list[object] = []
     losses: list[Tensor] = []
+    breaches: list[strict.Breach] = []
+    warnings: list[str] = []
 
     def micro_batch(*_: Tensor) -> list[Tensor]:
         graph = _graph_being_traced()
         bound = arguments.with_tensors(fake_inputs)
         recording = _recording.Recording(graph, training, lambda: state.replaced_by(tensors))
-        functions = IpuFunctions(recording, tensors, fake_state, fake_mode, counters)
-        with forgetting_stand_ins(model), state.replaced_by(fake_state), _recording.into(recording), functions:  # noqa: SIM117
-            with warning_of_seeding(graph):
+        functions = CheckedFunctions(recording, tensors, fake_state, fake_mode, counters, fake_inputs, breaches)
+        with forgetting_stand_ins(model), noticing_frozen_state(model, warnings):  # noqa: SIM117
+            with state.replaced_by(fake_state), _recording.into(recording), functions, warning_of_seeding(graph):
                 returned.append(model(*bound.args, **bound.kwargs))
         register_cache_parsers(returned[0])
         refuse_hidden_tensors(returned[0], "The output")
@@ -121,6 +126,10 @@ def trace(model: nn.Module, state: ModuleState, arguments: Arguments, options: O
     if any(i >= len(fakes) for i in changed):
         raise Error("forward changes a tensor that is neither an input nor a buffer. Use register_buffer().")
     _check_replicated_buffers([state.names[i] for i in changed_state], options)
+    for warning in warnings:
+        strict.warn_once(warning)
+    for kind, text in (*breaches, *state_breaches(model, [tensors[i] for i in changed_state])):
+        strict.breach(kind, Error(text))
     return Trace(
         graph=graph,
         constants=constants,

@@ -63,6 +63,22 @@ def write(program: Program, module: ModuleState, state: dict[str, Tensor]) -> No
                 module.tensors()[index].copy_(state[key])
 
 
+def read_random_state(program: Program) -> list[int]:
+    streams = [byte for stream in program.streams for byte in stream.state.tolist()]
+    return [program.arithmetic.seed % 2**64, program.inference_calls, *streams]
+
+
+def write_random_state(program: Program, state: list[int]) -> None:
+    expected = len(read_random_state(program))
+    if len(state) != expected:
+        raise Error(f"This model's rng_state has {expected} numbers, but it was given {len(state)}.")
+    program.arithmetic.seed, program.inference_calls = state[:2]
+    for stream, saved in zip(
+        program.streams, torch.tensor(state[2:], dtype=torch.uint8).chunk(len(program.streams) or 1)
+    ):
+        stream.state = saved.clone()
+
+
 def _is_held_elsewhere(key: str, program: Program) -> bool:
     match = _OF_A_REPLICA.match(key)
     replica = int(match[1] or match[2] or 0) if match else program.replicas[0]

@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 SDK_VENV := .venv-sdk
 HOROVOD_VENV := .venv-horovod
 
-.PHONY: setup train test differential bench lint wheel test-sdk-stack test-horovod clean
+.PHONY: setup train test differential bench lint wheel test-sdk-stack test-presets test-horovod clean
 
 # Without a C++ compiler everything else still works, so that is not an error.
 setup: $(VENV)/.installed
@@ -68,6 +68,10 @@ test-sdk-stack: wheel $(SDK_VENV)/.installed
 	$(SDK_VENV)/bin/pip uninstall --quiet --yes ipu-core
 	$(SDK_VENV)/bin/pip install --quiet dist/*.whl
 	cd dist && ../$(SDK_VENV)/bin/pytest --numprocesses 2 --dist worksteal -p no:cacheprovider ../tests --ignore ../tests/checkout $(ARGS)
+
+test-presets: setup
+	$(MAKE) test ARGS="-m long -k every_trainer"
+	$(MAKE) test-sdk-stack ARGS="-m long -k every_trainer"
 
 test-horovod: wheel $(HOROVOD_VENV)/.installed
 	$(HOROVOD_VENV)/bin/pip uninstall --quiet --yes ipu-core

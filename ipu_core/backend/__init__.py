@@ -7,11 +7,13 @@ import dataclasses
 import functools
 import importlib
 import importlib.util
+import logging
 import shutil
 import subprocess
 import tempfile
-from typing import Any, Iterator, Mapping
+from typing import Any, Iterator, NamedTuple, Sequence
 
+import numpy as np
 import torch
 
 from ipu_core import numerics, processes
@@ -20,12 +22,16 @@ from ipu_core.paths import shipped_folder
 from ipu_core.portable import device as emulation
 from ipu_core.portable import poptorch as portable_poptorch
 from ipu_core.portable import profiling as profiling  # For the planner, with or without the SDK.
-from ipu_core.portable import strict as strict_mode
+from ipu_core.portable import strict as strict
+from ipu_core.portable.poptorch._compiler.functions import with_matching_dtypes as with_matching_dtypes
+from ipu_core.portable.poptorch._strict.loading import NOT_PICKLED, pickling_problem
 from ipu_core.processes.group import Group
 
 from . import tensorflow as _tensorflow
 
-_SDK_STATE = ("ipu_state", "ipu_param")
+_SDK_OPTIMIZER = "ipu_state/"
+
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,12 +64,12 @@ def join_processes(library: str) -> Group:
         raise InputError(str(error)) from error
 
 
-def select(requested: str, tensorflow: bool = False, strict: bool = False) -> Device:
+def select(requested: str, tensorflow: bool = False, is_strict: bool = False) -> Device:
     """Settle `device=` and `ipu.strict`. From here on, the functions below give that device's APIs."""
     global _selected
-    strict_mode.request(strict)
+    strict.request(is_strict)
     try:
-        strict_mode.is_on()
+        strict.is_on()
     except ValueError as error:
         raise InputError(str(error)) from error
     _selected, group = _choose(requested, tensorflow), processes.current()
@@ -138,26 +144,58 @@ def runtime_state(executor: Any) -> dict[str, Any]:
     return {"threads": torch.get_num_threads(), **executor._runtime_state()} if _selected.emulated else {}
 
 
-def device_state(executor: Any, optimizer: Any) -> dict[str, torch.Tensor]:
-    """What a resume needs beside the weights. The SDK exposes only the optimiser's state. The next call spoils it."""
+class DeviceState(NamedTuple):
+    """What an executor goes on from, beside the weights."""
+
+    tensors: dict[str, torch.Tensor]  # From `device_state`.
+    fused_micro_batches: int | None = None  # From `runtime_state`.
+
+
+def device_state(executor: Any, optimizer: Any = None) -> dict[str, torch.Tensor]:
+    """What a resume needs beside the weights: the optimiser's state and the random state. The next call spoils it."""
     if _selected.emulated:
         return executor._device_state(copy=False)
-    saved = optimizer.state_dict()
-    return {f"{part}/{name}": value.clone() for part in _SDK_STATE for name, value in saved[part].items()}
+    saved = optimizer.state_dict()["ipu_state"] if optimizer else {}
+    state = {_SDK_OPTIMIZER + name: value.clone() for name, value in saved.items()}
+    # The first number is a seed of 64 unsigned bits, for which safetensors has no type on torch 2.0.
+    return {**state, _sdk_random_key(): torch.from_numpy(np.array(executor.rng_state, np.uint64).view(np.int64))}
 
 
-def restore_device_state(
-    executor: Any, optimizer: Any, state: dict[str, torch.Tensor], runtime: Mapping[str, Any]
-) -> None:
-    """Before the executor's first call. `runtime` is what `runtime_state` gave."""
-    if _selected.emulated:
-        executor._restore_device_state(state, runtime["fused_micro_batches"])
+def compile_executor(executor: Any, inputs: Sequence[Any], saved: DeviceState | None, optimizer: Any = None) -> None:
+    """Compile for these inputs, and restore any saved state. The emulation takes that before, and the SDK after."""
+    if saved and _selected.emulated:
+        executor._restore_device_state(*saved)
+    executor.compile(*inputs)
+    if not saved or _selected.emulated:
         return
-    parts: dict[str, dict[str, torch.Tensor]] = {part: {} for part in _SDK_STATE}
-    for key, value in state.items():
-        part, _, name = key.partition("/")
-        parts[part][name] = value
-    optimizer.load_state_dict({**optimizer.state_dict(), **parts})
+    if optimizer:
+        # The rate and other settings are in "ipu_param". Those are this run's, and so stay as they are.
+        start = len(_SDK_OPTIMIZER)
+        state = {key[start:]: value for key, value in saved.tensors.items() if key.startswith(_SDK_OPTIMIZER)}
+        optimizer.load_state_dict({**optimizer.state_dict(), "ipu_state": state})
+        executor.setOptimizer(optimizer)
+    if _sdk_random_key() in saved.tensors:
+        executor.rng_state = saved.tensors[_sdk_random_key()].numpy().view(np.uint64).tolist()
+    else:
+        _log.warning("Warning: the checkpoint has no random state for this process, so it starts again from the seed.")
+
+
+def _sdk_random_key() -> str:
+    """Each process has the generators of its own replicas."""
+    return f"generators/{processes.current().rank}_of_{processes.current().size}"
+
+
+def check_pickles(dataset: Any, name: str) -> None:
+    """The SDK's asynchronous loader sends the dataset to a new process."""
+    problem = pickling_problem(dataset)
+    if problem:
+        error = InputError(
+            f"ipu.async_loading=true needs data that can be pickled, and {name} cannot be. {problem}. "
+            "Replace lambdas and local classes with top-level ones, or use ipu.async_loading=false."
+        )
+        if not _selected.emulated:
+            raise error
+        strict.breach(NOT_PICKLED, error)
 
 
 def numerics_stats(executor: Any) -> list[dict[str, float]]:

@@ -41,11 +41,10 @@ def plan(arguments: Sequence[str]) -> int:
         with overlaid_conf(arguments), contextlib.redirect_stdout(sys.stderr):
             config = _config(given.overrides)
             with importing_from(os.getcwd(), config):
-                verdict, text = _plan(config, given)
+                missed, text = _plan(config, given)
     except InputError as error:
         return exits.refuse(error)
     print(text)
-    missed = outcome.missed_fit(config.require, verdict)
     for each in missed:
         print(f"Requirement not met: {each}.", file=sys.stderr)
     return outcome.REQUIREMENT_MISSED if missed else exits.FINISHED
@@ -59,7 +58,8 @@ def _config(overrides: Sequence[str]) -> Config:
         raise hydra_errors.explain(error) from error
 
 
-def _plan(config: Config, given: argparse.Namespace) -> tuple[str, str]:
+def _plan(config: Config, given: argparse.Namespace) -> tuple[list[str], str]:
+    """Returns the requirements that the run would miss, and the text to print."""
     from ipu_core.planner import advice, describe
     from ipu_core.trainers.dry_run import DryRun
     from ipu_core.trainers.plan import describe_batches
@@ -73,7 +73,8 @@ def _plan(config: Config, given: argparse.Namespace) -> tuple[str, str]:
 
     verdict = layout.estimate.verdict
     remedies = advice.remedies(config, dry_run.layers, attempt) if verdict == "too_large" else []
+    missed = outcome.missed_fit(config.require, verdict, layout.breaches)
     text, values = describe_batches(config, dry_run.train_samples)
     if given.json:
-        return verdict, json.dumps({**describe.as_json(layout, dry_run.notes, remedies), **values}, indent=2)
-    return verdict, f"{text}\n\n{describe.as_text(layout, dry_run.notes, remedies)}"
+        return missed, json.dumps({**describe.as_json(layout, dry_run.notes, remedies), **values}, indent=2)
+    return missed, f"{text}\n\n{describe.as_text(layout, dry_run.notes, remedies)}"

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import random
-from typing import Any, Mapping, Sequence
+from typing import Any, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.data import Dataset, IterableDataset, Subset, default_collate
+from tqdm import tqdm
 
 from ipu_core.config import InputError
 
 from .torch_loading import rows_loader
+
+_QUIET_SECONDS = 2
 
 
 class OwnSplit:
@@ -27,11 +32,24 @@ class OwnSplit:
         self.dataset = dataset
         self._name = name
         self.class_count: float | None = None  # A classifier sets it, to have the labels checked.
+        self._stacks_lists = False
         self.first = self._batch_of_one(0, draw=None)
         self._layout = _layout(self.first)
 
     def __len__(self) -> int:
         return len(self.dataset)
+
+    def stack_lists_of_numbers(self) -> None:
+        """For samples of (dict, label): a list in the dict, such as a tokeniser's ids, becomes one tensor."""
+        self._stacks_lists = isinstance(self.first, tuple) and isinstance(self.first[0], dict)
+        if self._stacks_lists:
+            self.first = self._batch_of_one(0, draw=None)
+            self._layout = _layout(self.first)
+
+    def check_samples(self) -> None:
+        """Read every sample, so that a bad one is refused now and not after an epoch of training."""
+        for row in tqdm(range(len(self)), f"Checking the {self._name} data", delay=_QUIET_SECONDS, leave=False):
+            self.sample(row, draw=None)
 
     def sample(self, row: int, draw: tuple[int, int] | None) -> Any:
         """With a leading dimension of 1. Whatever is random in it follows from `draw` and `row`."""
@@ -52,6 +70,9 @@ class OwnSplit:
         _seed_generators([row, 0] if draw is None else [row, 1, *draw])
         sample = self.dataset[row]
         try:
+            if self._stacks_lists:
+                inputs = {key: np.array(each) if isinstance(each, list) else each for key, each in sample[0].items()}
+                sample = (inputs, *sample[1:])
             return _tensors_only(default_collate([sample]))
         except TypeError as error:
             raise InputError(
@@ -116,7 +137,26 @@ def own_loader(
     draw: tuple[int, int] | None = None,
 ) -> Any:
     """A loader for one pass over `rows`. Training gives `draw`, which is (seed, epoch)."""
-    return rows_loader(_Samples(split, draw), _join, rows, options, micro_batch, asynchronous)
+    collate = functools.partial(_join_flat, split.first) if asynchronous else _join
+    loader = rows_loader(_Samples(split, draw), collate, rows, options, micro_batch, asynchronous)
+    return _Nested(loader, split.first) if asynchronous else loader
+
+
+class _Nested:
+    """Gives the batches of an asynchronous loader, which the SDK needs flat, the structure of a sample again."""
+
+    def __init__(self, loader: Any, sample: Any) -> None:
+        self._loader = loader
+        self._structure = tree_flatten(sample)[1]
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (tree_unflatten(list(batch), self._structure) for batch in self._loader)
+
+    def terminate(self) -> None:
+        self._loader.terminate()
 
 
 def _seed_generators(key: Sequence[int]) -> None:
@@ -155,3 +195,8 @@ def _join(samples: Sequence[Any]) -> Any:
     if isinstance(first, tuple):
         return _rebuilt(first, map(_join, zip(*samples)))
     return torch.cat(list(samples))
+
+
+def _join_flat(first: Any, samples: Sequence[Any]) -> list[Tensor]:
+    """In the order of the first sample, since another may list a dict's keys in its own."""
+    return [joined[1:] for joined in tree_flatten(_join([first, *samples]))[0]]

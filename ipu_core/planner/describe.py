@@ -46,6 +46,7 @@ def as_json(layout: Layout, notes: Sequence[str], remedies: Sequence[Remedy]) ->
         "utilisation": estimate.utilisation,
         "remedies": [_remedy(each) for each in remedies],
         "notes": list(notes),
+        "unsupported": list(layout.breaches),
     }
 
 
@@ -86,6 +87,8 @@ def as_text(layout: Layout, notes: Sequence[str], remedies: Sequence[Remedy]) ->
         )
     lines += ["These are estimates, checked against published configurations and not against hardware.", ""]
     lines.append(f"Verdict: {estimate.describe()}")
+    lines += [f"Not on an IPU: {each}" for each in layout.breaches]
+    lines += layout.warnings
     if plan["verdict"] == "too_large":
         lines.append("Any one of these would fit:" if remedies else "Nothing that we tried would fit.")
     for each in plan["remedies"]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from typing import Mapping, NamedTuple
+from typing import Mapping, NamedTuple, Sequence
 
 from ipu_core.backend import profiling
 from ipu_core.config import Config, InputError
@@ -24,6 +24,8 @@ class Layout(NamedTuple):
     head_returns: bool = False  # The head is one more stage on IPU 0, since it shares a weight with the stem.
     estimate: profiling.Estimate | None = None
     note: str = ""  # Why there is no estimate, or what to know of it.
+    breaches: Sequence[str] = ()  # What the SDK would refuse in the forward pass.
+    warnings: Sequence[str] = ()  # Of Python values that compiling freezes.
 
 
 class Layouts:
@@ -39,6 +41,8 @@ class Layouts:
         head = layers + 1
         used = {each.name: each.parts for each in survey.weights if each.is_parameter and len(each.parts) > 1}
         self._head_returns = self._ipu.stages > 1 and any((each[0], each[-1]) == (0, head) for each in used.values())
+        # What runs after the last layer counts as part of it, unless the model names it as its head.
+        self._tied_to_no_head = {name for name, parts in used.items() if (parts[0], parts[-1]) == (0, layers)}
         self._ties: dict[int, str] = {}  # Parts at which an IPU cannot begin, each with the weight that it would cut.
         for name, parts in used.items():
             if self._head_returns and parts[-1] == head:
@@ -58,7 +62,8 @@ class Layouts:
         listed = split_layers(ipu, self._layers)
         split = listed if ipu.layers_per_ipu != "auto" or ipu.stages == 1 else self._search() or listed
         self._check(split)
-        return Layout(split, self._head_returns, self.estimate(split))
+        breaches = [each.text for each in self._survey.breaches]
+        return Layout(split, self._head_returns, self.estimate(split), "", breaches, self._survey.warnings)
 
     def estimate(self, split: list[int]) -> profiling.Estimate:
         bounds = [0, *itertools.accumulate(split)]
@@ -95,6 +100,11 @@ class Layouts:
             raise InputError(f"{name} leaves the last IPU empty, as the head shares a weight with the stem. {remedy}")
         for ipu, first in enumerate(itertools.accumulate(split[:-1]), start=1):
             if first + 1 in self._ties:
+                if self._ties[first + 1] in self._tied_to_no_head:
+                    remedy = (
+                        "If an output layer shares it with the stem, give the model a `head` property that returns "
+                        "that layer. It then runs on IPU 0."
+                    )
                 where = f"layer {first}" if first < self._layers else "the head"
                 raise InputError(
                     f"{name} begins IPU {ipu} at {where}, but all that use the weight {self._ties[first + 1]} "

@@ -7,7 +7,7 @@ import shlex
 import shutil
 import sys
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, Mapping, Sequence
 
 from ipu_core.config import Config
 from ipu_core.config.schema import Require
@@ -24,10 +24,12 @@ SIGNALLED = 128
 _log = logging.getLogger(__name__)
 
 
-def missed_fit(require: Require, verdict: str | None) -> list[str]:
-    if not require.fits or verdict in ("fits", "tight"):
-        return []
-    return [f"require.fits=true, but {f'the verdict is {verdict}' if verdict else 'the run has no verdict'}"]
+def missed_fit(require: Require, verdict: str | None, breaches: Sequence[str] = ()) -> list[str]:
+    """`breaches` has what the SDK would refuse in the model."""
+    reasons = [f"an IPU cannot run the model. {each.rstrip('.')}" for each in breaches]
+    if verdict not in ("fits", "tight"):
+        reasons.append(f"the verdict is {verdict}" if verdict else "the run has no verdict")
+    return [f"require.fits=true, but {each}" for each in reasons if require.fits]
 
 
 def missed_requirements(require: Require, summary: Mapping[str, Any]) -> list[str]:

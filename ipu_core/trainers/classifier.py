@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 import math
-from typing import Any
+from typing import Any, Mapping
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_map
 
 from ipu_core import backend
 from ipu_core.config import Config, InputError
@@ -27,18 +29,19 @@ class Classifier(Objective):
         self._dtype = getattr(torch, config.precision.compute)
         self._classes = len(data.classes)
         if isinstance(data, OwnData):
-            _check_sample(data.train.first, config)
-            _check_sample(data.val.first, config)
+            for split in (data.train, data.val):
+                split.stack_lists_of_numbers()
+                _check_sample(split.first, config)
             # An IPU would not notice a label that no output stands for.
-            data.train.class_count = self._classes or _output_count(model, data.train.first[0])
+            data.train.class_count = data.val.class_count = self._classes or _output_count(model, data.train.first[0])
 
-    def forward(self, inputs: Tensor, labels: Tensor | None = None, mixup: Tensor | None = None) -> Any:
+    def forward(self, inputs: Any, labels: Tensor | None = None, mixup: Tensor | None = None) -> Any:
         if self.pixels is not None:
             inputs = self.pixels(inputs)
         if mixup is not None:
             inputs = mixup * inputs + (1 - mixup) * inputs.roll(1, 0)
-        logits = self.model(inputs.to(self._dtype) if inputs.is_floating_point() else inputs)
-        _check_logits(logits, len(inputs), self._classes)
+        logits = _logits(self.model, tree_map(self._in_compute_dtype, inputs))
+        _check_logits(logits, len(tree_flatten(inputs)[0][0]), self._classes)
         logits = logits.float()
         if labels is None:
             return logits
@@ -58,15 +61,31 @@ class Classifier(Objective):
     def sample_scores(self, outputs: Any, batch: Any) -> dict[str, np.ndarray]:
         return class_scores(outputs.numpy(), batch[1].numpy())
 
+    def _in_compute_dtype(self, inputs: Tensor) -> Tensor:
+        return inputs.to(self._dtype) if inputs.is_floating_point() else inputs
+
     def _against(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         return self.loss(logits, labels), (logits.argmax(dim=1) == labels).float().mean()
 
 
-def _output_count(model: nn.Module, inputs: Tensor) -> float:
+def _logits(model: nn.Module, inputs: Any) -> Any:
+    """A dict or tuple is spread over `forward`'s arguments if it fits them, and is otherwise the one argument."""
+    args, kwargs = (
+        ((), inputs) if isinstance(inputs, dict) else (inputs if isinstance(inputs, tuple) else (inputs,), {})
+    )
+    try:
+        inspect.signature(model.forward).bind(*args, **kwargs)
+    except TypeError:
+        args, kwargs = (inputs,), {}
+    outputs = model(*args, **kwargs)
+    return outputs["logits"] if isinstance(outputs, Mapping) and "logits" in outputs else outputs
+
+
+def _output_count(model: nn.Module, inputs: Any) -> float:
     modes = {module: module.training for module in model.modules()}
     try:
         with torch.no_grad():
-            return model.eval()(inputs.clone()).shape[1]
+            return _logits(model.eval(), tree_map(torch.clone, inputs)).shape[1]
     except Exception:  # It may need a larger batch, or the device. A real fault shows again when it is compiled.
         return math.inf
     finally:
@@ -75,14 +94,15 @@ def _output_count(model: nn.Module, inputs: Tensor) -> float:
 
 
 def _check_sample(sample: Any, config: Config) -> None:
-    is_pair = isinstance(sample, tuple) and len(sample) == 2 and all(isinstance(each, Tensor) for each in sample)
+    is_pair = isinstance(sample, tuple) and len(sample) == 2 and isinstance(sample[1], Tensor)
     if not is_pair or sample[1].dim() != 1 or sample[1].is_floating_point():
         raise InputError(
             f"task=classification needs samples of (input, class number), unlike those of {config.data.target}. "
             "The number must be one integer, of shape (). For other labels, name a task of your own as task._target_."
         )
-    if config.mixup_alpha and not sample[0].is_floating_point():
-        raise InputError(f"mixup_alpha cannot blend inputs of {sample[0].dtype}. Use mixup_alpha=0.")
+    if config.mixup_alpha and not (isinstance(sample[0], Tensor) and sample[0].is_floating_point()):
+        kind = getattr(sample[0], "dtype", "several tensors")
+        raise InputError(f"mixup_alpha cannot blend inputs of {kind}. Use mixup_alpha=0.")
 
 
 def _check_logits(logits: Any, rows: int, classes: int) -> None:

@@ -29,7 +29,7 @@ class DryRun:
     """`plan` takes variations of the first config, and traces again only for another precision or micro batch."""
 
     def __init__(self, config: Config, classes: int | None = None) -> None:
-        backend.select("cpu")
+        backend.select("cpu", is_strict=config.ipu.strict)
         self.notes: list[str] = [planning.TWIN_NOTE] if config.trainer.target == TENSORFLOW else []
         self.layers = 0
         self._data = self._shapes_of_data(config, classes)
@@ -51,6 +51,7 @@ class DryRun:
             except Exception as error:
                 raise InputError(f"The model could not be analysed: {planning.reason(error)}") from error
         layout = Layouts(*self._surveys[key], config, self.layers).choose()
+        planning.refuse_breaches(layout)
         placement.first_modules(objective, layout.layers_per_ipu)
         return layout
 

@@ -39,7 +39,9 @@ def evaluate_run(
     weights, source = load_weights(run, checkpoint)
     code = code_at(run, source)
     with warning_of_changes(code), _threads(run.summary.get("threads")):
-        device = backend.select(config.device, tensorflow=config.trainer.target == TENSORFLOW, strict=config.ipu.strict)
+        device = backend.select(
+            config.device, tensorflow=config.trainer.target == TENSORFLOW, is_strict=config.ipu.strict
+        )
         data, is_own = scored_data(run, original, config, typed)
         if config.ipu != original.ipu:
             _check_layout(config.ipu, original.ipu, len(data.val))

@@ -18,6 +18,7 @@ from ipu_core.config import Config
 from ipu_core.config.steps import Steps
 
 from .components import Data
+from .executor import Executor
 from .interruption import signals
 from .monitor import Monitor
 from .own_module import OwnModule, metrics_in
@@ -29,6 +30,8 @@ _ADVICE = (
     r".*(does not have many workers|GPU available but not used|isinstance\(treespec, LeafSpec\)"
     r"|but have passed in a `LightningDataModule`).*"
 )
+# Before 2.2, Lightning switches every module to training as it starts.
+_RESETS_MODES = pl.__version__.startswith(("2.0.", "2.1."))
 
 
 class LightningTrainer(TorchTrainer):
@@ -87,9 +90,9 @@ def _skip_to(trainer: pl.Trainer, epoch: int, calls: int) -> None:
     trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total.completed = calls
 
 
-def _executor(trainer: pl.Trainer, stage: RunningStage) -> Any:
+def _executors(trainer: pl.Trainer) -> dict[RunningStage, Any]:
     strategy: Any = trainer.strategy
-    return strategy.poptorch_models[stage]
+    return strategy.poptorch_models
 
 
 class _Module(pl.LightningModule):
@@ -127,16 +130,20 @@ class _Loaders(pl.LightningDataModule):
 
 
 class _Scoring(pl.Callback):
-    def __init__(self, parts: TorchTrainer) -> None:
+    def __init__(self, parts: TorchTrainer, monitor: Any = None) -> None:
         self._parts = parts
+        self._monitor = monitor
         self._batches: list[dict[str, np.ndarray]] = []
 
     def on_validation_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         self._batches = []
-        self._parts.before_scoring(_executor(trainer, RunningStage.VALIDATING))
+        executors, stage = _executors(trainer), RunningStage.VALIDATING
+        if not isinstance(executors[stage], Executor):
+            executors[stage] = self._parts.for_scoring(executors[stage], self._monitor)
+        self._parts.before_scoring()
 
     def on_validation_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
-        self._parts.after_scoring(_executor(trainer, RunningStage.VALIDATING))
+        self._parts.after_scoring(_executors(trainer)[RunningStage.VALIDATING])
 
     def on_validation_batch_end(
         self,
@@ -154,13 +161,12 @@ class _Scoring(pl.Callback):
 
 
 class _Training(_Scoring):
-    def __init__(self, parts: TorchTrainer, monitor: Monitor) -> None:
-        super().__init__(parts)
-        self._monitor = monitor
-
     def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         signals.reclaim()  # Lightning would end the run on SIGTERM before we had saved it.
-        self._parts.adopt(_executor(trainer, RunningStage.TRAINING))
+        executors, stage = _executors(trainer), RunningStage.TRAINING
+        executors[stage] = self._parts.for_training(executors[stage], self._monitor)
+        if _RESETS_MODES:
+            self._parts.objective.train()
 
     def on_train_epoch_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         self._monitor.begin_epoch()

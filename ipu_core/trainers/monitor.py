@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import logging
 import math
 import time
-from typing import Any, Mapping, Sequence
+from typing import Any, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -97,6 +98,12 @@ class Monitor:
 
     def begin(self) -> None:
         self._reopened = self._record.begin(self.results(), self.awaits_scores)
+
+    @contextlib.contextmanager
+    def compiling(self) -> Iterator[None]:
+        self.begin_compile()
+        yield
+        self.end_compile()
 
     def begin_compile(self) -> None:
         self._compile_started = time.perf_counter()

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import abc
-from typing import Any, Mapping
+import contextlib
+from typing import Any, ContextManager, Mapping
 
 import numpy as np
 import torch
@@ -14,6 +15,9 @@ from ipu_core.config import Config, InputError
 from ipu_core.data import ImageData
 
 from .components import Data
+from .precision import WeightsFollowInputs
+
+_DEPEND_ON_MODE = (nn.modules.dropout._DropoutNd, nn.modules.batchnorm._NormBase)
 
 
 class Objective(nn.Module, abc.ABC):
@@ -24,6 +28,38 @@ class Objective(nn.Module, abc.ABC):
         self.model = model
         self.pixels = Pixels(data) if isinstance(data, ImageData) else None
         self._needs_accuracy = config.require.min_val_accuracy is not None
+        self._is_half = config.precision.compute == "float16"
+        self._in_evaluation_mode = [module for module in model.modules() if not module.training]
+        self.train()  # A model's own `train` may keep more modules in evaluation mode.
+
+    def train(self, mode: bool = True) -> Objective:
+        """A module that the model's constructor left in evaluation mode stays in it."""
+        super().train(mode)
+        for module in self._in_evaluation_mode:
+            module.training = False
+        return self
+
+    def __call__(self, *inputs: Any) -> Any:
+        with self.casting_weights():
+            return super().__call__(*inputs)
+
+    def casting_weights(self) -> ContextManager[Any]:
+        return WeightsFollowInputs() if self._is_half else contextlib.nullcontext()
+
+    def modes_note(self) -> str:
+        """Name the layers that training leaves as they are in evaluation, where that changes what they do."""
+        names = [
+            name
+            for name, module in self.model.named_modules()
+            if module in self._in_evaluation_mode and isinstance(module, _DEPEND_ON_MODE)
+        ]
+        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+        if not names:
+            return ""
+        return (
+            f"Kept in evaluation mode, as the constructor left them: {', '.join(names[:3])}{more}. They have no "
+            "dropout, and fixed statistics. To train them as usual, call .train() there"
+        )
 
     @abc.abstractmethod
     def training_inputs(self, batch: Any) -> tuple[Any, ...]:
@@ -66,7 +102,11 @@ class Pixels(nn.Module):
                 self.register_buffer(name, torch.tensor(values, dtype=torch.float32))
 
     def forward(self, images: Tensor) -> Tensor:
-        return images.to(torch.float32) * self.scale - self.shift
+        # Only the wrapped model moves to the IPU, and a user's LightningModule does not hold this one.
+        scale, shift = (
+            each.to(images.device) if isinstance(each, Tensor) else each for each in (self.scale, self.shift)
+        )
+        return images.to(torch.float32) * scale - shift
 
 
 def training_on_loss(means: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -20,6 +20,7 @@ from .components import Data
 from .objective import Objective, training_on_loss
 from .traced_state import TracedState
 
+_STEPS = ("training_step", "validation_step")
 _METRIC = "metric:"  # Marks our additions to a step's outputs.
 _SPLIT_IN_NAME = re.compile(r"^(train|training|val|valid|validation)[_/]|[_/](train|val)$")
 
@@ -56,6 +57,7 @@ class OwnModule(Objective):
         problems = [f"{config.model.target} is a LightningModule{each}" for each in _problems(model, config)]
         if problems:
             raise InputError(*problems)
+        model.training = True  # Lightning reads the top module's flag to tell training from validation.
         super().__init__(model, data, config)
         self._source = config.model.target
         self._traced = TracedState(model, self._source)
@@ -108,7 +110,10 @@ class OwnModule(Objective):
 
         function = getattr(type(self.model), step)
         arguments = (self.model, self.prepared(batch), batch_idx)
-        with _replacing(self.model, log, log_dict), self._traced.watching(step):
+        # One step may call the other, and must then get the user's own and not ours.
+        own_steps = {name: getattr(type(self.model), name).__get__(self.model) for name in _STEPS}
+        replacing = _replacing(self.model, log, log_dict, **own_steps)
+        with replacing, self._traced.watching(step), self.casting_weights():
             result = function(*arguments[: 2 if len(inspect.signature(function).parameters) == 2 else 3])
         outputs = dict(result) if isinstance(result, Mapping) else {} if result is None else {"loss": result}
         training = step == "training_step"
@@ -134,8 +139,8 @@ def _is_number(value: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _replacing(model: nn.Module, *methods: Callable[..., Any]) -> Iterator[None]:
-    replacements = {method.__name__: method for method in methods}
+def _replacing(model: nn.Module, *methods: Callable[..., Any], **named: Any) -> Iterator[None]:
+    replacements = {**{method.__name__: method for method in methods}, **named}
     before = {name: vars(model)[name] for name in replacements if name in vars(model)}
     vars(model).update(replacements)
     try:

@@ -21,16 +21,18 @@ def describe_plan(
     ipu = config.ipu
     pretrained = [*pretrained, *getattr(trainer, "pretrained_notes", ())]
     rows = {
-        "Device": device,
+        "Device": device + (", in strict mode" if config.ipu.strict else ""),
         "Trainer": f"{_name(config.trainer)}, {_optimizer(config)}",
         "Precision": _precision(config.precision),
         "Model": f"{_name(config.model)}, {_parameters(trainer)}",
+        "Modes": getattr(trainer, "modes_note", ""),
         "Weights from" if config.weights_from else "Pretrained": "\n".join(pretrained),
         "Task": config.task.target if config.task.target != CLASSIFICATION else _mixup(config),
         "Layers": _layers(trainer.layout),
         "IPUs": _ipus(ipu),
         "Processes": _processes(ipu),
         "Memory": _memory(trainer.layout),
+        "Not on an IPU": "\n".join(trainer.layout.breaches),
         "On IPUs only": _tuning(ipu),
         "Global batch": _global_batch(ipu),
         "Data": "\n".join(

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map
 from ipu_core import backend
 from ipu_core.backend import profiling
 from ipu_core.config import Config, InputError
+from ipu_core.config.schema import TARGETS
 from ipu_core.data import ImageData
 from ipu_core.planner import Layout, Layouts, split_layers
 from ipu_core.planner.layouts import AFTER_LAYER, HALFWAY
@@ -18,6 +19,7 @@ from ipu_core.planner.layouts import AFTER_LAYER, HALFWAY
 from . import placement
 from .assembly import assemble
 from .components import Data
+from .executor import refusal
 from .objective import Objective
 from .own_module import OwnModule
 
@@ -37,7 +39,36 @@ def lay_out(objective: Objective, optimizer: Any, config: Config, data: Data) ->
         surveyed = survey(objective, optimizer, config, data)
     except Exception as error:
         return Layout(even, note=f"The model could not be analysed: {reason(error)}")
-    return Layouts(*surveyed, config, layers).choose()
+    layout = Layouts(*surveyed, config, layers).choose()
+    refuse_breaches(layout)
+    return layout
+
+
+def refuse_breaches(layout: Layout) -> None:
+    if layout.breaches and backend.strict.is_on():
+        raise InputError(*(f"Strict mode refuses the model. {each}" for each in layout.breaches))
+
+
+def rehearse_evaluation(objective: Objective, config: Config, data: Data, rows: int) -> None:
+    """Trace the evaluation of a user's code now, so that what it refuses is not found after an epoch of training."""
+    if all(getattr(config, group).target in TARGETS[group] for group in ("model", "data", "task")):
+        return
+
+    def forward(batch: Any, index: Tensor) -> Any:
+        if isinstance(objective, OwnModule):
+            return objective.step("validation_step", batch, index)
+        return objective(*objective.evaluation_inputs(batch))
+
+    inputs = (_micro_batch(data, data.val, rows), torch.empty(1, dtype=torch.int64, device="meta"))
+    with backend.emulating():
+        try:
+            profiling.rehearse_inference(objective, forward, inputs)
+        except backend.poptorch().Error as error:
+            raise refusal(error) from error
+        except (AttributeError, RuntimeError, TypeError):
+            # A LightningModule's step may need its trainer, or what its hooks set up.
+            if not isinstance(objective, OwnModule):
+                raise
 
 
 def lay_out_twin(twin: nn.Module, config: Config, data: Data) -> Layout:
@@ -58,7 +89,11 @@ def survey(objective: Objective, optimizer: Any, config: Config, data: Data) -> 
         else:
             objective.train()(*objective.training_inputs(batch))
 
-    inputs = (_micro_batch(config, data), torch.empty(1, dtype=torch.int64, device="meta"))
+    batch = _micro_batch(data, data.train, config.ipu.micro_batch)
+    inputs = (
+        (*batch, torch.empty(1, device="meta")) if config.mixup_alpha else batch,
+        torch.empty(1, dtype=torch.int64, device="meta"),
+    )
     with backend.emulating():
         found = profiling.take_survey(objective, forward, inputs, starts, labelled)
     if any(ipu for _, ipu in found.blocks):
@@ -73,13 +108,11 @@ def reason(error: Exception) -> str:
     )
 
 
-def _micro_batch(config: Config, data: Data) -> Any:
-    """Shapes and types alone, as the training loader would give them."""
+def _micro_batch(data: Data, split: Any, rows: int) -> Any:
+    """Shapes and types alone, as the split's loader would give them."""
     if isinstance(data, ImageData):
         image = torch.empty(1, data.channels, data.image_size, data.image_size, dtype=torch.uint8, device="meta")
         sample = (image, torch.zeros(1, dtype=torch.int64))
     else:
-        sample = data.train.first
-    rows = config.ipu.micro_batch
-    batch = tree_map(lambda each: torch.empty(rows, *each.shape[1:], dtype=each.dtype, device="meta"), sample)
-    return (*batch, torch.empty(1, device="meta")) if config.mixup_alpha else batch
+        sample = split.first
+    return tree_map(lambda each: torch.empty(rows, *each.shape[1:], dtype=each.dtype, device="meta"), sample)

@@ -14,9 +14,10 @@ from .torch_trainer import TorchTrainer
 class PopTorchTrainer(TorchTrainer):
     def loop(self, monitor: Monitor) -> None:
         poptorch = backend.poptorch()
-        training = poptorch.trainingModel(self.objective, self.training_options, self.optimizer)
-        inference = poptorch.inferenceModel(self.objective, self.inference_options)
-        self.adopt(training)
+        training = self.for_training(
+            poptorch.trainingModel(self.objective, self.training_options, self.optimizer), monitor
+        )
+        inference = self.for_scoring(poptorch.inferenceModel(self.objective, self.inference_options), monitor)
         for epoch in monitor.epochs_left:
             self.objective.train()
             monitor.begin_epoch()
@@ -34,7 +35,7 @@ class PopTorchTrainer(TorchTrainer):
         inference.destroy()
 
     def evaluate(self) -> dict[str, Any]:
-        inference = backend.poptorch().inferenceModel(self.objective, self.inference_options)
+        inference = self.for_scoring(backend.poptorch().inferenceModel(self.objective, self.inference_options), None)
         with self.closing_loaders(), as_input_errors():
             scores = self._score(inference)
         inference.destroy()
@@ -43,7 +44,7 @@ class PopTorchTrainer(TorchTrainer):
     def _score(self, inference: Any, monitor: Monitor | None = None) -> dict[str, Any]:
         objective = self.objective.eval()
         batches = []
-        self.before_scoring(inference)
+        self.before_scoring()
         for batch in self.evaluation_loader():
             if monitor:
                 monitor.stop_if_signalled()

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, Callable
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
+from ipu_core import backend
 from ipu_core.config import Config
 from ipu_core.config.schema import Precision
 
@@ -20,10 +22,18 @@ def cast_weights(model: nn.Module, precision: Precision) -> None:
         parameter.data = parameter.data.to(getattr(torch, precision.weights))
 
 
+class WeightsFollowInputs(TorchFunctionMode):
+    """Cast each layer's weights to its input's dtype as it is called. The SDK refuses a `Linear` with both."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = backend.with_matching_dtypes(func, args, kwargs or {})
+        return func(*args, **kwargs)
+
+
 def cast_activations(model: nn.Module, precision: Precision) -> None:
     """For a model whose inputs we do not know: its layers work in the compute type, and it answers in float32.
 
-    PopTorch's layers follow their input's dtype. An embedding has no such input, and follows its weights.
+    Layers follow their input's dtype. An embedding has no such input, and follows its weights.
     """
     dtype = getattr(torch, precision.compute)
     if dtype == torch.float32:

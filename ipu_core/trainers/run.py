@@ -12,6 +12,7 @@ from ipu_core import backend, processes
 from ipu_core.config import Config, load_config
 from ipu_core.config.schema import TENSORFLOW
 from ipu_core.config.steps import Steps
+from ipu_core.data.own import OwnData
 from ipu_core.processes import ProcessFailed
 from ipu_core.runs import folder as files
 from ipu_core.runs import outcome, tracker
@@ -77,7 +78,7 @@ def prepare(
     """All that can refuse a run, before anything is written."""
     started = time.monotonic()
     tracker.check_installed(config.logger)
-    device = backend.select(config.device, tensorflow=config.trainer.target == TENSORFLOW, strict=config.ipu.strict)
+    device = backend.select(config.device, tensorflow=config.trainer.target == TENSORFLOW, is_strict=config.ipu.strict)
     import_trainer(config)
     notes: list[str] = []
     weights = checkpoint.weights if checkpoint else None
@@ -94,15 +95,18 @@ def prepare(
     trainer = build(config.trainer, config, data, steps, *([] if weights is None else [read_tensors(weights)]))
     if checkpoint:
         trainer.restore(read_tensors(checkpoint.state), checkpoint.progress["runtime"])
+    elif isinstance(data, OwnData):
+        data.val.check_samples()
     plan = describe_plan(config, str(device), data, steps, trainer, notes)
     return Prepared(config, resolved, steps, trainer, plan, describe_setting(config, device, data, trainer), started)
 
 
 def misses_fit(prepared: Prepared) -> bool:
     """Whether `require.fits` stops the run before it starts. If so, it says why."""
-    missed = outcome.missed_fit(prepared.config.require, prepared.setting["verdict"])
-    for each in missed:
+    missed = outcome.missed_fit(prepared.config.require, prepared.setting["verdict"], prepared.trainer.layout.breaches)
+    if missed:
         _log.info(prepared.plan)
+    for each in missed:
         _log.error(f"Requirement not met: {each}. {_SEE_PLAN}")
     return bool(missed)
 
@@ -124,6 +128,8 @@ def train(
         _log.info("\n".join([prepared.plan, *notes]))
         for warning in warnings:
             _log.warning(warning)
+        for warning in trainer.layout.warnings:
+            backend.strict.warn_once(warning)
         record = Record(config, prepared.resolved, folder, prepared.setting, prepared.started, earlier or {})
         monitor = Monitor(config, prepared.steps, record, trainer, progress)
         try:

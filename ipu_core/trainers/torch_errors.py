@@ -16,32 +16,19 @@ _FLOAT_LAYERS = (
     *(nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
     *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.GroupNorm, nn.LayerNorm, nn.RNN, nn.GRU, nn.LSTM),
 )
-# PopTorch's advice is for those who write their own options.
-_OWN_BUFFERS = re.compile(r"Options\.broadcastBuffers\(False\).*")
 
 
 @contextlib.contextmanager
 def as_input_errors() -> Iterator[None]:
-    """What PopTorch refuses to compile, and what the loading process refuses, need no traceback."""
-    poptorch, compiling = backend.poptorch(), []
-    hooks = [
-        poptorch.registerPreCompileHook(lambda: compiling.append(True)),
-        poptorch.registerPostCompileHook(compiling.clear),
-    ]
+    """What the loading process refuses needs no traceback."""
     try:
         yield
-    except poptorch.Error as error:
-        if compiling and error.type == "poptorch_py_error":
-            problem = _OWN_BUFFERS.sub("Use ipu.replicas=1, or leave the buffer unchanged.", str(error))
-            raise InputError(f"The model cannot be compiled: {problem}") from error
+    except backend.poptorch().Error as error:
         # An error in the loading process reaches us only as the text of its traceback.
         refusal = re.search(rf"^{InputError.__module__}.InputError: (.*)", str(error), re.MULTILINE)
         if refusal:
             raise InputError(refusal[1]) from error
         raise
-    finally:
-        for hook in hooks:
-            hook.remove()
 
 
 def refuse_integers_in_float_layers(model: nn.Module) -> None:

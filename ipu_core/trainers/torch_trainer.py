@@ -22,11 +22,12 @@ from ipu_core.runs.storage import Content
 from . import placement
 from .assembly import assemble
 from .components import Data
+from .executor import Executor
 from .mixup import mixup_coefficient
 from .monitor import Diverged, Monitor
 from .network import build_network
 from .own_module import OwnModule
-from .planning import lay_out
+from .planning import lay_out, rehearse_evaluation
 from .scores import mean_scores
 from .tensor_files import in_pieces
 from .together import all_rows, merged_state, own_rows
@@ -46,22 +47,27 @@ class TorchTrainer(abc.ABC):
         ipu = config.ipu
         self.model, self.pretrained_notes = build_network(config, data, weights)
         self.objective, self.optimizer = assemble(self.model, data, config)
+        self.modes_note = self.objective.modes_note()
         self._group = processes.current()
         self._group.broadcast_([*self.objective.parameters(), *self.objective.buffers()])
         self.own_replicas = ipu.replicas // self._group.size
         self.layout = lay_out(self.objective, self.optimizer, config, data)
         self.layers_per_ipu = self.layout.layers_per_ipu
+        self._evaluation_micro_batch = 1 if isinstance(self.objective, OwnModule) else ipu.micro_batch
+        if self.layout.estimate:
+            rehearse_evaluation(self.objective, config, data, self._evaluation_micro_batch)
+        if ipu.async_loading and not isinstance(data, ImageData):
+            backend.check_pickles(data.train.dataset, config.data.target)
         placement.place(self.objective, self.layout)
         placement.mark_recomputation(self.model, ipu.recomputation, self.layers_per_ipu)
         self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
 
-        self._evaluation_micro_batch = 1 if isinstance(self.objective, OwnModule) else ipu.micro_batch
         iterations = ipu.evaluation_iterations * ipu.micro_batch // self._evaluation_micro_batch
         self.training_options = placement.new_options(config, self.layout, ipu.device_iterations, training=True)
         self.inference_options = placement.new_options(config, self.layout, iterations, training=False)
         self._open_loaders: dict[str, Any] = {}
         self._executor: Any = None
-        self._restored: tuple[dict[str, Tensor], Mapping[str, Any]] | None = None
+        self._restored: backend.DeviceState | None = None
         self._evaluation_state: dict[str, Tensor] = {}
 
     @property
@@ -73,25 +79,17 @@ class TorchTrainer(abc.ABC):
         return sum(parameter.numel() for parameter in self.model.parameters() if parameter.requires_grad)
 
     def fit(self, monitor: Monitor) -> None:
-        poptorch = backend.poptorch()
-        hooks = [
-            poptorch.registerPreCompileHook(monitor.begin_compile),
-            poptorch.registerPostCompileHook(monitor.end_compile),
-        ]
         try:
             with self.closing_loaders(), as_input_errors():
                 self.loop(monitor)
-        except poptorch.Error as error:
+        except backend.poptorch().Error as error:
             if self.config.precision.exceptions and "floating-point exception" in str(error).lower():
                 raise Diverged(f"{error} It came in the call after step {monitor.step}.") from error
             raise
-        finally:
-            for hook in hooks:
-                hook.remove()
 
     @abc.abstractmethod
     def loop(self, monitor: Monitor) -> None:
-        """Train and evaluate for the monitor's epochs. The training executor is to be passed to `adopt` first."""
+        """Train and evaluate for the monitor's epochs, with `for_training` and `for_scoring` around the executors."""
 
     @abc.abstractmethod
     def evaluate(self) -> dict[str, Any]:
@@ -103,16 +101,16 @@ class TorchTrainer(abc.ABC):
 
     def serialized_state(self) -> Content:
         """All that a resume needs beside the weights. Every process must ask for it."""
-        training = self._restored[0] if self._restored else backend.device_state(self._executor, self.optimizer)
+        training = self._restored.tensors if self._restored else backend.device_state(self._executor, self.optimizer)
         return in_pieces(merged_state({**training, **self._evaluation_state}))
 
     def restore(self, state: dict[str, Tensor], runtime: Mapping[str, Any]) -> None:
         if self._group.size > 1 and any(key.endswith("generator") and f"{key}1" not in state for key in state):
             raise InputError("This run's replicas share one random stream, so it can go on only in one process.")
-        if runtime.get("processes", 1) != self._group.size:
-            runtime = {**runtime, "fused_micro_batches": None}  # It need not divide this process's micro batches.
+        # With another number of processes, the saved count need not divide this process's micro batches.
+        fused = runtime.get("fused_micro_batches") if runtime.get("processes", 1) == self._group.size else None
         self._evaluation_state = {key: state.pop(key).clone() for key in list(state) if key.startswith(_EVALUATION)}
-        self._restored = (state, runtime)
+        self._restored = backend.DeviceState(state, fused)
         # The weights lack non-persistent buffers, and an evaluation may come before any training.
         buffers = dict(self.model.named_buffers())
         for key in (key for key in state if key.startswith(_FIRST_REPLICA)):
@@ -120,15 +118,27 @@ class TorchTrainer(abc.ABC):
             if names:
                 buffers[max(names, key=len)].copy_(state[key])
 
-    def before_scoring(self, inference: Any) -> None:
+    def for_training(self, executor: Any, monitor: Monitor) -> Executor:
+        @contextlib.contextmanager
+        def compiling() -> Iterator[None]:
+            with monitor.compiling():
+                yield
+                self._restored = None  # The executor has it now.
+
+        self._executor = Executor(executor, compiling, self._restored, self.optimizer)
+        return self._executor
+
+    def for_scoring(self, executor: Any, monitor: Monitor | None) -> Executor:
+        state = {key[len(_EVALUATION) :]: value for key, value in self._evaluation_state.items()}
+        compiling = monitor.compiling if monitor else contextlib.nullcontext
+        return Executor(executor, compiling, backend.DeviceState(state) if state else None)
+
+    def before_scoring(self) -> None:
         self._group.broadcast_(self.objective.buffers())  # Replica 0's are scored, saved, and sent back to all.
-        if self._evaluation_state and not inference.isCompiled():
-            state = {key[len(_EVALUATION) :]: value for key, value in self._evaluation_state.items()}
-            backend.restore_device_state(inference, None, state, {"fused_micro_batches": None})
 
     def after_scoring(self, inference: Any) -> None:
         """A model may draw random numbers in evaluation too, from a stream that goes on from epoch to epoch."""
-        state = backend.device_state(inference, None) if backend.runtime_state(inference) else {}  # Not on the SDK.
+        state = backend.device_state(inference)
         if any(key.startswith("generator") for key in state):
             self._evaluation_state = {_EVALUATION + key: value for key, value in state.items()}
 
@@ -137,12 +147,6 @@ class TorchTrainer(abc.ABC):
         run = self._evaluation_micro_batch * self.own_replicas
         columns = {name: all_rows(np.concatenate([each[name] for each in batches]), run) for name in batches[0]}
         return mean_scores([columns], len(self.data.val))
-
-    def adopt(self, executor: Any) -> None:
-        self._executor = executor
-        if self._restored:
-            backend.restore_device_state(executor, self.optimizer, *self._restored)
-            self._restored = None
 
     def set_rate(self, steps_done: int) -> None:
         factor = self.steps.rate_factor(steps_done)

@@ -23,7 +23,7 @@ def test_a_run_has_the_cpus_losses_and_weights(device, settings, tmp_path):
 
 
 def test_a_resumed_run_ends_as_the_unbroken_one(device, tmp_path):
-    """Bit for bit under emulation. The SDK gives no random state to save, so an IPU is tried in float32."""
+    """Bit for bit under emulation. An IPU is tried in float32, as we cannot check how it restores its rounding."""
     precision, tolerance = ("fp32", 1e-5) if device == "ipu" else ("fp16_sr", 0)
     arguments = [*TINY, f"precision={precision}", "optimizer.momentum=0.9", f"device={device}"]
     unbroken, broken = (Run(tmp_path / str(steps), *arguments, f"max_steps={steps}") for steps in (4, 2))

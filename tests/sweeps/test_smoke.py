@@ -5,6 +5,7 @@ from importlib.util import find_spec
 
 import pytest
 import yaml
+from helpers import Run
 from hydra import compose, initialize_config_dir
 from sweep_helpers import job, start
 
@@ -68,6 +69,23 @@ def test_every_preset_and_pair_trains(tmp_path):
     for number in range(len(experiments)):
         summary = job(tmp_path / "sweep", number).summary
         assert (summary["status"], summary["steps"], summary["val_loss"] > 0) == ("finished", 2, True)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("precision", groups.options("precision"))
+@pytest.mark.parametrize("trainer", OPTIONS["trainer"])
+@pytest.mark.parametrize("preset", groups.options("experiment"))
+def test_every_preset_runs_strict_in_every_trainer_and_precision(preset, trainer, precision, tmp_path):
+    overrides = [f"experiment={preset}", f"trainer={trainer}", f"precision={precision}", "ipu.strict=true"]
+    if preset.startswith("vit"):
+        overrides += [f"model.{name}={size}" for name, size in SMALL_VIT.items()]
+        overrides += ["data.image_size=32", "data.eval_resize=40", "data.workers=0"]
+    try:
+        smoke(*overrides)
+    except InputError as error:
+        pytest.skip(f"no such run: {error}")
+    run = Run(tmp_path / "run", *overrides, "debug=smoke", "max_steps=2", "device=cpu")
+    assert (run.code, run.summary["steps"], run.summary["val_loss"] > 0) == (0, 2, True)
 
 
 @pytest.mark.parametrize(

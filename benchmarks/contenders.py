@@ -138,10 +138,10 @@ def ours(workload: Workload, stepped: Stepped, precision: tuple[str, ...] = ()) 
     from omegaconf import OmegaConf
 
     from ipu_core import backend
+    from ipu_core.assembly.components import build_data
     from ipu_core.config import groups, load_config
     from ipu_core.config.steps import Steps
     from ipu_core.trainers import PopTorchTrainer
-    from ipu_core.trainers.components import build_data
 
     with initialize_config_dir(str(groups.CONF), version_base="1.3"):
         composed = compose("config", [*workload.overrides(workload.batch), *precision])

@@ -16,9 +16,9 @@ from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
 
 from ipu_core import backend
+from ipu_core.assembly.components import build_data
 from ipu_core.config import groups, load_config
 from ipu_core.config.steps import Steps
-from ipu_core.trainers.components import build_data
 
 from .kernels import race
 

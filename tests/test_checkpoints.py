@@ -17,7 +17,7 @@ from helpers import TINY_DATA, Run, python, resume
 from ipu_core.cli import main
 from ipu_core.runs.checkpoints import Checkpoints, Damaged, read_checkpoint
 from ipu_core.runs.folder import RunFolder
-from ipu_core.trainers.tensor_files import in_pieces
+from ipu_core.runs.tensor_files import in_pieces
 
 FIXTURES = Path(__file__).parent / "fixtures/format1"
 SHORT = [*TINY_DATA, "epochs=2", "checkpoint.every_steps=4", "checkpoint.keep=2"]

@@ -11,9 +11,10 @@ import numpy as np
 import pytest
 
 from ipu_core.config import InputError
-from ipu_core.data import fashion, fashion_mini, fashion_mnist
+from ipu_core.data import fashion_mini, fashion_mnist
 from ipu_core.data.embedded.make_fashion_mini import subset
-from ipu_core.data.idx import parse_idx
+from ipu_core.data.images import fashion
+from ipu_core.data.images.idx import parse_idx
 from ipu_core.data.order import evaluation_rows, training_rows
 
 IMAGES = np.arange(3 * 4 * 4, dtype=np.uint8).reshape(3, 4, 4)

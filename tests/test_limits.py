@@ -8,11 +8,11 @@ import torch
 from helpers import TINY_DATA, TINY_VIT
 from test_config import config_of
 
+from ipu_core.assembly.components import build_data
+from ipu_core.assembly.footprint import least_values
+from ipu_core.assembly.network import build_network
 from ipu_core.cli import main
 from ipu_core.config import InputError, limits
-from ipu_core.trainers.components import build_data
-from ipu_core.trainers.footprint import least_values
-from ipu_core.trainers.network import build_network
 
 HEADER = "# @package _global_\n"
 ALIASES = "a0: &a0 [1, 1]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, 20))

@@ -14,12 +14,12 @@ from test_config import config_of
 from torch import nn
 from torch.nn import functional as F
 
+from ipu_core.assembly.components import build_data, build_with_offer
 from ipu_core.cli import main
 from ipu_core.config.schema import Component
 from ipu_core.config.steps import Steps
 from ipu_core.data.order import training_rows
 from ipu_core.trainers import LightningTrainer, PopTorchTrainer
-from ipu_core.trainers.components import build_data, build_with_offer
 
 
 class Points(torch.utils.data.Dataset):
@@ -286,7 +286,7 @@ def test_data_sets_as_people_write_them(target, sizes):
 def test_a_factory_need_not_take_the_offer_and_a_replaced_argument_is_named():
     component = Component("model", f"{__name__}.handing_on", {"features": 5})
     assert build_with_offer(component, {"classes": 2}).layers[0].in_features == 5
-    with mock.patch("ipu_core.trainers.components._log") as log:
+    with mock.patch("ipu_core.assembly.components._log") as log:
         assert build_with_offer(component, {"features": 2}).layers[0].in_features == 2
     assert "model.features=5 is replaced" in log.warning.call_args[0][0]
 

@@ -11,14 +11,14 @@ from omegaconf import OmegaConf
 from safetensors.torch import load_file, save_file
 from test_config import config_of
 
+from ipu_core.assembly.components import build_data
+from ipu_core.assembly.network import build_network, settle_pretrained
 from ipu_core.config import load_config
 from ipu_core.config.steps import Steps
 from ipu_core.data import synthetic
 from ipu_core.models.checkpoint import open_checkpoint
 from ipu_core.models.pretrained import load_pretrained
 from ipu_core.trainers import PopTorchTrainer
-from ipu_core.trainers.components import build_data
-from ipu_core.trainers.network import build_network, settle_pretrained
 
 GOOGLE = "google/vit-base-patch16-224"
 MEAN, STD = [0.4, 0.5, 0.6], [0.2, 0.3, 0.4]

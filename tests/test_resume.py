@@ -17,10 +17,11 @@ import torch
 from helpers import TINY_DATA, TINY_VIT, Run, resume, signal_at
 from omegaconf import OmegaConf
 
+from ipu_core.assembly import components
 from ipu_core.config.groups import CONF
-from ipu_core.data import torch_loading
-from ipu_core.trainers import components, monitor
-from ipu_core.trainers import resume as resuming
+from ipu_core.data import loader as torch_loading
+from ipu_core.training import loop as monitor
+from ipu_core.training import resume as resuming
 
 EVERY_RANDOM_THING = [
     *TINY_DATA, *TINY_VIT, "model.layers=1", "model.dropout=0.1", "precision=fp16_sr", "precision.loss_scale=auto",

@@ -112,7 +112,7 @@ def test_what_the_user_sees_and_keeps(tmp_path, capsys):
 
 def test_compiling_is_not_counted_as_training(tmp_path, monkeypatch):
     from ipu_core.portable.poptorch import _executor
-    from ipu_core.trainers import monitor
+    from ipu_core.training import loop as monitor
 
     class Clock:
         now = 0

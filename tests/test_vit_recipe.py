@@ -11,15 +11,15 @@ from test_config import config_of
 from torch.nn import functional as F
 
 from ipu_core import optimizers
+from ipu_core.assembly.components import build_data
 from ipu_core.config import load_config
 from ipu_core.config.steps import Steps
 from ipu_core.data import synthetic
 from ipu_core.data.order import training_rows
 from ipu_core.models import ViT
 from ipu_core.portable import poptorch
+from ipu_core.tasks.mixup import mixup_coefficient
 from ipu_core.trainers import PopTorchTrainer
-from ipu_core.trainers.components import build_data
-from ipu_core.trainers.mixup import mixup_coefficient
 
 
 def trainer_of(*overrides):

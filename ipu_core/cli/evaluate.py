@@ -46,8 +46,8 @@ def _evaluate(options: argparse.Namespace, out: TextIO) -> int:
     opened = _reopen(options)
     output = Output(options, _PICTURE, numbered=True)
 
+    from ipu_core.inference.evaluate import evaluate_run
     from ipu_core.runs.confusion import draw_confusion
-    from ipu_core.trainers.evaluation import evaluate_run
 
     with importing_from(os.getcwd(), opened.config):
         result = evaluate_run(opened.run, opened.original, opened.config, opened.typed, options.checkpoint)

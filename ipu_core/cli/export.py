@@ -29,8 +29,8 @@ def _export(options: argparse.Namespace, out: TextIO) -> int:
     opened = reopen(options.run, [], options.trust_code)
     output = Output(options, _FILE)
 
-    from ipu_core.trainers import onnx_export
-    from ipu_core.trainers.trained import Predictor, load_weights
+    from ipu_core.inference import onnx_export
+    from ipu_core.inference.saved_model import Predictor, load_weights
 
     onnx_export.check_installed()
     weights, source = load_weights(opened.run, options.checkpoint)

@@ -18,6 +18,7 @@ from ipu_core import processes
 from ipu_core.config import InputError
 from ipu_core.config.resuming import changes_on_resume
 from ipu_core.imports import import_for_good
+from ipu_core.processes.signals import Interrupted, signals
 from ipu_core.runs import outcome
 from ipu_core.runs.folder import CONFIG, WEIGHTS, RunFolder, wait_until_free
 from ipu_core.runs.progress import ConsoleHandler, logging_to
@@ -26,7 +27,6 @@ from ipu_core.runs.storage import StorageError
 from ipu_core.sweeps.manifest import Job, read_manifest
 from ipu_core.sweeps.progress import heading
 from ipu_core.sweeps.results import record_failure
-from ipu_core.trainers.interruption import Interrupted, signals
 
 from . import exits, launches
 from .own_folder import importing_from
@@ -67,7 +67,7 @@ def _start_or_resume(job: Job, cwd: str, overrides: Sequence[str]) -> int:
     if reopened.run.summary:
         return resume_run(reopened, cwd)
 
-    from ipu_core.trainers.run import run
+    from ipu_core.training.run import run
 
     with importing_from(cwd, reopened.config):
         code = run(reopened.config, reopened.values, job.path, job.overridden | reopened.typed)
@@ -94,7 +94,7 @@ def resume_run(reopened: Reopened, cwd: str) -> int:
     def go_on() -> int:
         opened = contextlib.closing(RunFolder(run.path, None)) if processes.is_first() else contextlib.nullcontext()
         with opened as folder, importing_from(cwd, config):
-            resuming = import_for_good("ipu_core.trainers.resume")
+            resuming = import_for_good("ipu_core.training.resume")
             changes = changes_on_resume(reopened.original, config)
             return resuming.resume(run.path, folder, run.summary, config, reopened.values, changes)
 

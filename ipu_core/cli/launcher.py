@@ -21,6 +21,7 @@ from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig
 
 from ipu_core.config import InputError
+from ipu_core.processes.signals import Interrupted, signals
 from ipu_core.runs.folder import RunFolder
 from ipu_core.runs.progress import ConsoleHandler, logging_to
 from ipu_core.sweeps import checking
@@ -28,7 +29,6 @@ from ipu_core.sweeps.manifest import HYDRAS_RECORD, MANIFEST, Job, Manifest
 from ipu_core.sweeps.processes import Processes
 from ipu_core.sweeps.results import result_of
 from ipu_core.sweeps.running import imports_of, run_jobs
-from ipu_core.trainers.interruption import Interrupted, signals
 
 from . import exits, hydra_jobs, jobs
 from .hydra_shortcuts import replaced

@@ -39,7 +39,7 @@ def check_replicas(config: Config) -> None:
 def in_every_process(config: Config, work: Callable[[], int]) -> int:
     if launch().launcher is None and config.distributed != "horovod":
         return work()
-    from ipu_core.trainers import together
+    from ipu_core.training import distributed as together
 
     return together.in_every_process(config, work)
 

@@ -61,8 +61,8 @@ def _config(overrides: Sequence[str]) -> Config:
 def _plan(config: Config, given: argparse.Namespace) -> tuple[list[str], str]:
     """Returns the requirements that the run would miss, and the text to print."""
     from ipu_core.planner import advice, describe
-    from ipu_core.trainers.dry_run import DryRun
-    from ipu_core.trainers.plan import describe_batches
+    from ipu_core.training.dry_run import DryRun
+    from ipu_core.training.plan_text import describe_batches
 
     dry_run = DryRun(config, given.classes)
     layout: Any = dry_run.plan(config)

@@ -18,7 +18,7 @@ from .own_folder import importing_from
 from .reopening import reopen
 
 if TYPE_CHECKING:
-    from ipu_core.trainers.trained import Predictor
+    from ipu_core.inference.saved_model import Predictor
 
 _LARGEST_BATCH = 64
 _BATCH_PIXELS = 2**19
@@ -39,7 +39,7 @@ def _predict(options: argparse.Namespace, out: TextIO) -> int:
         raise InputError(f"--top must be 1 or more, not {options.top}.")
     opened = reopen(options.run, [], options.trust_code)
 
-    from ipu_core.trainers.trained import Predictor, load_weights
+    from ipu_core.inference.saved_model import Predictor, load_weights
 
     code = exits.FINISHED
 

@@ -17,6 +17,7 @@ from hydra.errors import HydraException
 from ipu_core.config import InputError
 from ipu_core.config.parse import parse_section
 from ipu_core.config.schema import Sweep
+from ipu_core.processes.signals import Interrupted, signals
 from ipu_core.runs import outcome
 from ipu_core.runs.folder import RunFolder
 from ipu_core.runs.progress import ConsoleHandler, logging_to
@@ -25,7 +26,6 @@ from ipu_core.sweeps.manifest import MANIFEST, Job, Manifest, is_sweep, read_man
 from ipu_core.sweeps.processes import Processes
 from ipu_core.sweeps.results import find_jobs
 from ipu_core.sweeps.running import imports_of, run_jobs
-from ipu_core.trainers.interruption import Interrupted, signals
 
 from . import exits, hydra_errors, jobs, launches
 from .reopening import Reopened, add_run_arguments, lay_over, reopen

@@ -8,6 +8,7 @@ import shlex
 from typing import Mapping, Sequence
 
 from ipu_core.config import InputError, load_config
+from ipu_core.processes.signals import signals
 from ipu_core.runs import outcome
 from ipu_core.runs.storage import StorageError
 from ipu_core.sweeps import tables
@@ -15,7 +16,6 @@ from ipu_core.sweeps.comparison import compare
 from ipu_core.sweeps.manifest import Manifest
 from ipu_core.sweeps.report import write_report
 from ipu_core.sweeps.results import NOT_STARTED, SKIPPED, result_of, worst_code
-from ipu_core.trainers.interruption import signals
 
 _log = logging.getLogger(__name__)
 

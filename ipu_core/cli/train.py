@@ -22,9 +22,9 @@ from ipu_core import processes
 from ipu_core.config import InputError, load_config
 from ipu_core.config.groups import CONF
 from ipu_core.imports import import_for_good
+from ipu_core.processes.signals import Interrupted, signals
 from ipu_core.runs.folder import check_unused
 from ipu_core.runs.storage import StorageError
-from ipu_core.trainers.interruption import Interrupted, signals
 
 from . import exits, hydra_errors, hydra_shortcuts, launches
 from .hydra_jobs import check_shown_keys, resolved_values
@@ -113,7 +113,7 @@ def _run_job(composed: DictConfig) -> int:
 
         from ipu_core.runs.progress import ConsoleHandler, logging_to
 
-        run = import_for_good("ipu_core.trainers.run").run
+        run = import_for_good("ipu_core.training.run").run
 
         overridden = {override.partition("=")[0].lstrip("+") for override in settings.overrides.task}
         with logging_to(ConsoleHandler()), importing_from(settings.runtime.cwd, config):

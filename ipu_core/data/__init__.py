@@ -1,12 +1,12 @@
 """Data sets, and the order in which a run reads them."""
 
-from .cifar import cifar10
-from .fashion import fashion_mini, fashion_mnist
-from .folders import folder
-from .generated import synthetic
-from .images import ImageData, Split
-from .listing import image_files
-from .preprocessing import Preprocessing
+from .images.cifar import cifar10
+from .images.dataset import ImageData, Split
+from .images.fashion import fashion_mini, fashion_mnist
+from .images.folders import folder
+from .images.listing import image_files
+from .images.preprocessing import Preprocessing
+from .images.synthetic import synthetic
 
 __all__ = [
     "ImageData",

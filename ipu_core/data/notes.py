@@ -9,8 +9,8 @@ import numpy as np
 
 from ipu_core.config.printing import printable
 
-from .augmentation import Augmentation
-from .preprocessing import Preprocessing
+from .images.augmentation import Augmentation
+from .images.preprocessing import Preprocessing
 
 _MOST_CLASSES_LISTED = 20
 

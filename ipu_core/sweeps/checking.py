@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any, Callable, ContextManager, Iterable, Iterator, Sequence
 
 from ipu_core.config import Config, InputError, load_config
+from ipu_core.processes.signals import signals
 from ipu_core.runs.folder import check_unused
-from ipu_core.trainers.interruption import signals
 
 from .manifest import Job, job_names
 from .processes import Processes
@@ -85,7 +85,7 @@ def _what_is_built(job: Job) -> Config:
 def _prepare_all(jobs: Sequence[Job], scratch: Path, importing: Importing) -> int:
     import torch
 
-    from ipu_core.trainers.components import build_data
+    from ipu_core.assembly.components import build_data
 
     torch.set_num_threads(1)  # A thread pool does not survive a fork.
     with open(os.devnull, "w") as nowhere:  # The job itself will say it all again.
@@ -106,7 +106,7 @@ def _prepare_all(jobs: Sequence[Job], scratch: Path, importing: Importing) -> in
 
 
 def _prepare(job: Job, data: Any, scratch: Path, importing: Importing) -> None:
-    from ipu_core.trainers.run import prepare
+    from ipu_core.training.run import prepare
 
     config = load_config(job.values)
     with _noting_refusal([job], scratch), importing(config):

@@ -19,7 +19,7 @@ import time
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, Callable, Iterable
 
-from ipu_core.trainers.interruption import Interrupted, signals
+from ipu_core.processes.signals import Interrupted, signals
 
 _STOPS = (signal.SIGINT, signal.SIGTERM)
 # The server outlives these, to stop its tasks in good order. Blocking, unlike ignoring, loses none during a fork.

@@ -11,9 +11,9 @@ from typing import Any, Callable, Iterator, Sequence
 
 from ipu_core.config import Config
 from ipu_core.config.schema import LIGHTNING, TENSORFLOW
+from ipu_core.processes.signals import signals
 from ipu_core.runs import outcome
 from ipu_core.runs.folder import LOG
-from ipu_core.trainers.interruption import signals
 
 from .manifest import Job, Manifest
 from .processes import Processes
@@ -24,7 +24,7 @@ Task = Callable[[], int]
 
 # All but the first are imported only once a run is under way.
 _EVERY_JOB_IMPORTS = (
-    "ipu_core.trainers.resume",
+    "ipu_core.training.resume",
     "ipu_core.trainers.torch_trainer",
     "torch._dynamo",
     "matplotlib.figure",

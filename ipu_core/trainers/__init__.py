@@ -8,7 +8,7 @@ from typing import Any
 __all__ = ["Classifier", "LightningTrainer", "PopTorchTrainer", "TensorFlowTrainer"]
 
 _MODULES = {
-    "Classifier": ".classifier",
+    "Classifier": "ipu_core.tasks.classification",
     "LightningTrainer": ".lightning",
     "PopTorchTrainer": ".poptorch_loop",
     "TensorFlowTrainer": ".tensorflow",

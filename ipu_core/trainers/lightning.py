@@ -14,15 +14,15 @@ from pytorch_lightning.trainer.states import RunningStage
 from torch import Tensor
 
 from ipu_core import backend
+from ipu_core.assembly.components import Data
+from ipu_core.assembly.input_checks import as_input_errors
 from ipu_core.config import Config
 from ipu_core.config.steps import Steps
+from ipu_core.processes.signals import signals
+from ipu_core.tasks.lightning_module import OwnModule, metrics_in
+from ipu_core.training.loop import Monitor
 
-from .components import Data
 from .executor import Executor
-from .interruption import signals
-from .monitor import Monitor
-from .own_module import OwnModule, metrics_in
-from .torch_errors import as_input_errors
 from .torch_trainer import TorchTrainer
 
 # Lightning's advice on workers and the like, which does not apply to our loaders.

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from ipu_core import backend
+from ipu_core.assembly.input_checks import as_input_errors
+from ipu_core.training.loop import Monitor
 
-from .monitor import Monitor
-from .torch_errors import as_input_errors
 from .torch_trainer import TorchTrainer
 
 

@@ -16,25 +16,25 @@ import tensorflow as tf
 import torch
 
 from ipu_core import backend, processes
+from ipu_core.assembly.components import Data
+from ipu_core.assembly.network import build_network
+from ipu_core.assembly.precision import cast_weights
+from ipu_core.assembly.survey import lay_out_twin
 from ipu_core.config import Config, InputError
 from ipu_core.config.steps import Steps
 from ipu_core.data import ImageData
-from ipu_core.data.loading import batches
+from ipu_core.data.images.loading import batches
 from ipu_core.data.order import evaluation_rows, training_rows
 from ipu_core.data.workers import worker_count
 from ipu_core.models import keras as twins
 from ipu_core.runs.storage import Content
+from ipu_core.runs.tensor_files import in_pieces
+from ipu_core.tasks.mixup import mixup_coefficient
+from ipu_core.tasks.scores import score
+from ipu_core.training.distributed import all_rows, own_rows
+from ipu_core.training.loop import Diverged, Monitor
 
-from .components import Data
-from .mixup import mixup_coefficient
-from .monitor import Diverged, Monitor
-from .network import build_network
-from .planning import lay_out_twin
-from .precision import cast_weights
-from .scores import score
-from .tensor_files import in_pieces
 from .tensorflow_programs import Loops, Program, configure_ipus
-from .together import all_rows, own_rows
 
 _RANDOM_CALLS = "random_calls"
 

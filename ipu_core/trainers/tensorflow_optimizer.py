@@ -7,9 +7,8 @@ from typing import Any, Iterable, Mapping
 
 import tensorflow as tf
 
+from ipu_core.assembly.precision import FIRST_AUTOMATIC_SCALE
 from ipu_core.config import Config
-
-from .precision import FIRST_AUTOMATIC_SCALE
 
 _LARGE_GRADIENT, _LARGE_SHARE = 8188.0, 1e-7
 _LARGEST_SCALE = 2.0**127

@@ -11,27 +11,27 @@ import torch
 from torch import Tensor
 
 from ipu_core import backend, processes
+from ipu_core.assembly import placement
+from ipu_core.assembly.assemble import assemble
+from ipu_core.assembly.components import Data
+from ipu_core.assembly.input_checks import as_input_errors
+from ipu_core.assembly.network import build_network
+from ipu_core.assembly.survey import lay_out, rehearse_evaluation
 from ipu_core.config import Config, InputError
 from ipu_core.config.steps import Steps
 from ipu_core.data import ImageData
-from ipu_core.data.loading import loader
+from ipu_core.data.images.loading import loader
 from ipu_core.data.order import evaluation_rows, training_rows
-from ipu_core.data.own import own_loader
+from ipu_core.data.user_dataset import own_loader
 from ipu_core.runs.storage import Content
+from ipu_core.runs.tensor_files import in_pieces
+from ipu_core.tasks.lightning_module import OwnModule
+from ipu_core.tasks.mixup import mixup_coefficient
+from ipu_core.tasks.scores import mean_scores
+from ipu_core.training.distributed import all_rows, merged_state, own_rows
+from ipu_core.training.loop import Diverged, Monitor
 
-from . import placement
-from .assembly import assemble
-from .components import Data
 from .executor import Executor
-from .mixup import mixup_coefficient
-from .monitor import Diverged, Monitor
-from .network import build_network
-from .own_module import OwnModule
-from .planning import lay_out, rehearse_evaluation
-from .scores import mean_scores
-from .tensor_files import in_pieces
-from .together import all_rows, merged_state, own_rows
-from .torch_errors import as_input_errors
 
 _EVALUATION = "evaluation/"
 _FIRST_REPLICA = "replica0/"

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from ipu_core.data import folder
-from ipu_core.data.loading import batches
+from ipu_core.data.images.loading import batches
 from ipu_core.data.workers import stop_workers
 
 

@@ -12,8 +12,9 @@ import pytest
 from pictures import encoded, no_workers_left, noise, pixels, write  # noqa: F401
 
 from ipu_core.config import InputError
-from ipu_core.data import cifar, cifar10
-from ipu_core.data.cifar_batches import parse_batch
+from ipu_core.data import cifar10
+from ipu_core.data.images import cifar
+from ipu_core.data.images.cifar_batches import parse_batch
 
 IMAGES = noise("cifar", (60, 3, 32, 32))
 LABELS = np.arange(60) * 7 % 10

@@ -13,7 +13,7 @@ from PIL import Image, ImageCms
 
 from ipu_core.config import InputError
 from ipu_core.data import Preprocessing, image_files
-from ipu_core.data.headers import ordinary_size
+from ipu_core.data.images.headers import ordinary_size
 
 RGB = noise("rgb")
 GREY = RGB[..., 0]

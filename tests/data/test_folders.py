@@ -7,7 +7,7 @@ from helpers import Run
 from pictures import encoded, load, no_workers_left, noise, own_cache, pixels, samples, tree, write  # noqa: F401
 
 from ipu_core.config import InputError
-from ipu_core.data import checking
+from ipu_core.data.images import checking
 from ipu_core.data.order import balanced_rows
 
 SPLIT = ["train/cat/1.png", "train/dog/1.png", "train/dog/2.png", "val/dog/3.png"]

@@ -16,9 +16,9 @@ from PIL import Image
 
 from ipu_core.config import InputError
 from ipu_core.data import fashion_mini, synthetic, workers
-from ipu_core.data.augmentation import crop_box
-from ipu_core.data.loading import batches, loader
-from ipu_core.data.policy import OPERATIONS
+from ipu_core.data.images.augmentation import crop_box
+from ipu_core.data.images.loading import batches, loader
+from ipu_core.data.images.policy import OPERATIONS
 
 ALL = dict(random_crop=0.1, flip=True, auto_augment=True)
 ROWS = np.random.RandomState(0).permutation(150)
@@ -158,5 +158,5 @@ def test_busy_and_idle_workers_end_when_the_parent_is_killed():
 
 
 def test_batches_need_no_ml_framework(tmp_path):
-    program = "import sys, ipu_core.data.loading; print({'torch', 'tensorflow'} & set(sys.modules))"
+    program = "import sys, ipu_core.data.images.loading; print({'torch', 'tensorflow'} & set(sys.modules))"
     assert python("-c", program, cwd=tmp_path).stdout == "set()\n"

@@ -9,7 +9,7 @@ from pictures import load, no_workers_left, own_cache, tree  # noqa: F401
 from ipu_core.cli import main
 from ipu_core.config import InputError
 from ipu_core.config.printing import printable
-from ipu_core.data import folders
+from ipu_core.data.images import folders
 
 SAME = ["red\xa0 fox", "red\xa0fox", "red  fox", "red\tfox", "red\u3000fox", "\ufeffred fox", "red fo\xadx\u200b\ufe0f"]
 

@@ -20,7 +20,7 @@ from ipu_core.models import ViT
 from ipu_core.planner.search import best_split
 from ipu_core.portable import poptorch, profiling
 from ipu_core.portable.profiling import schedule
-from ipu_core.trainers.dry_run import DryRun
+from ipu_core.training.dry_run import DryRun
 
 STUDY = Path(__file__).parents[2] / "experiments" / "published_configurations"
 ROWS = yaml.safe_load((STUDY / "rows.yaml").read_text())

@@ -11,10 +11,11 @@ from helpers import TINY_DATA, TINY_VIT, Run, assert_close, resume
 from planned import column, own, plan
 
 from ipu_core import backend
+from ipu_core.assembly import survey as planning
 from ipu_core.cli import main
 from ipu_core.portable import poptorch, profiling
 from ipu_core.portable.profiling import chips
-from ipu_core.trainers import PopTorchTrainer, planning
+from ipu_core.trainers import PopTorchTrainer
 
 SHORT = [*TINY_DATA, "max_steps=2"]
 

@@ -11,7 +11,7 @@ from unittest import mock
 
 from ipu_core import processes
 from ipu_core.cli import main
-from ipu_core.trainers.monitor import Monitor
+from ipu_core.training.loop import Monitor
 
 data_arrived = Monitor.data_arrived
 

@@ -13,7 +13,7 @@ from helpers import TINY_VIT, Run, resume, signal_at
 from launching import CNN, Processes, as_open_mpi_would, assert_same_run, command, commands, raising
 
 from ipu_core.cli import main
-from ipu_core.trainers.monitor import Monitor
+from ipu_core.training.loop import Monitor
 
 HALF = ["precision=fp16_sr", "precision.loss_scale=auto", "ipu.replicas=4", "ipu.gradient_accumulation=2"]
 VIT = [*CNN, *TINY_VIT, *HALF, "model.layers=1", "model.dropout=0.2", "ipu.micro_batch=4", "ipu.device_iterations=2"]

@@ -15,8 +15,8 @@ from pathlib import Path
 
 from torch import nn
 
-from ipu_core.trainers.interruption import signals
-from ipu_core.trainers.monitor import Monitor
+from ipu_core.processes.signals import signals
+from ipu_core.training.loop import Monitor
 
 
 def tiny(channels, image_size, classes, fault="none"):

@@ -15,7 +15,7 @@ from sweep_helpers import DATA, OWN, job, own_project, report_rows, same_run, st
 from ipu_core.cli import main
 from ipu_core.sweeps import running
 from ipu_core.sweeps.results import worst_code
-from ipu_core.trainers.monitor import Monitor
+from ipu_core.training.loop import Monitor
 
 BASIC = "hydra/launcher=basic"
 

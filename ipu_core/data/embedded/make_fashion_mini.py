@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ipu_core.data.fashion import CLASSES, EMBEDDED, fashion_mnist
+from ipu_core.data.images.fashion import CLASSES, EMBEDDED, fashion_mnist
 
 
 def subset(root: str | None) -> dict[str, Any]:

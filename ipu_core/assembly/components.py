@@ -1,0 +1,121 @@
+"""Building what a `_target_` names."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+import logging
+import random
+from typing import Any, Mapping, Union
+
+import numpy as np
+import torch
+from hydra.errors import InstantiationException
+from hydra.utils import get_object, instantiate
+
+from ipu_core.config import Config, InputError
+from ipu_core.config.schema import LIGHTNING, TARGETS, Component
+from ipu_core.data import ImageData
+from ipu_core.data.user_dataset import OwnData
+from ipu_core.imports import import_for_good
+from ipu_core.runs.code import own_files
+
+Data = Union[ImageData, OwnData]
+
+_log = logging.getLogger(__name__)
+
+
+def import_trainer(config: Config) -> None:
+    """Before the data is built, which may run a user's code."""
+    if config.trainer.target == LIGHTNING:
+        import_for_good("pytorch_lightning")
+
+
+def factory_of(component: Component) -> functools.partial[Any]:
+    """The target with the config's arguments. Calling it lets the target's own errors reach the user unwrapped."""
+    if component.target in TARGETS[component.group]:
+        # Hydra would resolve any ${...} in their text, which may come from someone else's run.
+        return functools.partial(get_object(component.target), **copy.deepcopy(component.arguments))
+    try:
+        return instantiate({"_target_": component.target, **component.arguments}, _partial_=True, _convert_="all")
+    except InstantiationException as error:
+        raise InputError(f"Cannot load {_name(component)}: {error.__cause__ or error}") from error
+    finally:
+        own_files()  # Hashes what was just imported, before the user can edit it.
+
+
+def check_arguments(component: Component, factory: functools.partial[Any], *args: Any, **supplied: Any) -> None:
+    try:
+        _signature(factory.func).bind(*args, **{**factory.keywords, **supplied})
+    except TypeError as error:
+        raise InputError(f"{_name(component)} cannot take its arguments: {error}.") from error
+
+
+def build(component: Component, *args: Any, **supplied: Any) -> Any:
+    """Call the target with the config's arguments, and with those that the run supplies."""
+    return _call(component, factory_of(component), *args, **supplied)
+
+
+def build_with_offer(component: Component, offered: Mapping[str, Any]) -> Any:
+    """Supply only what the target asks for."""
+    factory = factory_of(component)
+    parameters = _signature(factory.func).parameters
+    for name, value in offered.items():
+        if factory.keywords.get(name, value) != value:
+            _log.warning(
+                f"Warning: {component.group}.{name}={factory.keywords[name]} is replaced by the data's, {value}. "
+                "If the argument means something else, rename it."
+            )
+    if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        try:
+            return _call(component, factory, **offered)
+        except TypeError as error:  # A factory often hands its **kwargs on, to a class that takes none of ours.
+            if not any(f"unexpected keyword argument '{name}'" in str(error) for name in offered):
+                raise
+    return _call(component, factory, **{name: offered[name] for name in offered if name in parameters})
+
+
+def build_data(config: Config) -> Data:
+    """From a target that gives both splits, or from one that is called for each with `split` or `train`."""
+    component, factory = config.data, factory_of(config.data)
+    seed_generators(config.seed)
+    parameters = _signature(factory.func).parameters
+    split, flag = (None if name in factory.keywords else parameters.get(name) for name in ("split", "train"))
+    if split and (split.default is split.empty or split.default == "train"):
+        made = tuple(_call(component, factory, split=name) for name in ("train", "val"))
+    elif flag and inspect.isclass(factory.func) and (flag.default is flag.empty or isinstance(flag.default, bool)):
+        made = tuple(_call(component, factory, train=each) for each in (True, False))
+    else:
+        made = _call(component, factory)
+    if isinstance(made, ImageData):
+        return made
+    if not isinstance(made, (tuple, list)) or len(made) != 2:
+        raise InputError(
+            f"{_name(component)} gave one {type(made).__name__}, but a run needs two Datasets. Let it take `split`, "
+            'which will be "train" and then "val", or return the pair (train, val).'
+        )
+    return OwnData(made[0], made[1], component.target)
+
+
+def seed_generators(seed: int) -> None:
+    """All that a user's constructor may draw from."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+def _call(component: Component, factory: functools.partial[Any], /, *args: Any, **supplied: Any) -> Any:
+    check_arguments(component, factory, *args, **supplied)
+    return factory(*args, **supplied)
+
+
+def _signature(target: Any) -> inspect.Signature:
+    if inspect.isclass(target) and issubclass(target, torch.utils.data.Dataset):
+        # Python 3.8 would give that of `Generic.__new__`, which takes anything.
+        return inspect.signature(functools.partial(target.__init__, None))
+    return inspect.signature(target)
+
+
+def _name(component: Component) -> str:
+    return f"{component.group}._target_={component.target}"

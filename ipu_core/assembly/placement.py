@@ -1,0 +1,116 @@
+"""Applying the `ipu` group to a PyTorch model and its options, from outside."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from typing import Any
+
+from torch import nn
+
+from ipu_core import backend
+from ipu_core.config import Config, InputError
+from ipu_core.config.schema import Ipu
+from ipu_core.interfaces import Objective
+from ipu_core.planner import Layout
+from ipu_core.tasks.classification import Classifier
+
+from . import precision
+
+
+def new_options(config: Config, layout: Layout, device_iterations: int, training: bool) -> Any:
+    poptorch, ipu = backend.poptorch(), config.ipu
+    options = backend.replicated_options(ipu.replicas)
+    options.deviceIterations(device_iterations)
+    options.outputMode(poptorch.OutputMode.All).autoRoundNumIPUs(True).randomSeed(config.seed)
+    precision.set_options(options, config.precision, training)
+    if layout.head_returns:
+        options.setExecutionStrategy(poptorch.PipelinedExecution(poptorch.AutoStage.AutoIncrement))
+    if ipu.memory_proportion is not None:
+        shares = ipu.memory_proportion
+        each_stage = shares if isinstance(shares, list) else [shares] * ipu.stages
+        options.setAvailableMemoryProportion({f"IPU{number}": float(each) for number, each in enumerate(each_stage)})
+    if ipu.executable_cache:
+        options.enableExecutableCaching(os.path.expanduser(ipu.executable_cache))
+    if training:
+        _set_training_options(options, ipu)
+    return options
+
+
+def _set_training_options(options: Any, ipu: Ipu) -> None:
+    poptorch = backend.poptorch()
+    options.Training.gradientAccumulation(ipu.gradient_accumulation)
+    if ipu.reduction == "sum":
+        options.Training.accumulationAndReplicationReductionType(poptorch.ReductionType.Sum)
+    if ipu.optimizer_state == "off_chip" or ipu.optimizer_sharding:
+        location = poptorch.TensorLocationSettings().useOnChipStorage(ipu.optimizer_state == "on_chip")
+        options.TensorLocations.setOptimizerLocation(location.useReplicatedTensorSharding(ipu.optimizer_sharding))
+
+
+def count_layers(model: nn.Module, config: Config) -> int:
+    layers = getattr(model, "layers", None)
+    if isinstance(layers, (nn.Sequential, nn.ModuleList)):
+        return len(layers)
+    ipu = config.ipu
+    if ipu.stages > 1 or ipu.recomputation != "stages":
+        setting = f"ipu.stages={ipu.stages}" if ipu.stages > 1 else f"ipu.recomputation={ipu.recomputation}"
+        raise InputError(
+            f"{setting} needs a model whose `layers` is an nn.Sequential or nn.ModuleList, "
+            f"which {config.model.target} lacks. Use ipu=single."
+        )
+    return 0
+
+
+def stage_starts(objective: Objective) -> list[Any]:
+    """The modules at which an IPU's share can begin: each layer, and then the head, which is None if there is none."""
+    model: Any = objective.model
+    if not isinstance(getattr(model, "layers", None), (nn.Sequential, nn.ModuleList)):
+        return []
+    return [*model.layers, getattr(model, "head", objective.loss if isinstance(objective, Classifier) else None)]
+
+
+def first_modules(objective: Objective, layers_per_ipu: list[int]) -> list[nn.Module]:
+    """Of each IPU after the first."""
+    parts, firsts = stage_starts(objective), list(itertools.accumulate(layers_per_ipu[:-1]))
+    for ipu, first in enumerate(firsts, start=1):
+        if parts[first] is None:
+            raise InputError(f"IPU {ipu} would hold only the model's `head`, but it has none. Use fewer ipu.stages.")
+        if parts.count(parts[first]) > 1:
+            raise InputError(
+                f"IPU {ipu} would begin at layer {first}, a module that the model uses more than once. "
+                "Give that layer a module of its own, or choose another ipu.layers_per_ipu."
+            )
+    return [parts[first] for first in firsts]
+
+
+def place(objective: Objective, layout: Layout) -> None:
+    """Mark where each IPU's share begins. The stem comes before any mark, and so is on IPU 0."""
+    for ipu, module in enumerate(first_modules(objective, layout.layers_per_ipu), start=1):
+        backend.poptorch().BeginBlock(module, ipu_id=ipu)
+    if layout.head_returns:
+        backend.poptorch().BeginBlock(stage_starts(objective)[-1], ipu_id=0)
+
+
+def check_recomputation(model: Any, recomputation: str) -> None:
+    if recomputation == "half_layers" and not all(hasattr(layer, "halfway") for layer in model.layers):
+        raise InputError(
+            "ipu.recomputation=half_layers needs layers with a `halfway` module, as a ViT's have. "
+            "Use ipu.recomputation=layers."
+        )
+
+
+def mark_recomputation(model: Any, recomputation: str, layers_per_ipu: list[int]) -> None:
+    """`half_layers` adds a checkpoint inside the middle layer of each IPU."""
+    if recomputation == "stages":
+        return
+    check_recomputation(model, recomputation)
+    kept = list(model.layers)
+    if recomputation == "half_layers":
+        firsts = itertools.accumulate([0, *layers_per_ipu])
+        kept += [model.layers[first + count // 2].halfway for first, count in zip(firsts, layers_per_ipu) if count]
+    for module in kept:
+        module.register_forward_hook(_checkpoint)
+
+
+def _checkpoint(module: nn.Module, inputs: Any, output: Any) -> Any:
+    return backend.poptorch().recomputationCheckpoint(output)

@@ -1,0 +1,1 @@
+"""Labelled images: the built-in data sets, and folders of files."""

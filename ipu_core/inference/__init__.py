@@ -1,0 +1,1 @@
+"""Evaluating, predicting and exporting from a run folder."""

@@ -1,0 +1,150 @@
+"""The data on which a trained model is scored. Whatever it is, it is seen as the run saw its own."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import logging
+import os
+from typing import Any, Collection, Mapping, NamedTuple
+
+import numpy as np
+
+from ipu_core.assembly.components import Data, build_data
+from ipu_core.config import Config, InputError
+from ipu_core.config.data_keys import DATA_TARGETS, FOLDER, SYNTHETIC
+from ipu_core.data import ImageData, Split
+from ipu_core.data.notes import some
+from ipu_core.runs.saved import SavedRun, recorded_fingerprint
+
+from .saved_model import class_names, trained_inputs
+
+_PLACE = ("root", "csv", "val_csv")
+_COLUMNS = ("file_column", "label_column")
+_SELECTION = ("val_share", "train_samples", "val_samples")
+_ONLY_HOW_IT_IS_READ = {"workers", "full_check"}
+
+_log = logging.getLogger(__name__)
+
+
+class ScoredData(NamedTuple):
+    data: Data
+    is_own: bool  # Whether it is the validation set of the run's recorded scores, as far as can be told.
+
+
+def scored_data(run: SavedRun, original: Config, config: Config, typed: Collection[str]) -> ScoredData:
+    """`typed` names the groups and keys that were overridden."""
+    keys = {name[len("data.") :] for name in typed if name.startswith("data.")}
+    chosen = "data" in typed or bool(keys - _ONLY_HOW_IT_IS_READ)
+    if "data" in typed:  # What an option sets counts as typed.
+        keys |= {name for name, value in config.data.arguments.items() if value}
+    inputs = trained_inputs(run, original)
+    if inputs is None and config.data.target in DATA_TARGETS:
+        raise InputError(f"The run's inputs were prepared by {original.data.target}, which our data cannot imitate.")
+    try:
+        data = _build(run, original, config, keys, inputs)
+    except InputError as error:
+        if chosen or "root" not in DATA_TARGETS.get(config.data.target, ()):
+            raise
+        raise InputError(*error.problems, "That is the run's own data. If it has moved, give data.root.") from error
+    if not isinstance(data, ImageData):
+        if inputs is not None:
+            raise InputError(f"The run's preprocessing cannot be applied to the Datasets of {config.data.target}.")
+        if data.classes != class_names(run):
+            raise InputError(f"The data's classes are {some(data.classes)}, but the run's {some(class_names(run))}.")
+        return ScoredData(data, config.data == original.data)
+
+    recorded = recorded_fingerprint(run.summary)
+    is_own = data.record["fingerprint"] == recorded if recorded else not chosen
+    if not chosen and not is_own:
+        _log.warning(
+            f"Warning: {data.source} has changed since the run (its fingerprint is {data.record['fingerprint']}, "
+            f"and was {recorded}). The scores may differ, and a seeded split may now hold training images."
+        )
+    if chosen and not is_own and inputs and original.data.target == FOLDER:
+        _warn_of_training_images(run, original, inputs, data)
+    for note in data.notes:
+        if note.startswith("Warning") and "no training samples" not in note:
+            _log.warning(note)
+    for fault in data.record.get("skipped_files", ()):
+        _log.warning(f"Warning: skipped, since {fault}")
+    return ScoredData(_as_trained(data, inputs) if inputs else data, is_own)
+
+
+def _warn_of_training_images(run: SavedRun, original: Config, inputs: ImageData, data: ImageData) -> None:
+    """Other data may be a changed copy of the run's own, whose split can no longer be told."""
+    if data.val.contents is None:
+        return
+    own: Any = None
+    with contextlib.suppress(InputError):
+        own = _build(run, original, original, set(), inputs)
+    if own is None or own.record["fingerprint"] != recorded_fingerprint(run.summary):
+        _log.warning(
+            "Warning: the run's own data has moved or changed, so these images cannot be compared with it. "
+            "If they come from it, they may include images that the model trained on, which flatter the scores."
+        )
+        return
+    seen = int(np.isin(data.val.contents, own.train.contents).sum())
+    if seen:
+        _log.warning(
+            f"Warning: the model trained on {seen:,} of these {len(data.val):,} images, which flatter the scores."
+        )
+
+
+def _build(run: SavedRun, original: Config, config: Config, keys: set[str], inputs: ImageData | None) -> Data:
+    target, arguments = config.data.target, config.data.arguments
+    if inputs is None or target not in DATA_TARGETS:
+        return build_data(config)
+    # `_as_trained` sets the normalisation, once the channels are known to fit.
+    fixed: dict[str, Any] = {"mean": 0, "std": 1, "eval_resize": None}
+    if target == SYNTHETIC:
+        fixed.update(channels=inputs.channels, image_size=inputs.image_size)
+    if target == FOLDER:
+        fixed.update(inputs.preprocessing.to_json(), classes=list(inputs.classes))
+
+    def build(chosen: Mapping[str, Any]) -> Any:
+        component = dataclasses.replace(config.data, arguments={**chosen, **fixed})
+        return build_data(dataclasses.replace(config, data=component))
+
+    if target != FOLDER:
+        return build(arguments)
+    if original.data.target != FOLDER:
+        return build({**arguments, "evaluation_only": True})
+
+    before = original.data.arguments
+    own = {**before, **{name: arguments[name] for name in keys}}
+    if "root" in keys and _place(own) != _place(before):
+        # It may be the run's own folder in a new place, and all of that would include the training images.
+        with contextlib.suppress(InputError):
+            unchanged = {**own, **{name: before[name] for name in (*_SELECTION, "split_seed")}}
+            if build(unchanged).record["fingerprint"] == recorded_fingerprint(run.summary):
+                before = unchanged
+    if _place(own) == _place(before):
+        if any(own[name] != before[name] for name in ("val_share", "split_seed")):
+            _log.warning("Warning: this is not the run's own split, so it may hold images that the model trained on.")
+        return build(own)
+    # What the run's config says of the tables and parts of its own folder does not hold for another.
+    stale = {*_SELECTION, "csv", "val_csv", *(() if keys & {"csv", "val_csv"} else _COLUMNS)} - keys
+    return build({**arguments, **dict.fromkeys(stale), "evaluation_only": True})
+
+
+def _place(arguments: Mapping[str, Any]) -> list[str | None]:
+    root, *tables = (arguments[name] for name in _PLACE)
+    return [root and os.path.realpath(os.path.expanduser(root)), *tables]
+
+
+def _as_trained(data: ImageData, inputs: ImageData) -> ImageData:
+    if data.channels != inputs.channels:
+        raise InputError(f"{data.source} has {data.channels}-channel images, but the model takes {inputs.channels}.")
+    numbers = {name: number for number, name in enumerate(inputs.classes)}
+    renumbered = np.array([numbers.get(name, -1) for name in data.classes], np.int64)
+    unknown = [data.classes[label] for label in np.unique(data.val.labels) if renumbered[label] < 0]
+    if unknown:
+        raise InputError(
+            f"{data.source} has classes that the run lacks: {some(unknown, 10)}. "
+            f"The run's are {some(inputs.classes, 20)}."
+        )
+    val, wanted = data.val, inputs.preprocessing
+    is_ready = not val.in_files and val.images.shape[2] == wanted.image_size and wanted.eval_resize is None
+    val = Split(val.images, renumbered[val.labels], None if is_ready else wanted, workers=val.workers)
+    return dataclasses.replace(inputs, val=val, source=data.source, record=data.record)

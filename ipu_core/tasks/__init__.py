@@ -1,0 +1,1 @@
+"""What a model is trained to do: its loss and its metrics."""

@@ -1,0 +1,174 @@
+"""A user's whole LightningModule, whose steps are the task."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import logging
+import re
+import sys
+from typing import Any, Callable, Iterator, Mapping
+
+import numpy as np
+from torch import Tensor, nn
+
+from ipu_core.assembly.components import Data
+from ipu_core.config import Config, InputError
+from ipu_core.config.schema import CLASSIFICATION, LIGHTNING, OWN_OPTIMIZER
+from ipu_core.data import ImageData
+from ipu_core.interfaces import Objective, training_on_loss
+
+from .traced_state import TracedState
+
+_STEPS = ("training_step", "validation_step")
+_METRIC = "metric:"  # Marks our additions to a step's outputs.
+_SPLIT_IN_NAME = re.compile(r"^(train|training|val|valid|validation)[_/]|[_/](train|val)$")
+
+_log = logging.getLogger(__name__)
+
+
+def defines(model: nn.Module, hook: str) -> bool:
+    """Whether the model is a LightningModule with its own version of the hook."""
+    packages = [sys.modules.get(name) for name in ("pytorch_lightning", "lightning.pytorch")]
+    bases = [package.LightningModule for package in packages if package]
+    return any(isinstance(model, base) and getattr(type(model), hook) is not getattr(base, hook) for base in bases)
+
+
+def runs_its_own_steps(model: nn.Module, data: Data, config: Config) -> bool:
+    """An image classifier is a valid plain model too. It stays one, with a warning, where its steps cannot run."""
+    if not defines(model, "training_step"):
+        return False
+    takes_sizes = {"channels", "image_size", "classes"} <= set(inspect.signature(type(model)).parameters)
+    is_classifier = takes_sizes and isinstance(data, ImageData) and defines(model, "forward")
+    problem = next(_problems(model, config), None)
+    if problem and is_classifier and config.optimizer.target != OWN_OPTIMIZER:
+        _log.warning(
+            f"Warning: only the `forward` of {config.model.target} is used, with the run's own task and optimiser. "
+            f"Its steps do not run, since it is a LightningModule{problem}"
+        )
+        return False
+    return True
+
+
+class OwnModule(Objective):
+    """Its steps give means over their batch. So it is evaluated on one sample at a time, which keeps padding out."""
+
+    def __init__(self, model: nn.Module, data: Data, config: Config) -> None:
+        problems = [f"{config.model.target} is a LightningModule{each}" for each in _problems(model, config)]
+        if problems:
+            raise InputError(*problems)
+        model.training = True  # Lightning reads the top module's flag to tell training from validation.
+        super().__init__(model, data, config)
+        self._source = config.model.target
+        self._traced = TracedState(model, self._source)
+        _log.warning(
+            f"Warning: {self._source}.validation_step sees one sample at a time, and its values are averaged. "
+            "So one that is not a mean over samples, such as RMSE, F1 or a contrastive loss, will be wrong."
+        )
+
+    def training_inputs(self, batch: Any) -> tuple[Any, ...]:
+        return (batch,)
+
+    evaluation_inputs = training_inputs
+
+    def sample_scores(self, outputs: Any, batch: Any) -> dict[str, np.ndarray]:
+        return super().sample_scores(metrics_in(outputs), batch)
+
+    @contextlib.contextmanager
+    def adapted(self, optimizer: Any) -> Iterator[Any]:
+        """The user's module itself, so that all its hooks run, with the run's optimiser and with reporting steps."""
+
+        def training_step(batch: Any, batch_idx: Any) -> dict[str, Any]:
+            return self.step("training_step", batch, batch_idx)
+
+        def validation_step(batch: Any, batch_idx: Any) -> dict[str, Any]:
+            return self.step("validation_step", batch, batch_idx)
+
+        def configure_optimizers() -> Any:
+            return optimizer
+
+        def on_train_batch_start(batch: Any, batch_idx: int) -> Any:
+            answer = type(self.model).on_train_batch_start(self.model, batch, batch_idx)  # type: ignore[attr-defined]
+            self._traced.check_unchanged()
+            return answer
+
+        with _replacing(self.model, training_step, validation_step, configure_optimizers, on_train_batch_start):
+            yield self.model
+
+    def step(self, step: str, batch: Any, batch_idx: Any) -> dict[str, Any]:
+        source, logged = f"{self._source}.{step}", {}
+
+        # An IPU runs a step's Python only once, so what it logs has to become an output.
+        def log(name: str, value: Any, *args: Any, reduce_fx: Any = "mean", **kwargs: Any) -> None:
+            if not _is_number(value) or reduce_fx != "mean":
+                raise InputError(f"{source} logs {name}, but a step can log only the mean of a one-element tensor.")
+            logged[name] = value
+
+        def log_dict(dictionary: Mapping[str, Any], *args: Any, **kwargs: Any) -> None:
+            for name, value in dictionary.items():
+                log(name, value, **kwargs)
+
+        function = getattr(type(self.model), step)
+        arguments = (self.model, self.prepared(batch), batch_idx)
+        # One step may call the other, and must then get the user's own and not ours.
+        own_steps = {name: getattr(type(self.model), name).__get__(self.model) for name in _STEPS}
+        replacing = _replacing(self.model, log, log_dict, **own_steps)
+        with replacing, self._traced.watching(step), self.casting_weights():
+            result = function(*arguments[: 2 if len(inspect.signature(function).parameters) == 2 else 3])
+        outputs = dict(result) if isinstance(result, Mapping) else {} if result is None else {"loss": result}
+        training = step == "training_step"
+        # Training follows the loss that is returned. A validation step may log its loss and return anything.
+        returned = {name: value for name, value in outputs.items() if _is_number(value) and not value.dim()}
+        if training and _is_number(outputs.get("loss")):
+            returned["loss"] = outputs["loss"]
+        named = {_SPLIT_IN_NAME.sub("", name): value for name, value in (*returned.items(), *logged.items())}
+        self.check_names(returned if training else named, source, scoring=not training)
+        metrics = {name: value.float().reshape(()) for name, value in named.items()}
+        if training:
+            metrics = training_on_loss({**metrics, "loss": returned["loss"].float().reshape(())})
+            outputs["loss"] = metrics["loss"]
+        return {**outputs, **{_METRIC + name: value for name, value in metrics.items()}}
+
+
+def metrics_in(outputs: Mapping[str, Any]) -> dict[str, Tensor]:
+    return {name[len(_METRIC) :]: value for name, value in outputs.items() if name.startswith(_METRIC)}
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.numel() == 1
+
+
+@contextlib.contextmanager
+def _replacing(model: nn.Module, *methods: Callable[..., Any], **named: Any) -> Iterator[None]:
+    replacements = {**{method.__name__: method for method in methods}, **named}
+    before = {name: vars(model)[name] for name in replacements if name in vars(model)}
+    vars(model).update(replacements)
+    try:
+        yield
+    finally:
+        for name in replacements:
+            del vars(model)[name]
+        vars(model).update(before)
+
+
+def _problems(model: nn.Module, config: Config) -> Iterator[str]:
+    if not any(base.__module__.startswith("pytorch_lightning.") for base in type(model).__mro__):
+        yield " from `lightning`. Import its base class from pytorch_lightning."
+    if config.trainer.target != LIGHTNING:
+        yield ", which needs trainer=lightning."
+    if config.task.target != CLASSIFICATION or config.mixup_alpha:
+        yield ", whose steps decide the loss. Leave task and mixup_alpha at their defaults."
+    if not defines(model, "validation_step"):
+        yield " without a validation_step, which a run needs for its scores."
+    if not model.automatic_optimization:
+        yield " with manual optimisation, but an IPU runs the backward pass and the update itself."
+    if defines(model, "configure_optimizers") and config.optimizer.target != OWN_OPTIMIZER:
+        yield " with configure_optimizers. Choose that with optimizer=own, or remove it to use the optimizer group."
+    if defines(model, "configure_callbacks"):
+        yield " with configure_callbacks, but callbacks see no metrics. Remove it: a run keeps its best checkpoint."
+    for hook in ("train_dataloader", "val_dataloader"):
+        if defines(model, hook):
+            yield f" with a {hook}, which a run would not use. Remove it, and name its Dataset as data._target_."
+    for hook in ("optimizer_step", "configure_gradient_clipping", "on_before_optimizer_step", "on_after_backward"):
+        if defines(model, hook):
+            yield f" with {hook}, which cannot take effect, as gradients never leave an IPU."

@@ -1,0 +1,1 @@
+"""A run from top to bottom: the loop, its callbacks and resuming."""

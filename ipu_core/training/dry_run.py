@@ -1,0 +1,116 @@
+"""Planning a config with no weights, and with no data beyond the shapes that the config implies."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from typing import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ipu_core import backend
+from ipu_core.assembly import placement
+from ipu_core.assembly import survey as planning
+from ipu_core.assembly.assemble import assemble
+from ipu_core.assembly.components import Data, build_data
+from ipu_core.assembly.network import build_network
+from ipu_core.config import Config, InputError
+from ipu_core.config.data_keys import DATA_TARGETS, FOLDER
+from ipu_core.config.data_sizes import USUAL_SIZES, Sizes
+from ipu_core.config.schema import TENSORFLOW, VIT
+from ipu_core.data import ImageData, Preprocessing, Split
+from ipu_core.planner import Layout, Layouts, split_layers
+
+
+class DryRun:
+    """`plan` takes variations of the first config, and traces again only for another precision or micro batch."""
+
+    def __init__(self, config: Config, classes: int | None = None) -> None:
+        backend.select("cpu", is_strict=config.ipu.strict)
+        self.notes: list[str] = [planning.TWIN_NOTE] if config.trainer.target == TENSORFLOW else []
+        self.layers = 0
+        self._data = self._shapes_of_data(config, classes)
+        self.train_samples = _train_samples(config, self._data)
+        self._models: dict[object, tuple] = {}
+        self._surveys: dict[object, planning.Surveyed] = {}
+
+    def plan(self, config: Config) -> Layout:
+        if config.precision not in self._models:
+            self._models[config.precision] = assemble(_without_weights(config, self._data), self._data, config)
+        objective, optimizer = self._models[config.precision]
+        self.layers = placement.count_layers(objective.model, config)
+        split_layers(config.ipu, self.layers)
+        placement.check_recomputation(objective.model, config.ipu.recomputation)
+        key = (config.precision, config.ipu.micro_batch)
+        if key not in self._surveys:
+            try:
+                self._surveys[key] = planning.survey(objective, optimizer, config, self._data)
+            except Exception as error:
+                raise InputError(f"The model could not be analysed: {planning.reason(error)}") from error
+        layout = Layouts(*self._surveys[key], config, self.layers).choose()
+        planning.refuse_breaches(layout)
+        placement.first_modules(objective, layout.layers_per_ipu)
+        return layout
+
+    def _shapes_of_data(self, config: Config, classes: int | None) -> Data:
+        target, given = config.data.target, config.data.arguments
+        if classes is not None and (target != FOLDER or given["classes"]):
+            raise InputError("--classes is for data=folder without data.classes. This data says how many it has.")
+        if target not in DATA_TARGETS:
+            try:
+                return build_data(config)
+            except OSError as error:
+                raise InputError(f"Only {target} knows the shape of its samples, and it failed: {error}") from error
+        channels, size, count, _ = _sizes(config)
+        if target == FOLDER:
+            count = classes or len(given["classes"] or ()) or count
+            if not classes and not given["classes"]:
+                self.notes.append(f"Assumed: {count:,} classes, as the folder is not read. Set them with --classes N.")
+            if not given["image_size"]:
+                self.notes.append(f"Assumed: images of {size} pixels. Set them with data.image_size.")
+        preprocessing = Preprocessing(
+            given.get("channels", channels), given["image_size"] or size, given["eval_resize"]
+        )
+        empty = Split(np.empty(0, object), np.empty(0, np.int64), preprocessing)
+        return ImageData(empty, empty, list(map(str, range(count))), given["mean"], given["std"], target)
+
+
+def _sizes(config: Config) -> Sizes:
+    return USUAL_SIZES.get(config.data.target) or Sizes(*(config.data.arguments[name] for name in Sizes._fields))
+
+
+def _train_samples(config: Config, data: Data) -> int | None:
+    """None for a folder, which is not read."""
+    if config.data.target not in DATA_TARGETS:
+        return len(data.train)
+    return config.data.arguments["train_samples"] or _sizes(config).train_samples
+
+
+def _without_weights(config: Config, data: Data) -> nn.Module:
+    if config.model.target == VIT:
+        arguments = {**config.model.arguments, "pretrained": None}
+        config = dataclasses.replace(config, model=dataclasses.replace(config.model, arguments=arguments))
+    with contextlib.suppress(Exception), torch.device("meta"):
+        model = build_network(config, data).model
+        if not any(isinstance(value, Tensor) for module in model.modules() for value in vars(module).values()):
+            return model
+    # Its constructor needs real values, or keeps some outside its parameters and buffers.
+    with _dropping_parameters():
+        return build_network(config, data).model
+
+
+@contextlib.contextmanager
+def _dropping_parameters() -> Iterator[None]:
+    """Each parameter's memory is let go as soon as a module takes it."""
+    dropped = WeakIdKeyDictionary()  # So that tied ones stay tied.
+
+    def drop(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+        if not parameter.is_meta and parameter not in dropped:
+            dropped[parameter] = nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
+        return dropped.get(parameter, parameter)
+
+    with nn.modules.module.register_module_parameter_registration_hook(drop):  # type: ignore[arg-type]
+        yield

@@ -1,0 +1,181 @@
+"""The plan that a run prints before it starts."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+from ipu_core import processes
+from ipu_core.assembly.components import Data
+from ipu_core.config import Config, InputError
+from ipu_core.config.schema import CLASSIFICATION, OWN_OPTIMIZER, Component, Ipu, Precision
+from ipu_core.config.steps import Steps
+from ipu_core.planner import Layout
+
+_MARGIN = 14
+
+
+def describe_plan(
+    config: Config, device: str, data: Data, steps: Steps, trainer: Any, pretrained: Sequence[str] = ()
+) -> str:
+    ipu = config.ipu
+    pretrained = [*pretrained, *getattr(trainer, "pretrained_notes", ())]
+    rows = {
+        "Device": device + (", in strict mode" if config.ipu.strict else ""),
+        "Trainer": f"{_name(config.trainer)}, {_optimizer(config)}",
+        "Precision": _precision(config.precision),
+        "Model": f"{_name(config.model)}, {_parameters(trainer)}",
+        "Modes": getattr(trainer, "modes_note", ""),
+        "Weights from" if config.weights_from else "Pretrained": "\n".join(pretrained),
+        "Task": config.task.target if config.task.target != CLASSIFICATION else _mixup(config),
+        "Layers": _layers(trainer.layout),
+        "IPUs": _ipus(ipu),
+        "Processes": _processes(ipu),
+        "Memory": _memory(trainer.layout),
+        "Not on an IPU": "\n".join(trainer.layout.breaches),
+        "On IPUs only": _tuning(ipu),
+        "Global batch": _global_batch(ipu),
+        "Data": "\n".join(
+            [
+                f"{data.source}: {len(data.train):,} training and {len(data.val):,} validation samples",
+                *getattr(data, "notes", ()),
+            ]
+        ),
+        "Steps": _steps(config, steps),
+        "Left out": _left_out(steps, len(data.train), ipu),
+        "Checkpoints": _checkpoints(config, steps),
+    }
+    if steps.per_call > 1:
+        rows["Calls"] = f"{steps.per_call} steps each; the learning rate changes only between calls"
+    if config.schedule.warmup_steps:
+        first = "step" if steps.per_call == 1 else f"call's {steps.per_call} steps"
+        rows["Warm-up"] = f"{config.schedule.warmup_steps:,} steps, from a rate of 0 for the first {first}"
+    return _table(rows)
+
+
+def describe_batches(config: Config, samples: int | None) -> tuple[str, dict[str, int | None]]:
+    """The rows that follow from the config and the training set's size alone, as text and as JSON values."""
+    ipu = config.ipu
+    rows = {"IPUs": _ipus(ipu), "Global batch": _global_batch(ipu)}
+    values = {"total_ipus": ipu.ipus, "global_batch": ipu.global_batch, "train_samples": samples}
+    values.update(dict.fromkeys(("steps", "steps_per_epoch", "left_out")))
+    if samples is None:
+        return _table({**rows, "Steps": "unknown, as the folder is not read. data.train_samples=N gives them"}), values
+    try:
+        steps = Steps(config, samples)
+    except InputError as error:  # The memory is still worth knowing.
+        return _table({**rows, "Steps": f"training would be refused. {error}"}), values
+    rows.update({"Steps": _steps(config, steps), "Left out": _left_out(steps, samples, ipu)})
+    values.update(steps=steps.total, steps_per_epoch=steps.per_epoch, left_out=steps.left_out)
+    return _table(rows), values
+
+
+def _table(rows: dict[str, str]) -> str:
+    return "\n".join(
+        name.ljust(_MARGIN) + text.replace("\n", "\n" + " " * _MARGIN) for name, text in rows.items() if text
+    )
+
+
+def _name(component: Component) -> str:
+    return component.target.rpartition(".")[2]
+
+
+def _optimizer(config: Config) -> str:
+    if config.optimizer.target == OWN_OPTIMIZER:
+        return f"the module's own optimiser, on a {config.schedule.decay} schedule"
+    return _name(config.optimizer)
+
+
+def _parameters(trainer: Any) -> str:
+    count = trainer.parameter_count
+    trained = getattr(trainer, "trained_parameter_count", count)
+    return f"{count:,} parameters" + (f", of which {trained:,} are trained" if trained < count else "")
+
+
+def _mixup(config: Config) -> str:
+    idle = ", which changes nothing, as it blends within a micro batch of 1" if config.ipu.micro_batch == 1 else ""
+    return f"classification, with mixup of alpha {config.mixup_alpha}{idle}" if config.mixup_alpha else ""
+
+
+def _tuning(ipu: Ipu) -> str:
+    unused = " (unused without a pipeline)" if ipu.stages == 1 else ""
+    settings = {
+        f"recomputation by {ipu.recomputation}{unused}": ipu.recomputation != "stages",
+        "optimiser state off chip": ipu.optimizer_state == "off_chip",
+        "optimiser state sharded": ipu.optimizer_sharding,
+        f"memory proportion {ipu.memory_proportion}": ipu.memory_proportion is not None,
+        f"executables cached in {ipu.executable_cache}": ipu.executable_cache is not None,
+    }
+    return ", ".join(text for text, chosen in settings.items() if chosen)
+
+
+def _precision(precision: Precision) -> str:
+    parts = ["float32"]
+    if precision.compute == "float16":
+        rounding = "stochastic rounding" if precision.stochastic_rounding else "round to nearest"
+        parts = [f"float16 with {precision.weights} weights", rounding, f"{precision.partials} partials"]
+        parts += [f"float16 {name}" for name in ("accumulators", "momentum") if getattr(precision, name) == "float16"]
+    parts += [f"loss scale {precision.loss_scale}"] if precision.loss_scale != 1 else []
+    return ", ".join(parts + (["floating-point exceptions"] if precision.exceptions else []))
+
+
+def _layers(layout: Layout) -> str:
+    layers_per_ipu, head = layout.layers_per_ipu, "back on IPU 0" if layout.head_returns else "last"
+    if len(layers_per_ipu) == 1:
+        return "all on IPU 0"
+    return f"{layers_per_ipu} on IPUs 0 to {len(layers_per_ipu) - 1}, with the stem first and the head {head}"
+
+
+def _memory(layout: Layout) -> str:
+    estimate = layout.estimate
+    lines = [estimate.describe() if estimate else "unknown", layout.note]
+    if estimate and len(estimate.ipus) > 1:
+        lines.append(f"Estimated utilisation {estimate.utilisation:.0%}, held back by IPU {estimate.bottleneck.ipu}")
+    return "\n".join(filter(None, lines))
+
+
+def _ipus(ipu: Ipu) -> str:
+    reserved = 1 << (ipu.ipus - 1).bit_length()
+    idle = f"; {reserved} are reserved, since IPUs come in powers of two" if reserved > ipu.ipus else ""
+    return f"{ipu.ipus} = stages {ipu.stages} x replicas {ipu.replicas}{idle}"
+
+
+def _global_batch(ipu: Ipu) -> str:
+    return (
+        f"{ipu.global_batch:,} = micro batch {ipu.micro_batch} x accumulation {ipu.gradient_accumulation} "
+        f"x replicas {ipu.replicas}{', whose gradients are summed' if ipu.reduction == 'sum' else ''}"
+    )
+
+
+def _processes(ipu: Ipu) -> str:
+    group = processes.current()
+    if group.size == 1:
+        return ""
+    return (
+        f"{group.size} from {group.launch.launcher}, each with {ipu.replicas // group.size} of the replicas; "
+        f"hosts: {len(set(group.hosts))}; collectives from {group.library}"
+    )
+
+
+def _steps(config: Config, steps: Steps) -> str:
+    whole = f"{steps.per_epoch:,} per epoch x epochs {config.epochs}"
+    if steps.limited_by == "epochs":
+        unfinished = steps.in_schedule > steps.total
+        return f"{steps.total:,} = {whole}" + (f", of a schedule of {steps.in_schedule:,}" if unfinished else "")
+    rounded = ", rounded up to a whole call" if steps.total > steps.limit else ""
+    return f"{steps.total:,} ({steps.limited_by}={steps.limit}{rounded}) of {steps.in_all_epochs:,} = {whole}"
+
+
+def _checkpoints(config: Config, steps: Steps) -> str:
+    every = config.checkpoint.every_steps
+    rounded = ", at the end of that call" if every and every % steps.per_call else ""
+    periodic = f" and every {every:,} steps{rounded}" if every and every < steps.total else ""
+    return f"after each epoch{periodic}; the last {config.checkpoint.keep} and the best are kept"
+
+
+def _left_out(steps: Steps, samples: int, ipu: Ipu) -> str:
+    if not steps.left_out:
+        return "no samples"
+    return (
+        f"{steps.left_out:,} of {samples:,} training samples each epoch, chosen anew, as a call takes "
+        f"{ipu.combined_batch:,}"
+    )

@@ -9,16 +9,34 @@ import sys
 from unittest import mock
 
 import torch
+from hydra import compose, initialize_config_dir
+from omegaconf import OmegaConf
 from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional as F
 
 from ipu_core.cli import main
+from ipu_core.config import groups, load_config
 from ipu_core.models import ViT
 from ipu_core.portable import poptorch
 
 TINY_DATA = ["data=synthetic", "data.train_samples=300", "data.val_samples=37", "data.image_size=20", "device=cpu"]
 TINY_VIT = ["model=vit", "model.layers=2", "model.width=16", "model.mlp_width=16"]
+# The source of a module that stands in for the SDK's `poptorch`.
+STAND_IN = """
+from ipu_core.portable.poptorch import *
+
+PoplarExecutor._executable = property(lambda self: self._compiled)  # Lightning's own strategy reads this.
+
+
+def ipuHardwareIsAvailable(num_ipus=1):
+    return {available}
+"""
+
+
+def config_of(*overrides):
+    with initialize_config_dir(str(groups.CONF), version_base="1.3"):
+        return load_config(OmegaConf.to_container(compose("config", list(overrides)), resolve=True))
 
 
 def options(iterations=1, accumulation=1, replicas=1, mode=poptorch.OutputMode.All):

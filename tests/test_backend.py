@@ -11,21 +11,12 @@ from unittest import mock
 import pytest
 import pytorch_lightning as pl
 import torch
-from helpers import TINY_DATA, Run, python
+from helpers import STAND_IN, TINY_DATA, Run, python
 
 from ipu_core import backend
 from ipu_core.portable.poptorch._host_settings import without_host_settings
 
 HAS_OWN_STRATEGY = hasattr(pl.strategies, "IPUStrategy")
-STAND_IN = """
-from ipu_core.portable.poptorch import *
-
-PoplarExecutor._executable = property(lambda self: self._compiled)  # Lightning's own strategy reads this.
-
-
-def ipuHardwareIsAvailable(num_ipus=1):
-    return {available}
-"""
 SETTINGS = [*TINY_DATA, "ipu=pipeline2", "ipu.replicas=2", "epochs=2"]
 
 

@@ -5,18 +5,11 @@ import math
 import random
 
 import pytest
-from helpers import TINY_DATA, Run, python
-from hydra import compose, initialize_config_dir
-from omegaconf import OmegaConf
+from helpers import TINY_DATA, Run, config_of, python
 
-from ipu_core.config import InputError, groups, load_config
+from ipu_core.config import InputError, groups
 from ipu_core.config.steps import Steps
 from ipu_core.planner import split_layers
-
-
-def config_of(*overrides):
-    with initialize_config_dir(str(groups.CONF), version_base="1.3"):
-        return load_config(OmegaConf.to_container(compose("config", list(overrides)), resolve=True))
 
 
 @pytest.mark.parametrize(

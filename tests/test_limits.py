@@ -5,8 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import TINY_DATA, TINY_VIT
-from test_config import config_of
+from helpers import TINY_DATA, TINY_VIT, config_of
 
 from ipu_core.assembly.components import build_data
 from ipu_core.assembly.footprint import least_values

@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
-from helpers import TINY_DATA, Run, assert_close
-from test_config import config_of
+from helpers import TINY_DATA, Run, assert_close, config_of
 from torch import nn
 from torch.nn import functional as F
 

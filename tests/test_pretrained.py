@@ -6,10 +6,9 @@ import shutil
 
 import pytest
 import torch
-from helpers import TINY_DATA, TINY_VIT, Run, assert_close
+from helpers import TINY_DATA, TINY_VIT, Run, assert_close, config_of
 from omegaconf import OmegaConf
 from safetensors.torch import load_file, save_file
-from test_config import config_of
 
 from ipu_core.assembly.components import build_data
 from ipu_core.assembly.network import build_network, settle_pretrained

@@ -5,9 +5,8 @@ import math
 import numpy as np
 import pytest
 import torch
-from helpers import TINY_DATA, TINY_VIT, Run, assert_close
+from helpers import TINY_DATA, TINY_VIT, Run, assert_close, config_of
 from omegaconf import OmegaConf
-from test_config import config_of
 from torch.nn import functional as F
 
 from ipu_core import optimizers

@@ -6,10 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import Run, assert_close
+from helpers import STAND_IN, Run, assert_close
 from launching import CNN, Processes, as_open_mpi_would, assert_same_run, command, commands, raising
 from safetensors.torch import load_file
-from test_backend import STAND_IN
 
 pytest.importorskip("horovod.torch")
 

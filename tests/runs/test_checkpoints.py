@@ -19,7 +19,7 @@ from ipu_core.runs.checkpoints import Checkpoints, Damaged, read_checkpoint
 from ipu_core.runs.folder import RunFolder
 from ipu_core.runs.tensor_files import in_pieces
 
-FIXTURES = Path(__file__).parent / "fixtures/format1"
+FIXTURES = Path(__file__).parents[1] / "fixtures/format1"
 SHORT = [*TINY_DATA, "epochs=2", "checkpoint.every_steps=4", "checkpoint.keep=2"]
 
 

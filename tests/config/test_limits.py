@@ -16,7 +16,7 @@ from ipu_core.config import InputError, limits
 HEADER = "# @package _global_\n"
 ALIASES = "a0: &a0 [1, 1]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, 20))
 DOUBLING = "a0: x\n" + "".join(f"a{n}: ${{a{n - 1}}}${{a{n - 1}}}\n" for n in range(1, 40))
-RELEASED = Path(__file__).parent / "fixtures/format1/first_release"
+RELEASED = Path(__file__).parents[1] / "fixtures/format1/first_release"
 
 
 @pytest.fixture(autouse=True)
@@ -66,7 +66,7 @@ def test_showing_a_resolved_config_is_limited_too(capsys):
 
 
 def test_the_preset_in_the_docs_works(capsys):
-    page = (Path(__file__).parents[1] / "docs/configuration.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/configuration.md").read_text(encoding="utf-8")
     Path("conf/experiment/mine.yaml").write_text(page.split("```yaml\n")[1].split("```")[0])
     assert main(["train", "experiment=mine", "--cfg", "job"]) == 0
     shown = capsys.readouterr()

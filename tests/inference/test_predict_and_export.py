@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 import torch
 from helpers import TINY_DATA, python
+from inference_helpers import CLASSES, file_hashes, trained
 from PIL import Image
 from torch import nn
-from using_helpers import CLASSES, file_hashes, trained
 
 from ipu_core import models
 from ipu_core.cli import predict
@@ -185,9 +185,9 @@ def test_a_users_model_needs_trust_and_a_wrong_export_is_not_written(command, tm
 
 def test_a_users_task_is_scored_but_has_no_classes(command, tmp_path, monkeypatch):
     (tmp_path / "conf" / "data").mkdir(parents=True)
-    (tmp_path / "conf" / "data" / "points.yaml").write_text("_target_: test_own_code.Points\n")
+    (tmp_path / "conf" / "data" / "points.yaml").write_text("_target_: tasks.test_own_code.Points\n")
     monkeypatch.chdir(tmp_path)
-    own = ["data=points", "model._target_=test_own_code.Net", "task._target_=test_own_code.regression"]
+    own = ["data=points", "model._target_=tasks.test_own_code.Net", "task._target_=tasks.test_own_code.regression"]
     run = trained(tmp_path / "run", *own, "epochs=1")
     result = command("evaluate", run.folder, "--trust-code", "--json").json
     assert (result["val_error"], result["classes"], result["picture"]) == (run.summary["val_error"], None, None)

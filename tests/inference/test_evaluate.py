@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 import torch
 from helpers import TINY_DATA
+from inference_helpers import CLASSES, SMALL_VIT, file_hashes, paint, trained
 from PIL import Image
-from using_helpers import CLASSES, SMALL_VIT, file_hashes, paint, trained
 
 from ipu_core.data import fashion_mini
 from ipu_core.runs.confusion import class_results, draw_confusion

@@ -3,7 +3,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from using_helpers import CLASSES, SMALL_VIT, paint, run_command, trained
+from inference_helpers import CLASSES, SMALL_VIT, paint, run_command, trained
 
 from ipu_core.data.workers import stop_workers
 

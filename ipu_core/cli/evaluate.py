@@ -9,13 +9,14 @@ import os
 from typing import Any, Iterator, Mapping, Sequence, TextIO
 
 from ipu_core.config import InputError
+from ipu_core.config.compose import importing_from
 from ipu_core.config.data_keys import DATA_TARGETS, PREPROCESSING, SYNTHETIC
 from ipu_core.config.printing import printable
+from ipu_core.workflows import exits
+from ipu_core.workflows.reopen import Reopened, reopen
 
-from . import exits, using
+from . import saved_runs as using
 from .output import Output, add_output_arguments
-from .own_folder import importing_from
-from .reopening import Reopened, reopen
 
 _PICTURE = "confusion.png"
 _MOST_CLASSES_SHOWN = 100

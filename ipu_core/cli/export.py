@@ -6,13 +6,14 @@ import argparse
 import os
 from typing import Sequence, TextIO
 
+from ipu_core.config.compose import importing_from
 from ipu_core.config.printing import printable
 from ipu_core.runs.code import code_at, warning_of_changes
+from ipu_core.workflows import exits
+from ipu_core.workflows.reopen import reopen
 
-from . import exits, using
+from . import saved_runs as using
 from .output import Output, add_output_arguments
-from .own_folder import importing_from
-from .reopening import reopen
 
 _FILE = "model.onnx"
 

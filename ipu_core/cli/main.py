@@ -43,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         command = getattr(import_for_good(f"{__package__}.{name}"), name)
         if name in _IN_ONE_PROCESS:
-            from .launches import in_one_process
+            from ipu_core.workflows.launch import in_one_process
 
             return in_one_process(f"`ipu-core {name}`", lambda: command(arguments[1:]))
         return processes.leave(command(arguments[1:]))

@@ -11,13 +11,12 @@ from typing import Any, Sequence
 
 from hydra import compose, initialize_config_dir
 
-from ipu_core.config import Config, InputError, load_config
+from ipu_core.config import Config, InputError, hydra_errors, load_config
+from ipu_core.config.compose import importing_from, overlaid_conf
 from ipu_core.config.groups import CONF
 from ipu_core.runs import outcome
-
-from . import exits, hydra_errors
-from .hydra_jobs import resolved_values
-from .own_folder import importing_from, overlaid_conf
+from ipu_core.sweeps.hydra_jobs import resolved_values
+from ipu_core.workflows import exits
 
 
 def plan(arguments: Sequence[str]) -> int:

@@ -10,12 +10,13 @@ import re
 from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator, Sequence, TextIO
 
 from ipu_core.config import InputError
+from ipu_core.config.compose import importing_from
 from ipu_core.config.printing import printable
 from ipu_core.runs.code import code_at, warning_of_changes
+from ipu_core.workflows import exits
+from ipu_core.workflows.reopen import reopen
 
-from . import exits, using
-from .own_folder import importing_from
-from .reopening import reopen
+from . import saved_runs as using
 
 if TYPE_CHECKING:
     from ipu_core.inference.saved_model import Predictor

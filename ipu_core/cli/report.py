@@ -11,14 +11,13 @@ from typing import Sequence
 
 from ipu_core.config import InputError
 from ipu_core.runs.storage import StorageError
-from ipu_core.sweeps import tables
-from ipu_core.sweeps.comparison import compare
 from ipu_core.sweeps.manifest import Job, is_sweep
-from ipu_core.sweeps.report import FILES, write_report
+from ipu_core.sweeps.report import tables
+from ipu_core.sweeps.report.comparison import compare
+from ipu_core.sweeps.report.files import FILES, write_report
 from ipu_core.sweeps.results import find_jobs, result_of
 from ipu_core.sweeps.text import printable
-
-from . import exits
+from ipu_core.workflows import exits
 
 
 def report(arguments: Sequence[str]) -> int:

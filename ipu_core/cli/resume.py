@@ -14,7 +14,7 @@ from typing import Sequence
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from ipu_core.config import InputError
+from ipu_core.config import InputError, hydra_errors
 from ipu_core.config.parse import parse_section
 from ipu_core.config.schema import Sweep
 from ipu_core.processes.signals import Interrupted, signals
@@ -22,14 +22,15 @@ from ipu_core.runs import outcome
 from ipu_core.runs.folder import RunFolder
 from ipu_core.runs.progress import ConsoleHandler, logging_to
 from ipu_core.runs.storage import StorageError
+from ipu_core.sweeps import jobs
+from ipu_core.sweeps.finish import conclude
 from ipu_core.sweeps.manifest import MANIFEST, Job, Manifest, is_sweep, read_manifest
 from ipu_core.sweeps.processes import Processes
 from ipu_core.sweeps.results import find_jobs
 from ipu_core.sweeps.running import imports_of, run_jobs
-
-from . import exits, hydra_errors, jobs, launches
-from .reopening import Reopened, add_run_arguments, lay_over, reopen
-from .sweeping import conclude
+from ipu_core.workflows import exits
+from ipu_core.workflows import launch as launches
+from ipu_core.workflows.reopen import Reopened, add_run_arguments, lay_over, reopen
 
 _CHANGEABLE_IN_SWEEPS = ("sweep.jobs", "sweep.stop_on_failure")
 

@@ -8,8 +8,7 @@ from typing import Iterator, Sequence
 
 from ipu_core.config import InputError
 from ipu_core.portable import stand_ins
-
-from . import exits
+from ipu_core.workflows import exits
 
 _HELP = """\
 usage: ipu-core run SCRIPT [args]

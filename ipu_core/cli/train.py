@@ -19,17 +19,18 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
 from ipu_core import processes
-from ipu_core.config import InputError, load_config
+from ipu_core.config import InputError, hydra_errors, load_config
+from ipu_core.config import patching as hydra_shortcuts
+from ipu_core.config.compose import importing_from, overlaid_conf
 from ipu_core.config.groups import CONF
 from ipu_core.imports import import_for_good
 from ipu_core.processes.signals import Interrupted, signals
 from ipu_core.runs.folder import check_unused
 from ipu_core.runs.storage import StorageError
-
-from . import exits, hydra_errors, hydra_shortcuts, launches
-from .hydra_jobs import check_shown_keys, resolved_values
-from .launcher import SweepLauncher
-from .own_folder import importing_from, overlaid_conf
+from ipu_core.sweeps.hydra_jobs import check_shown_keys, resolved_values
+from ipu_core.sweeps.launcher import SweepLauncher
+from ipu_core.workflows import exits
+from ipu_core.workflows import launch as launches
 
 _new_folders: list[Path] = []  # Those that Hydra is about to make, the deepest first.
 

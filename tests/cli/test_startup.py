@@ -4,7 +4,8 @@ import contextlib
 
 import pytest
 
-from ipu_core.cli import hydra_shortcuts, main
+from ipu_core.cli import main
+from ipu_core.config import patching as hydra_shortcuts
 from ipu_core.config.groups import CONF
 
 

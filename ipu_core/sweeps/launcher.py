@@ -21,21 +21,21 @@ from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig
 
 from ipu_core.config import InputError
+from ipu_core.config.compose import importing_from
+from ipu_core.config.patching import replaced
 from ipu_core.processes.signals import Interrupted, signals
 from ipu_core.runs.folder import RunFolder
 from ipu_core.runs.progress import ConsoleHandler, logging_to
-from ipu_core.sweeps import checking
-from ipu_core.sweeps.manifest import HYDRAS_RECORD, MANIFEST, Job, Manifest
-from ipu_core.sweeps.processes import Processes
-from ipu_core.sweeps.results import result_of
-from ipu_core.sweeps.running import imports_of, run_jobs
+from ipu_core.workflows import exits
 
-from . import exits, hydra_jobs, jobs
-from .hydra_shortcuts import replaced
-from .own_folder import importing_from
-from .sweeping import conclude
+from . import checking, hydra_jobs, jobs
+from .finish import conclude
+from .manifest import HYDRAS_RECORD, MANIFEST, Job, Manifest
+from .processes import Processes
+from .results import result_of
+from .running import imports_of, run_jobs
 
-_OURS = f"{__name__}.SweepLauncher"
+_OURS = "ipu_core.cli.launcher.SweepLauncher"
 _BASIC = "hydra._internal.core_plugins.basic_launcher.BasicLauncher"
 _JOBS_BETWEEN_LINES = 100
 _hydras_launcher = Plugins.instantiate_launcher

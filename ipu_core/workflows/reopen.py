@@ -10,12 +10,10 @@ from typing import Any, NamedTuple, Sequence
 from hydra import compose, initialize_config_dir
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
-from ipu_core.config import Config, InputError, groups, load_config
+from ipu_core.config import Config, InputError, groups, hydra_errors, load_config
+from ipu_core.config.compose import overlaid_conf
+from ipu_core.config.hydra_limits import resolved
 from ipu_core.runs.saved import SavedRun, check_trust, open_run
-
-from . import hydra_errors
-from .hydra_limits import resolved
-from .own_folder import overlaid_conf
 
 
 class Reopened(NamedTuple):

@@ -11,11 +11,12 @@ from ipu_core.config import InputError, load_config
 from ipu_core.processes.signals import signals
 from ipu_core.runs import outcome
 from ipu_core.runs.storage import StorageError
-from ipu_core.sweeps import tables
-from ipu_core.sweeps.comparison import compare
-from ipu_core.sweeps.manifest import Manifest
-from ipu_core.sweeps.report import write_report
-from ipu_core.sweeps.results import NOT_STARTED, SKIPPED, result_of, worst_code
+
+from .manifest import Manifest
+from .report import tables
+from .report.comparison import compare
+from .report.files import write_report
+from .results import NOT_STARTED, SKIPPED, result_of, worst_code
 
 _log = logging.getLogger(__name__)
 

@@ -7,10 +7,10 @@ from typing import Iterator
 
 from ipu_core.config.parse import spell
 from ipu_core.runs.code import recorded_code
+from ipu_core.sweeps.results import Result
 
 from .comparison import Comparison, Group
 from .history import edited_files
-from .results import Result
 
 
 def of_group(comparison: Comparison, group: Group) -> Iterator[str]:

@@ -12,9 +12,8 @@ from typing import Callable, Sequence, TextIO
 from ipu_core.config import InputError
 from ipu_core.runs.progress import ConsoleHandler, logging_to
 from ipu_core.runs.storage import StorageError
-
-from . import exits
-from .reopening import add_run_arguments
+from ipu_core.workflows import exits
+from ipu_core.workflows.reopen import add_run_arguments
 
 
 def new_parser(command: str, description: str) -> argparse.ArgumentParser:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Callable, Iterable, Sequence
 
-from .results import Result
+from ipu_core.sweeps.results import Result
 
 
 def describe(runs: Sequence[Result]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import html
 import math
 from typing import Callable, NamedTuple, Sequence, Tuple
 
-from .text import printable
+from ipu_core.sweeps.text import printable
 
 Point = Tuple[float, float]
 

@@ -12,9 +12,9 @@ from typing import Any, Mapping, NamedTuple, Sequence
 from ipu_core.config import InputError, groups
 from ipu_core.config.parse import parse
 from ipu_core.config.schema import Component
+from ipu_core.sweeps.results import Result
 
 from . import history
-from .results import Result
 
 SPEED = "samples_per_second"
 _NOT_SETTINGS = ("seed", "sweep", "logger.name")

@@ -12,7 +12,7 @@ from hydra._internal.hydra import Hydra
 from hydra.core.config_store import ConfigStore
 from hydra.core.object_type import ObjectType
 
-from ipu_core.config.groups import CONF
+from .groups import CONF
 
 _hydras_get_mode, _hydras_options = Hydra.get_mode, ConfigLoaderImpl.get_group_options
 

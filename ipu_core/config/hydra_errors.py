@@ -12,10 +12,9 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
-from ipu_core.config import InputError, groups
-from ipu_core.config.parse import unknown_key
-
+from . import InputError, groups
 from .hydra_limits import check_nesting
+from .parse import unknown_key
 
 # What reading a config raises for a user's mistake. `explain` rewords each.
 ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError, RecursionError)

@@ -16,6 +16,7 @@ from hydra.core.utils import env_override
 
 from ipu_core import processes
 from ipu_core.config import InputError
+from ipu_core.config.compose import importing_from
 from ipu_core.config.resuming import changes_on_resume
 from ipu_core.imports import import_for_good
 from ipu_core.processes.signals import Interrupted, signals
@@ -24,13 +25,13 @@ from ipu_core.runs.folder import CONFIG, WEIGHTS, RunFolder, wait_until_free
 from ipu_core.runs.progress import ConsoleHandler, logging_to
 from ipu_core.runs.saved import SavedRun, open_run
 from ipu_core.runs.storage import StorageError
-from ipu_core.sweeps.manifest import Job, read_manifest
-from ipu_core.sweeps.progress import heading
-from ipu_core.sweeps.results import record_failure
+from ipu_core.workflows import exits
+from ipu_core.workflows import launch as launches
+from ipu_core.workflows.reopen import Reopened, lay_over
 
-from . import exits, launches
-from .own_folder import importing_from
-from .reopening import Reopened, lay_over
+from .manifest import Job, read_manifest
+from .progress import heading
+from .results import record_failure
 
 _SECONDS_FOR_A_REQUEUE = 20.0  # From SIGTERM to the signal on which submitit requeues.
 

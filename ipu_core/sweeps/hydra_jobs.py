@@ -17,13 +17,13 @@ from hydra.core.utils import JobRuntime, run_job, setup_globals
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, flag_override
 
-from ipu_core.config import InputError
+from ipu_core.config import InputError, hydra_errors, hydra_limits
 from ipu_core.config.parse import parse, parse_section
 from ipu_core.config.schema import Sweep
 from ipu_core.config.smoke import shrunk_if_smoke
-from ipu_core.sweeps.manifest import Job
 
-from . import hydra_errors, hydra_limits, jobs
+from . import jobs
+from .manifest import Job
 
 
 def resolved_values(composed: DictConfig) -> dict[str, Any]:

@@ -13,11 +13,9 @@ from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
 from hydra.core.plugins import Plugins
 from hydra.plugins.search_path_plugin import SearchPathPlugin
 
-from ipu_core.config import Config
-from ipu_core.config.groups import CONF
-from ipu_core.config.schema import TARGETS
-
-from . import hydra_limits
+from . import Config, hydra_limits
+from .groups import CONF
+from .schema import TARGETS
 
 
 class _Overlay(SearchPathPlugin):

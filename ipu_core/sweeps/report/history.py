@@ -9,8 +9,7 @@ from typing import Any, Sequence
 from ipu_core.config.parse import spell
 from ipu_core.runs.code import recorded_code
 from ipu_core.runs.saved import recorded_fingerprint
-
-from .results import Result
+from ipu_core.sweeps.results import Result
 
 _TRAINING_KEYS = ("epochs", "mixup_alpha", "optimizer.", "schedule.", "code")
 

@@ -10,11 +10,11 @@ from typing import Any, Iterable, Iterator
 
 from ipu_core.config.parse import spell
 from ipu_core.runs.folder import METRICS
+from ipu_core.sweeps.results import Result
 
 from . import tables
 from .charts import Point, Series, chart, escaped
 from .comparison import Comparison, Group
-from .results import Result
 
 _MOST_POINTS = 120
 _MOST_TICKS = 8

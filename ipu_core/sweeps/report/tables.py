@@ -9,11 +9,11 @@ from typing import Any, Iterator, Mapping
 
 from ipu_core.config.parse import spell
 from ipu_core.runs import outcome
+from ipu_core.sweeps.results import NOT_STARTED, Result
+from ipu_core.sweeps.text import for_markdown, for_spreadsheet, printable
 
 from . import cautions, context
 from .comparison import SPEED, Comparison, Group, Statistic
-from .results import NOT_STARTED, Result
-from .text import for_markdown, for_spreadsheet, printable
 
 _LEGEND = "Each score is the mean ± the sample standard deviation over a row's finished runs."
 _USUAL_STATUSES = ("finished", "failed", "diverged")

@@ -15,10 +15,9 @@ from hydra.core.override_parser.types import RangeSweep
 from omegaconf import Container, DictConfig, OmegaConf
 from omegaconf.errors import InterpolationResolutionError, OmegaConfBaseException
 
-from ipu_core.config import InputError
-from ipu_core.config.limits import MOST_INTERPOLATIONS, MOST_JOBS, MOST_LEVELS, check_yaml
-
-from .hydra_shortcuts import replaced
+from . import InputError
+from .limits import MOST_INTERPOLATIONS, MOST_JOBS, MOST_LEVELS, check_yaml
+from .patching import replaced
 
 _load_config, _load, _resolve_in_place = ConfigRepository.load_config, OmegaConf.load, OmegaConf.resolve
 _resolve = Container._resolve_interpolation_from_parse_tree

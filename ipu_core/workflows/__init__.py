@@ -1,0 +1,1 @@
+"""What the commands, the Python API and the jobs of a sweep share. Importing it loads no ML framework."""

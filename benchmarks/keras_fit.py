@@ -61,8 +61,7 @@ def our_epoch(overrides: list[str], programs: contextlib.ExitStack) -> Callable[
 
     def epoch() -> None:
         configure_ipus(trainer.config)  # The contenders share the process's one emulated system.
-        for images, labels in trainer._training_batches(0, 0):
-            trainer._train(program, images, labels, Unheard())
+        trainer._train_epoch(program, trainer._training_batches(0, 0), Unheard())
 
     return epoch
 

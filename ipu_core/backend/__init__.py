@@ -237,7 +237,7 @@ def _choose(requested: str, tensorflow: bool) -> Device:
             framework = "TensorFlow" if tensorflow else f"torch {torch.__version__}"
             raise InputError(f"device=cuda, but {framework} sees no GPU. Use device=cpu.")
         return Device("cuda", "device=cuda", gpu_name())
-    obstacle = _tensorflow.obstacle_to_ipu() if tensorflow else _obstacle_to_ipu()
+    obstacle = _tensorflow.obstacle_to_ipu(torch.get_num_threads()) if tensorflow else _obstacle_to_ipu()
     if obstacle is None:
         return Device("ipu", f"device={requested}")
     if requested == "ipu":

@@ -35,12 +35,27 @@ def load() -> Any:
         return import_for_good("tensorflow")
 
 
-def obstacle_to_ipu() -> str | None:
-    load()
+def obstacle_to_ipu(threads: int) -> str | None:
+    """`threads` are for the emulation, which cannot choose them once the search for hardware has started TensorFlow."""
+    tf = load()
     sdk: Any = importlib.import_module(_SDK_MODULE) if importlib.util.find_spec(_SDK_MODULE) else None
     if sdk is None or sdk.__name__ != _SDK_MODULE:  # Our stand-in has a name of its own.
         return "this TensorFlow is not Graphcore's"
-    return "TF_POPLAR_FLAGS selects the SDK's model of an IPU" if sdk.utils.running_on_ipu_model() else None
+    if sdk.utils.running_on_ipu_model():
+        return "TF_POPLAR_FLAGS selects the SDK's model of an IPU"
+    with contextlib.suppress(RuntimeError):  # It has started already.
+        tf.config.threading.set_intra_op_parallelism_threads(threads)
+    # The SDK has no query for hardware, but configuring fails without any. ON_DEMAND does not attach to a busy IPU.
+    config = sdk.config.IPUConfig()
+    config.auto_select_ipus = 1
+    config.device_connection.type = sdk.config.DeviceConnectionType.ON_DEMAND
+    with tf.Graph().as_default():  # In eager mode this would fix TensorFlow's other settings too.
+        try:
+            config.configure_ipu_system()
+        except tf.errors.OpError as error:
+            return f"the SDK finds no IPU ({error.message.strip().splitlines()[0]})"
+        sdk.config.reset_ipu_configuration()
+    return None
 
 
 def gpu_name() -> str | None:
@@ -61,13 +76,13 @@ def emulate_on(kind: str, threads: int) -> None:
     try:
         if kind == "cpu" and config.get_visible_devices("GPU"):
             config.set_visible_devices([], "GPU")
-        if config.threading.get_intra_op_parallelism_threads() != threads:
-            config.threading.set_intra_op_parallelism_threads(threads)
-            config.threading.set_inter_op_parallelism_threads(1)
+        config.threading.set_intra_op_parallelism_threads(threads)  # An unchanged number is always accepted.
     except RuntimeError as error:
         raise InputError(
             f"TensorFlow has already started in this process, and cannot change to {threads} threads on the {kind}."
         ) from error
+    with contextlib.suppress(RuntimeError):  # Once it has started. This one changes no result.
+        config.threading.set_inter_op_parallelism_threads(1)
     if kind == "cuda" and not config.get_visible_devices("GPU"):
         raise InputError("TensorFlow has already started in this process without its GPU.")
     if kind == "cuda":

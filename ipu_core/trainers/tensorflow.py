@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import inspect
+import itertools
 import re
 from typing import Any, Callable, Iterator, Mapping
 
@@ -23,7 +24,7 @@ from ipu_core.assembly.survey import lay_out_twin
 from ipu_core.config import Config, InputError
 from ipu_core.config.steps import Steps
 from ipu_core.data import ImageData
-from ipu_core.data.images.loading import batches
+from ipu_core.data.images.loading import Batches, batches
 from ipu_core.data.order import evaluation_rows, training_rows
 from ipu_core.data.workers import worker_count
 from ipu_core.models import keras as twins
@@ -34,7 +35,7 @@ from ipu_core.tasks.scores import score
 from ipu_core.training.distributed import all_rows, own_rows
 from ipu_core.training.loop import Diverged, Monitor
 
-from .tensorflow_programs import Loops, Program, configure_ipus
+from .tensorflow_programs import Loops, Program, configure_ipus, placing_variables
 
 _RANDOM_CALLS = "random_calls"
 
@@ -55,8 +56,6 @@ class TensorFlowTrainer:
         self._group.broadcast_(self._twin.state_dict().values())
         self._rows_in_turn = config.ipu.micro_batch * config.ipu.replicas // self._group.size
         cast_weights(self._twin, config.precision)
-        self.model = _keras_model(config, data)
-        self.model.set_torch_weights({name: value.numpy() for name, value in self._twin.state_dict().items()})
         self.layout = lay_out_twin(self._twin, config, data)
         self.layers_per_ipu = self.layout.layers_per_ipu
 
@@ -64,8 +63,11 @@ class TensorFlowTrainer:
         trained = [name for name, (_, is_trained) in sizes.items() if is_trained]
         self.parameter_count = sum(size for size, _ in sizes.values())
         self.trained_parameter_count = sum(sizes[name][0] for name in trained)
-        configure_ipus(config)
-        self._loops = Loops(config, data, self.model, trained, self.layers_per_ipu)
+        configure_ipus(config)  # First, since the variables are made on the configured device.
+        with placing_variables():
+            self.model = _keras_model(config, data)
+            self._loops = Loops(config, data, self.model, trained, self.layers_per_ipu)
+        self.model.set_torch_weights({name: value.numpy() for name, value in self._twin.state_dict().items()})
         self._system = backend.tensorflow_system()
 
     def fit(self, monitor: Monitor) -> None:
@@ -76,10 +78,7 @@ class TensorFlowTrainer:
             monitor.end_compile()
             for epoch in monitor.epochs_left:
                 monitor.begin_epoch()
-                with contextlib.closing(self._training_batches(epoch, monitor.calls_done_in_epoch)) as calls:
-                    for images, labels in calls:
-                        monitor.data_arrived()
-                        self._train(training, images, labels, monitor)
+                self._train_epoch(training, self._training_batches(epoch, monitor.calls_done_in_epoch), monitor)
                 monitor.record_scores(self._score(evaluation, monitor))
 
     def evaluate(self) -> dict[str, Any]:
@@ -101,14 +100,21 @@ class TensorFlowTrainer:
         if self._system:
             self._system.calls = int(state[_RANDOM_CALLS])
 
-    def _train(self, program: Program, images: np.ndarray, labels: np.ndarray, monitor: Monitor) -> None:
+    def _train_epoch(self, program: Program, calls: Batches, monitor: Monitor) -> None:
+        with program.reading(calls, self._mixups(monitor.step + 1)) as arrivals:
+            for _ in arrivals:
+                monitor.data_arrived()
+                self._train(program, monitor)
+
+    def _mixups(self, first_step: int) -> Iterator[list[float]]:
+        alpha, seed, per_call = self.config.mixup_alpha, self.config.seed, self.steps.per_call
+        for start in itertools.count(first_step, per_call):
+            yield [mixup_coefficient(alpha, seed, step) for step in range(start, start + per_call)] if alpha else [1.0]
+
+    def _train(self, program: Program, monitor: Monitor) -> None:
         config, per_call = self.config, self.steps.per_call
         rate = config.optimizer.arguments["lr"] * self.steps.rate_factor(monitor.step)
-        steps = range(monitor.step + 1, monitor.step + 1 + per_call)
-        mixup = (
-            [mixup_coefficient(config.mixup_alpha, config.seed, step) for step in steps] if config.mixup_alpha else 1
-        )
-        _, losses, accuracies, scales = program(images, labels, rate, mixup)
+        _, losses, accuracies, scales = program(rate)
         shares = self._system.take_shares(per_call) if self._system else []
         numerics = [
             {"loss_scale": float(scale[0]), **each} for scale, each in zip(scales.reshape(per_call, -1), shares)
@@ -123,11 +129,11 @@ class TensorFlowTrainer:
         rows, call = own_rows(evaluation_rows(len(val), call), self._rows_in_turn), call // self._group.size
         self._take_first_replicas_statistics()
         logits = []
-        with contextlib.closing(batches(val, rows, call)) as calls:
-            for images, labels in calls:
+        with program.reading(batches(val, rows, call)) as arrivals:
+            for _ in arrivals:
                 if monitor:
                     monitor.stop_if_signalled()
-                logits.append(program(images, labels)[0].reshape(call, -1))
+                logits.append(program()[0].reshape(call, -1))
         return score(all_rows(np.concatenate(logits), self._rows_in_turn)[: len(val)], val.labels)
 
     def _take_first_replicas_statistics(self) -> None:
@@ -140,7 +146,7 @@ class TensorFlowTrainer:
             for variable, value in zip(variables, values):
                 variable.assign(value.numpy())
 
-    def _training_batches(self, epoch: int, first_call: int) -> Any:
+    def _training_batches(self, epoch: int, first_call: int) -> Batches:
         ipu, seed, split = self.config.ipu, self.config.seed, self.data.train
         if ipu.async_loading:
             split = dataclasses.replace(split, workers=max(1, worker_count(split.workers)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Iterable, Mapping
+from typing import Any, Mapping
 
 import tensorflow as tf
 
@@ -56,7 +56,8 @@ class Optimizer(tf.compat.v1.train.Optimizer):
             pairs.append((tf.add_n(large), self.state["scale_factor"]))
         return pairs
 
-    def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]], *unused: Any, **also_unused: Any) -> Any:
+    # No annotations: the SDK's pipeline reads this signature with `inspect.getargspec`, which refuses them.
+    def apply_gradients(self, grads_and_vars, *unused, **also_unused):  # type: ignore[no-untyped-def]
         reduced = [_wide(gradient) * self._gradient_factor for gradient, _ in grads_and_vars]
         factor = self.state["scale_factor"].read_value()
         gradients = {name: each / factor if self._is_automatic else each for name, each in zip(self._trained, reduced)}

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-import queue
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, ContextManager, Iterable, Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from ipu_core import backend, processes
-from ipu_core.config import Config
+from ipu_core.config import Config, InputError
 from ipu_core.data import ImageData
+from ipu_core.data.images.loading import Batches
 from ipu_core.models.keras import Staged
 
+from .tensorflow_feed import Feed, Rows
 from .tensorflow_optimizer import Optimizer
 
 _DEVICE = "/device:IPU:0"
@@ -21,11 +23,17 @@ _DEVICE = "/device:IPU:0"
 
 def configure_ipus(config: Config) -> None:
     ipu, precision = backend.tensorflow_ipu(), config.precision
+    replicas = config.ipu.replicas // processes.current().size
+    _check_layout(config, replicas)
     options = {"partialsType": precision.partials}
     if config.ipu.memory_proportion is not None:
         options["availableMemoryProportion"] = str(config.ipu.memory_proportion)
     system = ipu.config.IPUConfig()
-    system.auto_select_ipus = config.ipu.ipus // processes.current().size
+    # A replica takes a power of two of IPUs. Only the emulation gets here with another number of replicas.
+    stages = config.ipu.stages
+    system.auto_select_ipus = ipus = replicas * (
+        _power_of_two(stages) if replicas == _power_of_two(replicas) else stages
+    )
     system.matmuls.poplar_options = system.convolutions.poplar_options = options
     system.allow_recompute = config.ipu.stages > 1
     system.floating_point_behaviour.esr = ipu.config.StochasticRoundingBehaviour.from_bool(
@@ -34,29 +42,58 @@ def configure_ipus(config: Config) -> None:
     for name in ("inv", "div0", "oflo", "nanoo"):
         setattr(system.floating_point_behaviour, name, precision.exceptions)
     system.experimental.enable_prng_stability = True  # Replicas round their updates alike, but draw their own dropout.
-    system.configure_ipu_system()
-    ipu.utils.reset_ipu_seed(config.seed)
+    try:
+        system.configure_ipu_system()
+    except tf.errors.OpError as error:
+        raise InputError(
+            f"This run needs {ipus} IPUs, which TensorFlow could not attach to. {error.message}"
+        ) from error
+    # The SDK's seed is a signed 32-bit number.
+    ipu.utils.reset_ipu_seed(config.seed if backend.tensorflow_system() else config.seed % 2**31)
+
+
+def placing_variables() -> ContextManager[Any]:
+    """Variables that are made outside this are on the CPU, where the IPU's programs cannot use them."""
+    strategies = backend.tensorflow_ipu().ipu_strategy
+    return strategies.IPUStrategy(_DEVICE, enable_dataset_iterators=False, enable_keras_extensions=False).scope()
+
+
+def _check_layout(config: Config, replicas: int) -> None:
+    """Refuse what only the emulation can run. The kinds are its own, so that it does not warn a second time."""
+    problems = {}
+    if replicas != _power_of_two(replicas):
+        problems["tensorflow IPU count"] = (
+            f"On IPUs, trainer=tensorflow needs a power of two of replicas in a process, not {replicas}: TensorFlow "
+            f"would fill the spare IPUs with more. Use {_power_of_two(replicas) // 2} or {_power_of_two(replicas)}."
+        )
+    if config.ipu.optimizer_sharding and config.ipu.optimizer_state != "off_chip":
+        problems["tensorflow sharding on the chip"] = (
+            "On IPUs, trainer=tensorflow shards only an optimiser's state that is off the chip. "
+            "Use ipu.optimizer_state=off_chip, or ipu.optimizer_sharding=false."
+        )
+    for kind, problem in problems.items():
+        if not backend.tensorflow_system():
+            raise InputError(problem)
+        backend.strict.breach(kind, InputError(problem))
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
 
 
 class Program:
-    """Takes a call's samples, and gives what its micro batches put out, with the replica varying fastest.
-
-    `build(rate, infeed, outfeed)` makes the loop. An element of the infeed is images, labels and a mixup share.
-    """
+    """`build(rate, infeed, outfeed)` makes the loop. An element of the infeed is images, labels and a mixup share."""
 
     def __init__(self, build: Callable[..., Any], micro_batch: int, data: ImageData) -> None:
         ipu = backend.tensorflow_ipu()
         self._micro_batch = micro_batch
-        self._waiting: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        image = (data.channels, data.image_size, data.image_size)
-        fed = _fed_from(self._waiting, [(micro_batch, *image), (micro_batch,), ()], [tf.uint8, tf.int32, tf.float32])
-        self._infeed = ipu.ipu_infeed_queue.IPUInfeedQueue(fed)
-        _ = self._infeed.initializer
+        images = tf.TensorSpec((micro_batch, data.channels, data.image_size, data.image_size), tf.uint8)
+        self._feed = Feed([images, tf.TensorSpec((micro_batch,), tf.int32), tf.TensorSpec((), tf.float32)])
         self._outfeed = ipu.ipu_outfeed_queue.IPUOutfeedQueue()
 
         def on_ipu(rate: tf.Tensor) -> None:
             with ipu.scopes.ipu_scope(_DEVICE):
-                ipu.ipu_compiler.compile(lambda rate: build(rate, self._infeed, self._outfeed), [rate])
+                ipu.ipu_compiler.compile(lambda rate: build(rate, self._feed.queue, self._outfeed), [rate])
 
         program = tf.function(lambda wanted, rate: tf.cond(wanted, lambda: on_ipu(rate), lambda: None), autograph=False)
         self._function = program.get_concrete_function(tf.TensorSpec((), tf.bool), tf.TensorSpec((), tf.float32))
@@ -64,15 +101,28 @@ class Program:
         # TensorFlow optimises a graph on its first run, which is not to count as training.
         self._function(tf.constant(False), tf.constant(0.0))
 
-    def __call__(self, images: np.ndarray, labels: np.ndarray, rate: float = 0.0, mixup: Any = 1.0) -> list[np.ndarray]:
-        labels = labels.astype(np.int32).reshape(-1, self._micro_batch)
-        shares = np.repeat(np.float32(mixup), len(labels) // np.size(mixup))
-        self._waiting.put((images.reshape(*labels.shape, *images.shape[1:]), labels, shares))
+    @contextlib.contextmanager
+    def reading(self, calls: Batches, mixups: Iterable[Any] = itertools.repeat(1.0)) -> Iterator[Iterator[None]]:
+        """Gives an iterator that yields as each call's samples arrive. `mixups` has each call's shares, by step."""
+        rows = (self._rows(*samples, mixup) for samples, mixup in zip(calls, mixups))
+        with contextlib.closing(calls), contextlib.closing(self._feed.serve(rows)) as arrivals:
+            yield arrivals
+
+    def __call__(self, rate: float = 0.0) -> list[np.ndarray]:
+        """What the next call's micro batches put out, with the replica varying fastest."""
         self._function(self._wanted, tf.constant(rate, tf.float32))
         return [each.numpy() for each in self._outfeed.dequeue()]
 
     def close(self) -> None:
-        self._waiting.put(None)
+        # The SDK refuses if a call is still running or none has run, and that must not hide why the run stopped.
+        with contextlib.suppress(tf.errors.OpError):
+            self._feed.close()
+            _ = self._outfeed.deleter
+
+    def _rows(self, images: np.ndarray, labels: np.ndarray, mixup: Any) -> Rows:
+        labels = labels.astype(np.int32).reshape(-1, self._micro_batch)
+        shares = np.repeat(np.float32(mixup), len(labels) // np.size(mixup))
+        return images.reshape(*labels.shape, *images.shape[1:]), labels, shares
 
 
 class Loops:
@@ -139,6 +189,11 @@ class Loops:
     def evaluation(self, rate: tf.Tensor, infeed: Any, outfeed: Any) -> Any:
         """Puts out each micro batch's logits. It rounds to nearest, so that the same weights get the same score."""
         ipu, layout, stages = self._ipu, self._config.ipu, self._stages(training=False)
+
+        def to_nearest(*inputs: tf.Tensor) -> Any:
+            with ipu.scopes.stochastic_rounding(False):  # Again, since a loop's body does not inherit the scope.
+                return outfeed.enqueue(stages[0](rate, *inputs))
+
         with ipu.scopes.stochastic_rounding(False):
             if layout.stages > 1:
                 return ipu.pipelining_ops.pipeline(
@@ -149,11 +204,7 @@ class Loops:
                     outfeed_queue=outfeed,
                     pipeline_schedule=ipu.pipelining_ops.PipelineSchedule.Interleaved,
                 )
-            return ipu.loops.repeat(
-                layout.evaluation_iterations,
-                lambda *element: outfeed.enqueue(stages[0](rate, *element)),
-                infeed_queue=infeed,
-            )
+            return ipu.loops.repeat(layout.evaluation_iterations, to_nearest, infeed_queue=infeed)
 
     def _stages(self, training: bool) -> list[Callable[..., Any]]:
         mixes = training and bool(self._config.mixup_alpha)
@@ -197,23 +248,3 @@ def _previous(x: tf.Tensor) -> tf.Tensor:
 
 def _mix(share: tf.Tensor, own: tf.Tensor, other: tf.Tensor) -> tf.Tensor:
     return share * own + (1 - share) * other
-
-
-def _fed_from(waiting: queue.SimpleQueue[Any], shapes: Sequence[Any], dtypes: Sequence[tf.DType]) -> Any:
-    """The rows of each item's arrays, until an item is None. `from_generator` would cost several times as much."""
-
-    def take() -> Any:
-        item = waiting.get()
-        if item is None:
-            raise StopIteration
-        return item
-
-    def arrays(_: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        tensors = tf.numpy_function(take, [], dtypes)
-        return tuple(tf.ensure_shape(tensor, (None, *shape)) for tensor, shape in zip(tensors, shapes))
-
-    options = tf.data.Options()
-    if hasattr(options, "autotune"):
-        options.autotune.enabled = False  # It would add a thread that waits, in a pool that may have only one.
-    as_written = tf.autograph.experimental.do_not_convert(arrays)
-    return tf.data.Dataset.from_tensors(0).repeat().map(as_written).unbatch().with_options(options)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from tf_helpers import compiled, configure, ipu, on_ipu, tf
+from tf_helpers import compiled, configure, ipu, on_ipu, tf, variable
 
 from ipu_core import numerics
 from ipu_core.portable.tensorflow._compiler import kernels, stock_rounding
@@ -95,7 +95,7 @@ def test_the_seed_repeats_a_run_and_the_stream_goes_on_between_calls():
 @pytest.mark.parametrize("update", ["assign_sub", "apply", "scatter"])
 def test_updates_to_half_variables_are_rounded_too(update):
     def final_mean():
-        weights, velocity = tf.Variable(tf.ones(512, tf.half)), tf.Variable(tf.zeros(512, tf.half))
+        weights, velocity = variable(tf.ones(512, tf.half)), variable(tf.zeros(512, tf.half))
         small = tf.fill([512], np.float16(2**-14))
 
         def body():

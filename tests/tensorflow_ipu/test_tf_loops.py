@@ -5,7 +5,7 @@ import operator
 
 import numpy as np
 import pytest
-from tf_helpers import compiled, configure, infeed, ipu, numpy, on_ipu, outfeed, tf
+from tf_helpers import compiled, configure, infeed, infeed_of, ipu, numpy, on_ipu, outfeed, tf
 
 v1 = tf.compat.v1
 LAST = ipu.ipu_outfeed_queue.IPUOutfeedMode.LAST
@@ -163,7 +163,7 @@ def test_a_program_keeps_alive_the_python_functions_of_its_infeed():
     def doubled(x):
         return tf.ensure_shape(tf.numpy_function(lambda x: 2 * x, [x], x.dtype), [])
 
-    queues = [ipu.ipu_infeed_queue.IPUInfeedQueue(tf.data.Dataset.range(9).map(doubled))]
+    queues = [infeed_of(tf.data.Dataset.range(9).map(doubled))]
     function = tf.function(lambda: ipu.loops.repeat(3, operator.add, np.int64(0), queues.pop()), autograph=False)
     program = function.get_concrete_function()
     gc.collect()

@@ -138,7 +138,14 @@ def test_the_compatibility_table_is_true():
                 operator.attrgetter(f"{name}.anything")(ipu)
         else:
             listed.append(operator.attrgetter(name)(ipu))
-    ours = {"check_layout", "device_ordinal", "device_state", "record_hardware_options", "require_static_shapes"}
+    ours = {
+        "check_layout",
+        "check_sharding",
+        "device_ordinal",
+        "device_state",
+        "record_hardware_options",
+        "require_static_shapes",
+    }
     for module in (each for each in map(vars(ipu).get, ipu.__all__) if inspect.ismodule(each)):
         for name, value in vars(module).items():
             if callable(value) and value.__module__ == module.__name__ and name[0] != "_" and name not in ours:

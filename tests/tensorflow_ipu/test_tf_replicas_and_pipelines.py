@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from tf_helpers import compiled, configure, infeed, ipu, numpy, on_ipu, outfeed, tf
+from tf_helpers import compiled, configure, infeed, ipu, numpy, on_ipu, outfeed, tf, variable
 
 v1 = tf.compat.v1
 optimizers, pipelining = ipu.optimizers, ipu.pipelining_ops
@@ -20,13 +20,13 @@ def descend(updates, micro_batches, divisor):
 
 
 def weights():
-    return tf.Variable(np.full(3, 0.9, "f")), tf.Variable(np.full(3, 1.1, "f"))
+    return variable(np.full(3, 0.9, "f")), variable(np.full(3, 1.1, "f"))
 
 
 @pytest.mark.parametrize(
     ("replicas", "count", "wrap", "divisor"),
     [
-        (3, 1, optimizers.CrossReplicaOptimizer, 3),
+        (4, 1, optimizers.CrossReplicaOptimizer, 4),
         (1, 4, lambda opt: optimizers.GradientAccumulationOptimizerV2(opt, 4), 1),
         (1, 4, lambda opt: optimizers.GradientAccumulationOptimizerV2(opt, 4, reduction_method="running_mean"), 4),
         (2, 3, lambda opt: optimizers.CrossReplicaGradientAccumulationOptimizerV2(opt, 3, reduction_method="mean"), 6),
@@ -35,13 +35,14 @@ def weights():
 @pytest.mark.parametrize("inner", [v1.train.GradientDescentOptimizer, tf.keras.optimizers.SGD])
 def test_optimizers(inner, replicas, count, wrap, divisor):
     configure(replicas)
-    (a, b), queue, optimizer = weights(), infeed(X), wrap(inner(0.05))
+    strategy = ipu.ipu_strategy.IPUStrategy()
+    with strategy.scope():
+        (a, b), queue, optimizer = weights(), infeed(X), wrap(inner(0.05))
 
     @tf.function(autograph=False)
     def program():
         ipu.loops.repeat(2 * count, lambda x: optimizer.minimize(tf.reduce_mean((x * a * b) ** 2)), infeed_queue=queue)
 
-    strategy = ipu.ipu_strategy.IPUStrategy()
     strategy.run(program)
     strategy.run(program)
     assert np.stack([a, b]) == pytest.approx(descend(4, replicas * count, divisor), abs=1e-5)
@@ -49,7 +50,7 @@ def test_optimizers(inner, replicas, count, wrap, divisor):
 
 def test_each_replica_has_its_own_data_variables_and_path():
     configure(2)
-    queue, results, total = infeed(np.arange(100)), outfeed(), tf.Variable(np.int64(0))
+    queue, results, total = infeed(np.arange(100)), outfeed(), variable(np.int64(0))
 
     def body(x):
         tf.cond(tf.equal(x % 2, 1), lambda: total.assign_add(100 * x), lambda: total.assign_add(x))

@@ -32,7 +32,19 @@ def numpy(tensors):
 
 def infeed(*arrays):
     dataset = tf.data.Dataset.from_tensor_slices(arrays if len(arrays) > 1 else arrays[0])
-    return ipu.ipu_infeed_queue.IPUInfeedQueue(dataset)
+    return infeed_of(dataset)
+
+
+def infeed_of(dataset):
+    queue = ipu.ipu_infeed_queue.IPUInfeedQueue(dataset)
+    if tf.executing_eagerly():
+        _ = queue.initializer
+    return queue
+
+
+def variable(value):
+    with ipu.scopes.ipu_scope("/device:IPU:0"):
+        return tf.Variable(value)
 
 
 def outfeed(mode=None):

@@ -8,7 +8,8 @@ import functools
 from typing import Any, Iterator
 
 import tensorflow as tf
-from tensorflow.python.distribute.distribute_lib import _get_default_replica_context
+
+from ._versions import default_replica_context
 
 _summing = contextvars.ContextVar("summing", default=False)
 
@@ -25,7 +26,7 @@ def all_reduce_sums(wanted: bool) -> Iterator[None]:
 
 @functools.lru_cache(maxsize=None)
 def _watch_all_reduce() -> None:
-    context = _get_default_replica_context()
+    context = default_replica_context()
     stock = context.all_reduce
 
     def all_reduce(reduce_op: Any, value: Any, options: Any = None) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
 import secrets
 import threading
 from typing import Any, Callable, Collection, Iterator
@@ -39,6 +40,7 @@ class Settings:
 class System:
     def __init__(self) -> None:
         self.settings = Settings()
+        self.is_configured = False
         self.on_change: list[Callable[[], None]] = []
         self.seed = secrets.randbits(64)
         self.calls = 0  # Of programs that draw random bits. With the seed, this is the whole random state.
@@ -96,6 +98,16 @@ class System:
             }
             for each in shares.tolist()
         ]
+
+
+def uses_ipu_model() -> bool:
+    flags = os.environ.get("TF_POPLAR_FLAGS", "").split()
+    return any(flag in ("--use_ipu_model", "--use_ipu_model=true") for flag in flags)
+
+
+def reserved(ipus: int) -> int:
+    """A device has a power of two of IPUs, and so has each replica."""
+    return 1 << (ipus - 1).bit_length()
 
 
 system = System()

@@ -192,7 +192,7 @@ def partly_staged():
         (1, sequential, 1, (tf.data.Dataset.from_tensor_slices((X, Y)).batch(4),), "drop_remainder"),
         (2, functional, 4, (X, Y), "call set_pipelining_options"),
         (2, lambda: pipelined(functional(), 2), 4, (X, Y), "multiple of 4"),
-        (3, lambda: pipelined(functional()), 4, (X, Y), "needs 2 IPUs"),
+        (1, lambda: pipelined(functional()), 4, (X, Y), "needs 2 IPUs"),
         (2, lambda: pipelined(functional([0, 2])), 4, (X, Y), "without a gap"),
         (2, lambda: pipelined(functional([1, 0])), 4, (X, Y), "from the later stage"),
         (2, partly_staged, 4, (X, Y), "these have none"),
@@ -260,4 +260,4 @@ def test_the_names_that_tensorflow_programs_import():
     assert PipelineStage is other.ipu.PipelineStage is v1.keras.ipu.PipelineStage
     assert Dense is other.layers.Dense and keras.__version__.startswith("2.")
     assert SGD is keras.optimizers.SGD is tf.optimizers.SGD is keras.optimizers.legacy.SGD
-    assert obstacle_to_ipu() == "this TensorFlow is not Graphcore's"
+    assert obstacle_to_ipu(1) == "this TensorFlow is not Graphcore's"

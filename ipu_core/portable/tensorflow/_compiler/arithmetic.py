@@ -6,9 +6,9 @@ from typing import Any, Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager.context import anonymous_name
 
 from .._system import ACTIVATIONS, GRADIENTS, STATE
+from .._versions import add_function, anonymous_name
 from . import kinds, partials, traps
 from .graph import Node, Value, find_function
 from .kernels import Mode, round_half
@@ -166,5 +166,5 @@ def _copy(node: Node, inputs: Sequence[tf.Tensor], widen: bool = False) -> Seque
         elif widen and holds == "list" and _HALF in attr.list.type:
             attr.list.type[:] = [_FLOAT if each == _HALF else each for each in attr.list.type]
         elif holds == "func":
-            graph._add_function_recursive(find_function(node.op, attr.func.name))
+            add_function(graph, find_function(node.op, attr.func.name))
     return graph._create_op_internal(node.op.type, list(inputs), name=node.op.name, attrs=attrs).outputs

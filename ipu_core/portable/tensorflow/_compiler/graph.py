@@ -10,6 +10,7 @@ import tensorflow as tf
 from tensorflow.python.framework.function_def_to_graph import function_def_to_graph
 
 from .._marks import Scope, mark_of
+from .._versions import definition_of
 
 LOOPS = ("While", "StatelessWhile")
 _BRANCHES = ("If", "StatelessIf", "Case", "StatelessCase")
@@ -101,7 +102,7 @@ class Reader:
             return inputs
 
         def read_function(function: Any, parameters: list[Value]) -> Block:
-            definition = find_function(op, function.name).cached_definition
+            definition = definition_of(find_function(op, function.name))
             with op.graph.as_default():  # There it finds the functions that this one calls.
                 graph = function_def_to_graph(definition, input_shapes=[each.shape for each in parameters])
             return self._block(graph, parameters, f"{path}/", scope)

@@ -10,8 +10,12 @@ import tensorflow as tf
 from tensorflow.python.eager.lift_to_graph import lift_to_graph
 from tensorflow.python.framework.func_graph import func_graph_from_py_func
 
+from ipu_core.portable import strict
+
 from .._marks import current_scope
-from .._system import system
+from .._system import system, uses_ipu_model
+from .._variables import require_on_ipu
+from .._versions import is_symbolic
 from . import kinds, replicas
 from .arithmetic import held, stored
 from .graph import Reader
@@ -19,13 +23,21 @@ from .replay import Held, Replay
 from .stock_rounding import signed
 from .target import Target, target_for
 
-_tracing = contextvars.ContextVar("tracing", default=False)
+_tracing: contextvars.ContextVar[Program | None] = contextvars.ContextVar("tracing", default=None)
 # A collection whose key is no string is left out of a saved graph.
 _PROGRAMS, _SOURCE = ("ipu_programs",), ("ipu_source",)
 
 
 def is_tracing() -> bool:
-    return _tracing.get()
+    return _tracing.get() is not None
+
+
+def around_each_call(before: Callable[[], None], after: Callable[[], None] | None) -> None:
+    """Have the host run these checks whenever the program that is being traced is called."""
+    program = _tracing.get()
+    if program is not None:
+        program.before.append(before)
+        program.after += [after] if after else []
 
 
 def run_on_ipu(computation: Callable[[], Any], must_be_placed: bool = False) -> Any:
@@ -47,19 +59,26 @@ class Program:
         self._returned: Any = None
         self.op: tf.Operation | None = None  # What calls it in a version 1 graph.
         self._target: Target | None = None
+        self.before: list[Callable[[], None]] = []
+        self.after: list[Callable[[], None]] = []
 
         def flat_computation() -> list[tf.Tensor]:
             with tf.variable_creator_scope(_initialise_on_host):
                 self._returned = computation()
             return [tf.convert_to_tensor(each) for each in _flatten(self._returned) if _is_value(each)]
 
-        token = _tracing.set(True)
+        token = _tracing.set(self)
         try:
             self._traced = func_graph_from_py_func("ipu_program", flat_computation, (), {})
         finally:
             _tracing.reset(token)
         self._reader: Reader | None = Reader(self._traced, self._scope)
         self._scopes = self._reader.scopes
+        if self.is_placed:
+            self.before.append(_require_configuration)
+            captures = zip(self._reader.block.parameters, self._traced.external_captures)
+            used = [tensor for value, tensor in captures if any(node and not node.scope.host for node in value.users)]
+            require_on_ipu(used, self._traced.variables)
 
     @property
     def is_placed(self) -> bool:
@@ -96,7 +115,7 @@ class Program:
         draws = any(
             node.kind in kinds.RANDOM or (target.is_stochastic(node) and kinds.rounds(node)) for node in block.walk()
         )
-        scopes = self._scopes
+        scopes, before = self._scopes, self.before
 
         def begin() -> np.ndarray:
             if target_for(scopes, system.settings) != target:
@@ -104,6 +123,8 @@ class Program:
                     "The IPUs were configured anew after this program was compiled. Call configure_ipu_system() "
                     "before running anything, or build the tf.function or the session again."
                 )
+            for check in before:
+                check()
             return np.array(signed(system.next_key()) if draws else 0, np.int64)
 
         def compiled() -> list[tf.Tensor]:
@@ -123,6 +144,9 @@ class Program:
                 replay.run(block)
                 for handle, as_left in replicated:
                     replicas.remember_variable(handle, as_left)
+            for check in self.after:
+                with tf.control_dependencies([op for op in graph.get_operations() if op._is_stateful]):
+                    tf.numpy_function(check, [], [])
             return [key, *(stored(replay.get(value, 0), value) for value in block.results)]
 
         return tf.function(compiled, autograph=False).get_concrete_function()
@@ -130,6 +154,12 @@ class Program:
 
 def programs_of(graph: tf.Graph) -> list[Program]:
     return graph.get_collection(_PROGRAMS)
+
+
+def _require_configuration() -> None:
+    if not system.is_configured and not uses_ipu_model():
+        message = "No IPU has been configured. Call IPUConfig's configure_ipu_system() before running a program."
+        strict.breach("tensorflow IPUs not configured", RuntimeError(message))
 
 
 def _follow_settings() -> None:
@@ -151,7 +181,7 @@ def _is_value(item: Any) -> bool:
 def _initialise_on_host(create: Callable[..., Any], **arguments: Any) -> Any:
     """A variable made inside a program outlives it, so its initial value has to be computed outside."""
     initial: Any = arguments.get("initial_value")
-    if tf.is_symbolic_tensor(initial) and initial.graph.building_function:
+    if is_symbolic(initial) and initial.graph.building_function:
         with tf.init_scope():
             if not tf.executing_eagerly():
                 arguments["initial_value"] = lift_to_graph([initial], tf.compat.v1.get_default_graph())[initial]

@@ -6,7 +6,7 @@ import dataclasses
 from typing import Iterable
 
 from .._marks import Scope
-from .._system import Settings
+from .._system import Settings, reserved
 from .graph import Node
 
 
@@ -42,10 +42,12 @@ def target_for(scopes: Iterable[Scope], settings: Settings) -> Target:
     if settings.ipus and devices[0] >= len(settings.ipus):
         raise ValueError(f"The program is placed on /device:IPU:{devices[0]}, but IPUConfig selects no such device.")
     ipus = settings.ipus[devices[0]] if settings.ipus else needed
+    if ipus == reserved(ipus) and ipus >= needed:
+        needed = reserved(needed)  # Three stages take four IPUs, and leave one idle.
     if ipus % needed:
         raise ValueError(
             f"The program needs {needed} IPUs for each replica, but its device has {ipus}. "
-            f"Set IPUConfig.auto_select_ipus to a multiple of {needed}."
+            f"Set IPUConfig.auto_select_ipus to {reserved(needed)} for each replica."
         )
     replicas = ipus // needed
     identical_seeds = settings.identical_seeds and replicas * settings.processes > 1

@@ -11,7 +11,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from .._system import system
+from ipu_core.portable import strict
+
+from .._system import reserved, system, uses_ipu_model
 from ._config_fields import HARDWARE_FIELDS, MergeRemoteBuffersBehaviour, SchedulingAlgorithm, SelectionOrder
 
 __all__ = [
@@ -94,6 +96,11 @@ class IPUConfig(_Category):
         ipus = _as_tuple(self.auto_select_ipus) or (1,) * len(_as_tuple(self.select_ipus))
         if min(ipus, default=1) < 1:
             raise ValueError(f"auto_select_ipus={self.auto_select_ipus}: a device needs at least one IPU.")
+        for count in (count for count in ipus if count != reserved(count) and not uses_ipu_model()):
+            message = (
+                f"auto_select_ipus asks for {count} IPUs, but a device has a power of two, such as {reserved(count)}."
+            )
+            strict.breach("tensorflow IPU count", tf.errors.FailedPreconditionError(None, None, message))
         floats, everything = self.floating_point_behaviour, self.floating_point_behaviour.set_all
         rounding = StochasticRoundingBehaviour.ON if everything else floats.esr
         for path in (*HARDWARE_FIELDS, "matmuls.poplar_options", "convolutions.poplar_options"):
@@ -101,6 +108,7 @@ class IPUConfig(_Category):
         # On a GPU, float32 would have float16's precision, and a convolution other bits each time.
         tf.config.experimental.enable_tensor_float_32_execution(False)
         os.environ.setdefault("TF_CUDNN_DETERMINISTIC", "1")
+        system.is_configured = True
         system.change(
             ipus=ipus,
             stochastic=rounding is not StochasticRoundingBehaviour.OFF,
@@ -123,6 +131,7 @@ def configure_ipu_system(config: IPUConfig, device: str = "cpu", reset_configura
 
 def reset_ipu_configuration() -> None:
     IPUConfig().configure_ipu_system()
+    system.is_configured = False
 
 
 def _checked(name: str, value: Any, previous: Any) -> Any:

@@ -6,6 +6,10 @@ from typing import Any
 
 import tensorflow as tf
 
+from ipu_core.portable import strict
+
+from .._compiler.program import around_each_call
+from .._read_ahead import ReadAhead
 from .._system import system
 
 
@@ -30,14 +34,29 @@ class IPUInfeedQueue:
         if prefetch_depth is not None and not 1 <= prefetch_depth <= 255:
             raise ValueError(f"prefetch_depth must be from 1 to 255, not {prefetch_depth}.")
         self._dequeued = self._initializer_taken = False
+        self._is_initialized = self._is_deleted = False  # In eager mode.
         with tf.init_scope():
             self._is_eager = tf.executing_eagerly()
-            self._iterator = iter(dataset) if self._is_eager else tf.compat.v1.data.make_initializable_iterator(dataset)
+            self._read_ahead = ReadAhead(dataset) if strict.is_on() else None
+            self._dataset = self._read_ahead.dataset if self._read_ahead else dataset
+            if self._is_eager:
+                self._iterator = iter(self._dataset)
+                self._empty = tf.data.Dataset.from_tensors(
+                    tuple(tf.zeros(each.shape, each.dtype) for each in self._specs)
+                ).take(0)
+            else:
+                self._iterator = tf.compat.v1.data.make_initializable_iterator(self._dataset)
 
     @property
     def initializer(self) -> Any:
-        """In a version 1 graph, the operation to run before the loop. Otherwise the queue is ready as it is made."""
+        """In a version 1 graph, the operation to run before the loop. Otherwise reading this starts the queue."""
         if self._is_eager:
+            if self._is_initialized:
+                message = "The infeed has already been initialised. To start it again, read its `deleter` first."
+                strict.breach("tensorflow infeed initialised twice", RuntimeError(message))
+            if self._is_deleted:
+                self._read_from(self._dataset)
+            self._is_initialized, self._is_deleted = True, False
             return None
         if self._initializer_taken:
             raise ValueError("The infeed's initializer has already been taken. Keep it, and run it once.")
@@ -47,11 +66,14 @@ class IPUInfeedQueue:
     @property
     def deleter(self) -> Any:
         """Drops the dataset, and any thread that reads it. In a version 1 graph, the operation that does."""
-        resource = self._iterator._iterator_resource
-        if self._is_eager:
-            empty = tf.data.Dataset.from_tensors(tuple(tf.zeros(each.shape, each.dtype) for each in self._specs))
-            return tf.raw_ops.MakeIterator(dataset=tf.data.experimental.to_variant(empty.take(0)), iterator=resource)
-        return tf.raw_ops.DestroyResourceOp(resource=resource)
+        if not self._is_eager:
+            return tf.raw_ops.DestroyResourceOp(resource=self._iterator._iterator_resource)
+        self._require_initialized()
+        emptied = self._read_from(self._empty)
+        if self._read_ahead:
+            self._read_ahead.restart()
+        self._is_initialized, self._is_deleted = False, True
+        return emptied
 
     @property
     def dequeued(self) -> bool:
@@ -68,4 +90,18 @@ class IPUInfeedQueue:
         self._dequeued = True
         # The graph captures only the iterator's handle, which does not keep the dataset's Python functions alive.
         tf.compat.v1.add_to_collection(("ipu_infeeds",), self)
+        around_each_call(self._require_initialized, self._await_read_ahead if self._read_ahead else None)
         return self._iterator.get_next()
+
+    def _read_from(self, dataset: Any) -> Any:
+        variant = tf.data.experimental.to_variant(dataset)
+        return tf.raw_ops.MakeIterator(dataset=variant, iterator=self._iterator._iterator_resource)
+
+    def _require_initialized(self) -> None:
+        if self._is_eager and not self._is_initialized:
+            message = "The infeed has not been initialised. Read its `initializer` before you use it."
+            strict.breach("tensorflow infeed not initialised", RuntimeError(message))
+
+    def _await_read_ahead(self) -> None:
+        if self._read_ahead:
+            self._read_ahead.wait(self._iterator)

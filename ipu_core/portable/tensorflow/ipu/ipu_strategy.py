@@ -15,6 +15,8 @@ from .._keras.state import current_strategy
 from .._marks import current_scope, scope
 from .._summing import all_reduce_sums
 from .._system import system
+from .._variables import placing_variables, require_on_ipu
+from .._versions import Function
 from .ipu_infeed_queue import require_static_shapes
 from .scopes import device_ordinal
 
@@ -41,7 +43,7 @@ class IPUStrategyV1:
             extend_keras()
         token = current_strategy.set(self if self._extends_keras else None)
         try:
-            with scope(device=self._device):
+            with scope(device=self._device), placing_variables():
                 yield
         finally:
             current_strategy.reset(token)
@@ -61,6 +63,8 @@ class IPUStrategyV1:
         """Compiles `fn` on its first call with these shapes, and runs it."""
         kwargs = kwargs or {}
         _refuse_doubles((args, kwargs), "input")
+        variables = [each for each in tf.nest.flatten((args, kwargs)) if isinstance(each, tf.Variable)]
+        require_on_ipu([each.handle for each in variables], variables)
         for iterator in (each for each in tf.nest.flatten((args, kwargs)) if isinstance(each, tf.data.Iterator)):
             if not self._has_infeeds:
                 raise ValueError("With enable_dataset_iterators=False an iterator is no infeed. Use IPUInfeedQueue.")
@@ -68,7 +72,7 @@ class IPUStrategyV1:
         with self.scope():
             if not tf.executing_eagerly():
                 return _run(fn, *args, **kwargs)
-            if not isinstance(fn, (tf.types.experimental.PolymorphicFunction, tf.types.experimental.ConcreteFunction)):
+            if not isinstance(fn, (Function, tf.types.experimental.ConcreteFunction)):
                 raise ValueError("IPUStrategy.run() needs a tf.function, since an IPU cannot run eagerly.")
             compiled_for = (fn, current_scope(), system.settings, system.counting)
             if compiled_for not in self._programs:

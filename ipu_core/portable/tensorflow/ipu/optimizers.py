@@ -8,8 +8,11 @@ import tensorflow as tf
 from tensorflow.python.ops.control_flow_v2_func_graphs import WhileBodyFuncGraph
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
+from ipu_core.portable import strict
+
 from .._summing import all_reduce_sums
 from .._system import system
+from .._variables import mark_on_ipu
 from .cross_replica_ops import cross_replica_mean
 from .gradient_accumulation import GradientAccumulationReductionMethod
 
@@ -94,6 +97,7 @@ class GradientAccumulationOptimizerV2(IpuOptimizer):
             replicated_optimizer_state_sharding=replicated_optimizer_state_sharding,
         )
         system.record("GradientAccumulationOptimizerV2", hardware, known=hardware)
+        check_sharding(hardware)
         self._count = num_mini_batches
         self._dtype = dtype
         self._reduction = Reduction.parse(reduction_method)
@@ -156,6 +160,13 @@ class CrossReplicaGradientAccumulationOptimizer(GradientAccumulationOptimizer):
         super().__init__(CrossReplicaOptimizer(opt), num_mini_batches, *args, **kwargs)
 
 
+def check_sharding(options: dict[str, Any]) -> None:
+    offloads = options.get("offload_weight_update_variables")
+    if options.get("replicated_optimizer_state_sharding") and offloads is not None and not offloads:
+        message = "replicated_optimizer_state_sharding cannot be used with offload_weight_update_variables=False."
+        strict.breach("tensorflow sharding on the chip", ValueError(message))
+
+
 def _is_in_a_loop() -> bool:
     return any(isinstance(graph, WhileBodyFuncGraph) for graph in _graphs_being_traced())
 
@@ -170,7 +181,7 @@ def _graphs_being_traced() -> Iterator[Any]:
 def device_state(shape: Any, dtype: tf.DType) -> tf.Variable:
     """Zeros that belong to the graphs being traced. `tf.Variable` could not be made again on a second trace."""
     with tf.init_scope():
-        variable = ResourceVariable(tf.zeros(shape, dtype), trainable=False, name="accumulator")
+        variable = mark_on_ipu(ResourceVariable(tf.zeros(shape, dtype), trainable=False, name="accumulator"))
     for graph in _graphs_being_traced():
         graph.add_to_collection(("ipu_state",), variable)
     return variable

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import inspect
 from typing import Any, Callable, Sequence
 
 import tensorflow as tf
+
+from ipu_core.portable import strict
 
 from .._calling import as_list, call_with_infeed, returned_tensors
 from .._compiler.program import run_on_ipu
@@ -14,7 +17,7 @@ from .._marks import scope
 from .._system import system
 from . import loops
 from .gradient_accumulation import GradientAccumulationReductionMethod as Reduction
-from .optimizers import GradientAccumulationOptimizerV2, device_state
+from .optimizers import GradientAccumulationOptimizerV2, check_sharding, device_state
 
 _HARDWARE_OPTIONS = (
     "backward_propagation_stages_poplar_options",
@@ -109,6 +112,8 @@ def pipeline(
     if not isinstance(stages, (list, tuple)):
         raise TypeError(f"computational_stages must be a list of functions, not a {type(stages).__name__}.")
     ipus = check_layout(len(stages), count, device_mapping, pipeline_schedule, optimizer_function is not None)
+    if optimizer_function is not None:
+        check_sharding(hardware)
     if continuous_weight_updates:
         raise NotImplementedError("continuous_weight_updates is not emulated: weights change once the pipeline drains.")
     if batch_serialization_iterations != 1:
@@ -218,7 +223,22 @@ def _check_optimizer(output: Any) -> None:
     if not isinstance(output, OptimizerFunctionOutput):
         raise TypeError(f"optimizer_function must return an OptimizerFunctionOutput, not {output!r}.")
     optimizer = output.opt
+    _check_signature(type(optimizer))
     while optimizer is not None:
         if isinstance(optimizer, GradientAccumulationOptimizerV2):
             raise ValueError(f"A pipeline accumulates gradients itself. Do not add {type(optimizer).__name__} to it.")
         optimizer = getattr(optimizer, "_opt", None)
+
+
+def _check_signature(optimizer: type) -> None:
+    """The SDK reads it with `inspect.getargspec`. Our own wrappers stand for the SDK's, which pass."""
+    method = getattr(optimizer, "apply_gradients", None)
+    if method is None or method.__module__ == GradientAccumulationOptimizerV2.__module__:
+        return
+    signature = inspect.getfullargspec(method)
+    if signature.annotations or signature.kwonlyargs:
+        message = (
+            f"{optimizer.__name__}.apply_gradients has type annotations or keyword-only parameters, which the SDK's "
+            "pipeline cannot inspect. Remove them."
+        )
+        strict.breach("tensorflow optimiser's signature", ValueError(message))

@@ -13,6 +13,7 @@ import tensorflow as tf
 from .._compiler.program import is_tracing
 from .._marks import scope
 from .._sessions import watch_sessions
+from .._variables import placing_variables
 
 # What gives away a model, as against the arithmetic of its initialisers.
 _HALF_WORK = ("MatMul", "BatchMatMulV2", "Conv2D", "AddV2", "Mul", "Sub", "RealDiv", "Sum", "Mean")
@@ -34,7 +35,7 @@ def ipu_scope(device: str) -> Iterator[None]:
     known = len(graph.get_operations()) if graph else 0
     with tf.compat.v1.variable_scope(variables, use_resource=True, auxiliary_name_scope=False), scope(
         device=device_ordinal(device)
-    ):
+    ), placing_variables():
         yield
     for op in graph.get_operations()[known:] if graph else ():
         if op.type in _HALF_WORK and op.outputs[0].dtype == tf.half and "Initializer" not in op.name:

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import operator
-import os
 from typing import Any
 
-from .._system import system
+from .._system import system, uses_ipu_model
 from .config import DeviceConnectionType, SelectionOrder, configure_ipu_system
 from .scopes import device_ordinal
 
@@ -43,6 +42,4 @@ def move_variable_initialization_to_cpu(graph: Any = None) -> None:
 
 def running_on_ipu_model() -> bool:
     """Whether the SDK's model of an IPU has been asked for. The emulation is the same either way."""
-    return any(
-        flag in ("--use_ipu_model", "--use_ipu_model=true") for flag in os.environ.get("TF_POPLAR_FLAGS", "").split()
-    )
+    return uses_ipu_model()

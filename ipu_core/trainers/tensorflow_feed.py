@@ -25,19 +25,22 @@ class Feed:
         self._pass = _Pass(specs)
         self.queue = backend.tensorflow_ipu().ipu_infeed_queue.IPUInfeedQueue(_dataset(self._pass, specs))
         _ = self.queue.initializer
+        self._needs_restart = False
 
     def serve(self, calls: Iterator[Rows]) -> Generator[None, None, None]:
         """Yields once for each call, when its rows are loaded. Run the program once each time."""
         # Strict mode takes a very slow read for a hang, so there the next call's rows are loaded beforehand.
         ahead = int(backend.strict.is_on())
-        _ = self.queue.deleter  # With whatever an unfinished pass left in it.
+        if self._needs_restart:  # It has ended, or holds rows of an unfinished pass. A restart takes milliseconds.
+            _ = self.queue.deleter, self.queue.initializer
         self._pass.start(calls)
-        _ = self.queue.initializer
+        self._needs_restart = True
         try:
             number = 0
             while self._pass.has_call(number, ahead):
                 yield
                 number += 1
+            self._needs_restart = self._pass.has_ended
         finally:
             self._pass.start(iter(()))
 
@@ -57,6 +60,7 @@ class _Pass:
         with self._lock:
             self._calls = calls
             self._loaded = 0
+            self.has_ended = False
             self._unread: collections.deque[Rows] = collections.deque()
             self._error: Exception | None = None
 
@@ -73,7 +77,8 @@ class _Pass:
         with self._lock:
             if not self._unread:
                 self._load(self._loaded + 1)
-            return self._unread.popleft() if self._unread else self._no_rows
+            self.has_ended = not self._unread
+            return self._no_rows if self.has_ended else self._unread.popleft()
 
     def _load(self, count: int) -> None:
         try:

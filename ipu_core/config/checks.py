@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 from typing import Any, Iterator, Mapping
 
+from ipu_core.pipeline import least_accumulation
+
 from .errors import InputError
 from .parse import parse
 from .schema import CLASSIFICATION, TENSORFLOW, VIT, Component, Config, Ipu, Logger
@@ -95,7 +97,7 @@ def _model_problems(model: Component) -> Iterator[str]:
 
 
 def _ipu_problems(ipu: Ipu) -> Iterator[str]:
-    least = 2 * ipu.stages - 1
+    least = least_accumulation(ipu.stages)
     if ipu.gradient_accumulation < least:
         yield (
             f"ipu.gradient_accumulation={ipu.gradient_accumulation} cannot fill a pipeline of ipu.stages="

@@ -6,6 +6,8 @@ import copy
 import os
 from typing import Any, Mapping
 
+from ipu_core.pipeline import least_accumulation
+
 from .data_keys import DATA_TARGETS, SYNTHETIC
 from .data_sizes import USUAL_SIZES
 from .errors import InputError
@@ -42,7 +44,7 @@ def _count(value: Any, otherwise: int = 1) -> int:
 def _shrink_batch(values: dict[str, Any]) -> None:
     ipu = values["ipu"]
     stages = _count(ipu.get("stages"))
-    accumulation = 2 * stages - 1
+    accumulation = least_accumulation(stages)
     if values["trainer"].get("_target_") == TENSORFLOW:
         accumulation += -accumulation % stages
     if values["precision"].get("accumulators") == "float16" and accumulation * _count(ipu.get("replicas")) == 1:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+from ipu_core.pipeline import least_accumulation
+
 from .errors import InputError
 from .schema import Config
 
@@ -55,7 +57,7 @@ def _no_steps(config: Config, samples: int) -> str:
         f"ipu.{name}": getattr(ipu, name)
         for name in ("micro_batch", "gradient_accumulation", "replicas", "device_iterations")
     }
-    least = {"ipu.gradient_accumulation": 2 * ipu.stages - 1}
+    least = {"ipu.gradient_accumulation": least_accumulation(ipu.stages)}
     fitting = {name: samples // (ipu.combined_batch // value) for name, value in reversed(list(factors.items()))}
     fixes = [f"{name}={value}" for name, value in fitting.items() if value >= least.get(name, 1)]
     return (

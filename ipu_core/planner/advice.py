@@ -6,6 +6,7 @@ from typing import Callable, Iterator, NamedTuple, Optional, Sequence
 
 from ipu_core.config import Config
 from ipu_core.config.schema import TENSORFLOW
+from ipu_core.pipeline import least_accumulation
 
 from .layouts import Layout
 
@@ -85,8 +86,8 @@ def _more_stages(config: Config, layers: int) -> Iterator[list[str]]:
         others.append(f"ipu.memory_proportion={min(ipu.memory_proportion)}")
     for stages in sorted({min(each, layers + 2) for each in _STAGE_COUNTS}):
         multiple = stages if config.trainer.target == TENSORFLOW else 1
-        # The second is for a head that is one more stage.
-        counts = {max(ipu.gradient_accumulation, 2 * stages + extra) for extra in (-1, 1)}
+        # A head that shares a weight with the stem adds a stage, so try both counts.
+        counts = {max(ipu.gradient_accumulation, least_accumulation(each)) for each in (stages, stages + 1)}
         for count in sorted({each + -each % multiple for each in counts}) if stages > ipu.stages else ():
             raised = [f"ipu.gradient_accumulation={count}"] if count != ipu.gradient_accumulation else []
             yield [f"ipu.stages={stages}", *raised, *others]

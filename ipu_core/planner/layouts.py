@@ -11,6 +11,7 @@ from ipu_core.backend import profiling
 from ipu_core.config import Config, InputError
 from ipu_core.config.parse import spell
 from ipu_core.config.schema import TENSORFLOW
+from ipu_core.pipeline import least_accumulation
 
 from .search import best_split
 from .split import split_layers
@@ -53,7 +54,7 @@ class Layouts:
     def choose(self) -> Layout:
         """The split that the config lists, or else the quickest that fits, or else the one that needs least memory."""
         ipu = self._ipu
-        least = 2 * ipu.stages + 1
+        least = least_accumulation(ipu.stages + 1)
         if self._head_returns and ipu.gradient_accumulation < least:
             raise InputError(
                 f"The model's head shares a weight with its stem, so it is one more stage on IPU 0. "

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from torch import fx
 
+from ipu_core.pipeline import least_accumulation
+
 from .._logging import logger
 from .._recording import BlockMark
 from .._strategies import ExecutionStrategy, Location, PipelinedExecution
@@ -71,10 +73,10 @@ def _check_stage_order(path: list[Location]) -> None:
 def _check_depth(path: list[Location], options: Options, training: bool) -> None:
     stages = 1 + sum(before.ipu != after.ipu for before, after in zip(path, path[1:]))
     accumulation = options.Training.gradient_accumulation
-    if training and accumulation < 2 * stages - 1:
+    if training and accumulation < least_accumulation(stages):
         raise Error(
             f"Training a pipeline of {stages} stages needs Options.Training.gradientAccumulation of at least "
-            f"2 x {stages} - 1 = {2 * stages - 1}, but it is {accumulation}."
+            f"2 x {stages} - 1 = {least_accumulation(stages)}, but it is {accumulation}."
         )
     if not training and options.device_iterations < stages:
         raise Error(

@@ -1,0 +1,6 @@
+"""Facts about pipelines that the config, the planner and the emulation all need."""
+
+
+def least_accumulation(stages: int) -> int:
+    """The micro batches that fill a training pipeline: a forward and a backward pass a stage, with the last joined."""
+    return 2 * stages - 1

@@ -1,8 +1,7 @@
 """Running functions in worker processes, ahead of the need for their results.
 
-A worker is a fresh interpreter, since a fork is unsafe beside TensorFlow's threads, and multiprocessing's other ways
-import the main module again. It keeps no state, so it serves one pass after another. It ends as soon as its
-connection closes, which the kernel sees to however the parent dies.
+A worker keeps no state, so one pass over the data can reuse the workers of another. It exits when its connection
+closes, which also happens if the parent is killed.
 """
 
 from __future__ import annotations
@@ -10,30 +9,20 @@ from __future__ import annotations
 import atexit
 import collections
 import itertools
-import multiprocessing.connection
 import os
 import pickle
 import queue
 import subprocess
-import sys
 import threading
 import traceback
+from multiprocessing.connection import Connection
 from typing import Any, Callable, Generator, Iterable
 
 from ipu_core.config import InputError
-from ipu_core.processes import on_this_host
+from ipu_core.processes import children, on_this_host
 from ipu_core.processes.launch import cores_each
 
 _MOST_AUTOMATIC = 16
-# Schedulers signal every process of a job, and it is for the parent to decide when to stop.
-_PROGRAM = """
-import signal, sys
-signal.signal(signal.SIGINT, signal.SIG_IGN)
-signal.signal(signal.SIGTERM, signal.SIG_IGN)
-sys.path[:] = sys.argv[2:]
-from ipu_core.data.workers import serve
-serve(int(sys.argv[1]))
-"""
 
 
 def worker_count(setting: int | str, spare_cores: int = 1) -> int:
@@ -71,17 +60,14 @@ def results(
 
 class _Worker:
     def __init__(self) -> None:
-        self.connection, theirs = multiprocessing.connection.Pipe()
         self.unanswered = 0
-        with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-c", _PROGRAM, str(theirs.fileno()), *map(os.path.abspath, sys.path)],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Out of the reach of a Ctrl-C that comes before it can ignore one.
-                env={**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
-            )
+        self.process, self.connection = children.start_connected(
+            serve,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            start_new_session=True,  # So that a Ctrl-C cannot reach it before it has blocked the signal.
+            env={**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+        )
         _living.add(self)
 
     def send(self, message: Any) -> None:
@@ -147,9 +133,8 @@ def _disown() -> None:
 os.register_at_fork(after_in_child=_disown)
 
 
-def serve(descriptor: int) -> None:
-    """A worker's life. Threads carry the messages, so that neither side ever waits for the other to read."""
-    connection = multiprocessing.connection.Connection(descriptor)
+def serve(connection: Connection) -> None:
+    """The worker's main loop. Threads send and receive, so that neither side waits for the other to read."""
     jobs: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     answers: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 

@@ -14,20 +14,20 @@ import logging
 import os
 import secrets
 import subprocess
-import sys
 import time
 from pathlib import Path
 from typing import Any, Iterable, Iterator, Mapping, Sequence
 
 from ipu_core.config import InputError
 from ipu_core.config.schema import Logger
+from ipu_core.processes import children
 
+from . import wandb_relay
 from .outcome import SIGNALLED
 
 _START_SECONDS = 30.0  # For the server's first answer.
 _FINISH_SECONDS = 60.0
 _INTERRUPTED_FINISH_SECONDS = 15.0  # Whoever sent the signal will not wait long.
-_RELAY = f"import sys; sys.path[:] = sys.argv[1:]; from {__package__}.wandb_relay import main; main()"
 
 _log = logging.getLogger(__name__)
 
@@ -171,8 +171,8 @@ def _start_relay() -> subprocess.Popen[bytes]:
     # These would join the client to another process's service or run.
     shared = ("WANDB_SERVICE", "WANDB_RUN_ID", "WANDB_RESUME", "WANDB_MODE")
     inherited = {name: value for name, value in os.environ.items() if name not in shared}
-    relay: Any = subprocess.Popen(
-        [sys.executable, "-c", _RELAY, *sys.path],
+    relay: Any = children.start(
+        wandb_relay.main,
         env={"WANDB_ERROR_REPORTING": "false", **inherited},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,

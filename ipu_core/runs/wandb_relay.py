@@ -21,7 +21,7 @@ _KILLED = {"summary": {"status": "killed"}, "exit_code": 128 + signal.SIGKILL}
 
 
 def main() -> None:
-    # A scheduler signals every process of a job, and the run has yet to say how it ended.
+    # W&B's service inherits this. It must outlive a scheduler's signal, to record how the run ended.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     replies = os.dup(1)

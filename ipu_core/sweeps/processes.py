@@ -16,20 +16,13 @@ import subprocess
 import sys
 import threading
 import time
-from multiprocessing.connection import Connection, Pipe, wait
+from multiprocessing.connection import Connection, wait
 from typing import Any, Callable, Iterable
 
+from ipu_core.processes import children
 from ipu_core.processes.signals import Interrupted, signals
 
 _STOPS = (signal.SIGINT, signal.SIGTERM)
-# The server outlives these, to stop its tasks in good order. Blocking, unlike ignoring, loses none during a fork.
-_SERVER = f"""
-import signal, sys
-signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
-sys.path[:] = sys.argv[2:]
-from {__name__} import serve
-serve(int(sys.argv[1]))
-"""
 _POLL_SECONDS = 0.1
 
 
@@ -43,12 +36,9 @@ class Processes:
         """Each is a module's name, or a function that imports one. It returns when they are loaded."""
         self._preloads += [each for each in modules if each not in self._preloads]
         if self._server is None:
-            self._connection, theirs = Pipe()
-            with theirs:
-                command = [sys.executable, "-c", _SERVER, str(theirs.fileno()), *sys.path]
-                # The usual way to look for a GPU starts CUDA, which no fork could then use.
-                environment = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", **os.environ}
-                self._server = subprocess.Popen(command, env=environment, pass_fds=[theirs.fileno()])
+            # The usual way to look for a GPU starts CUDA, which no fork could then use.
+            environment = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", **os.environ}
+            self._server, self._connection = children.start_connected(serve, env=environment)
         with contextlib.suppress(OSError, EOFError), signals.stopping_at_once():  # `ended` reports a dead server.
             self._connection.send(("preload", self._preloads))
             self._connection.recv()
@@ -86,8 +76,7 @@ class Processes:
             self._connection.send(message)
 
 
-def serve(descriptor: int) -> None:
-    connection = Connection(descriptor)
+def serve(connection: Connection) -> None:
     tasks: dict[int, Any] = {}
     with contextlib.suppress(OSError, EOFError):  # The sweep has ended, or died.
         while True:

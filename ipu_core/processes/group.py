@@ -16,7 +16,7 @@ from torch import Tensor
 
 from . import meeting
 from .launch import Launch
-from .lifeline import Failure, Lifeline, ProcessFailed, exit_now
+from .lifeline import Failure, Lifeline, ProcessFailed, exit_now, uncaught_error
 
 _BUCKET_BYTES = 1 << 24
 _SECONDS_FOR_NEWS = 3.0
@@ -147,9 +147,8 @@ class Several(Group, abc.ABC):
     def close(self) -> None:
         if os.getpid() != self._process or not self._lifeline:
             return
-        # The interpreter sets this as an error ends the program. A prompt and pytest do for errors that they survive.
-        error = getattr(sys, "last_value", None)
-        if error is not None and not hasattr(sys, "ps1") and "pytest" not in sys.modules:
+        error = uncaught_error()
+        if error is not None:
             text = traceback.format_exception_only(type(error), error)[-1].strip()
             exit_now(self.fail(Failure(self.rank, f"Process {self.rank} of {self.size}: {text}")).code)
         self._lifeline.leave(self.failure.code if self.failure else 0)

@@ -173,6 +173,14 @@ class Lifeline:
         self._peers, self._news = {}, threading.Condition()
 
 
+def uncaught_error() -> BaseException | None:
+    """For exit handlers: the exception that is ending the program, if there is one."""
+    # A prompt or a test runner also records errors that it survives. A runner catches them below the outermost frame.
+    traceback = getattr(sys, "last_traceback", None)
+    is_fatal = traceback is not None and traceback.tb_frame.f_back is None and not hasattr(sys, "ps1")
+    return sys.last_value if is_fatal else None
+
+
 def exit_now(code: int) -> NoReturn:
     """An ordinary exit would wait for a collective that can never finish."""
     for stream in (sys.stdout, sys.stderr):

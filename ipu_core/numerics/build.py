@@ -7,6 +7,7 @@ import hashlib
 import logging
 import os
 import platform
+import re
 import shlex
 import subprocess
 import sys
@@ -71,9 +72,20 @@ def _compiler() -> list[str]:
 def _fingerprint(source: Path, compiler: list[str], flags: list[str]) -> str:
     machine = (sys.platform, platform.machine(), platform.libc_ver())
     digest = hashlib.sha256(repr((compiler, _run([*compiler, "--version"]), flags, machine)).encode())
-    for path in (source, source.with_name("numerics.cpp"), *sorted(source.parent.glob("*.h"))):
+    for path in _with_includes(source):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
+
+
+def _with_includes(source: Path) -> list[Path]:
+    """The source and all that it includes by a relative path, at any depth. Library headers are not found that way."""
+    files = [source.resolve()]
+    for file in files:  # The list grows as it is read.
+        for name in re.findall(rb'^\s*#\s*include\s*"(.+?)"', file.read_bytes(), re.MULTILINE):
+            included = (file.parent / os.fsdecode(name)).resolve()
+            if included.is_file() and included not in files:
+                files.append(included)
+    return files
 
 
 def _compile(command: list[str], library: Path) -> None:

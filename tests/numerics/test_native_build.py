@@ -73,6 +73,15 @@ def test_a_library_is_rebuilt_only_when_a_source_or_the_compiler_changes(cache, 
     assert library_path("numerics") not in (first, second)
 
 
+def test_a_change_in_a_header_of_a_subfolder_rebuilds_it(cache, small_sources):
+    (small_sources / "inner").mkdir()
+    (small_sources / "answer.h").write_text('#pragma once\n#include "inner/first.h"')
+    (small_sources / "inner/first.h").write_text('#include "../answer.h"\n  # include "value.inc"')
+    for value in (3, 4):
+        (small_sources / "inner/value.inc").write_text(f"const int kAnswer = {value};")
+        assert ctypes.CDLL(str(library_path("numerics"))).answer() == value
+
+
 def test_failures_name_their_cause(cache, small_sources, monkeypatch):
     (small_sources / "answer.h").write_text("#error no answer today")
     with pytest.raises(BuildError, match="no answer today"):

@@ -19,7 +19,7 @@ _USERS_OWN_SETTINGS = ("GLIBC_TUNABLES", "MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_
 
 @functools.lru_cache(maxsize=None)
 def keep_freed_memory() -> None:
-    """It holds for the whole process."""
+    """Change glibc's settings for the whole process, unless the user has set them."""
     if platform.libc_ver()[0] == "glibc" and not any(name in os.environ for name in _USERS_OWN_SETTINGS):
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT_BLOCK)

@@ -1,5 +1,6 @@
 """A portable PopTorch: Graphcore's API and the IPU's rules, emulated on any torch device."""
 
+from .. import allocator as _allocator
 from . import enums, ops, optim, options, poptorch_core, testing
 from ._blocks import module_repr
 from ._dataloader import DataLoader
@@ -61,6 +62,9 @@ from .options import (
     TensorLocationSettings,
 )
 from .poptorch_core import Error, RecoverableError, UnrecoverableError
+
+# Set at import, since that is the only start-up that a plain script and our commands share.
+_allocator.keep_freed_memory()
 
 __version__ = "3.4.0+emulated"
 

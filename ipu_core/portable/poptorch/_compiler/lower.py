@@ -8,7 +8,6 @@ from typing import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ...allocator import keep_freed_memory
 from .._runtime.arithmetic import Arithmetic
 from ..options import Options
 from .custom_ops import lower_custom_ops
@@ -30,8 +29,6 @@ def lower(
     sums: Sequence[Tensor | None],
 ) -> Callable[..., list[Tensor]]:
     """The function may add a gradient to its entry of `sums`, and give None for it."""
-    if device.type == "cpu":
-        keep_freed_memory()
     graph = copy_of(trace.graph)
     gradients = dataclasses.replace(trace, graph=graph).gradient_nodes()
     add_rounding(graph, arithmetic, gradients, half_partials_kinds(options))

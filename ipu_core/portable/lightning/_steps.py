@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils import data
 
 from .. import poptorch
+from ..poptorch._nested import map_children
 
 _LOADER_SETTINGS = ("num_workers", "collate_fn", "worker_init_fn", "generator", "timeout", "multiprocessing_context")
 
@@ -44,11 +45,9 @@ def as_device_input(value: Any, micro_batches: int, half: bool) -> Any:
         value = torch.full((micro_batches,), value)
     if isinstance(value, torch.Tensor):
         return value.half() if half and value.is_floating_point() else value
-    if isinstance(value, dict):
-        return {key: as_device_input(child, micro_batches, half) for key, child in value.items()}
-    if isinstance(value, (list, tuple)):
-        children = [as_device_input(child, micro_batches, half) for child in value]
-        return type(value)(*children) if hasattr(value, "_fields") else tuple(children)
+    if isinstance(value, (dict, list, tuple)):
+        plain = dict(value) if isinstance(value, dict) else value if hasattr(value, "_fields") else tuple(value)
+        return map_children(lambda child: as_device_input(child, micro_batches, half), plain)
     return value
 
 

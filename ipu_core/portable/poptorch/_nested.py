@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import copy
+import functools
 from typing import Any, Callable, Iterable, Iterator, Tuple
 
 import torch
@@ -67,15 +68,20 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     if parsers and type(value) in parsers:
         parser = parsers[type(value)]
         return parser.reconstruct(value, iter([function(each) for each in parser.yieldTensors(value)]))
-    if isinstance(value, dict):
-        mapped = copy.copy(value)  # Subclasses have constructors of their own.
-        for key, child in value.items():
-            mapped[key] = map_tensors(function, child)
-        return mapped
-    if isinstance(value, (list, tuple)):
-        children = [map_tensors(function, child) for child in value]
-        return type(value)(*children) if hasattr(value, "_fields") else type(value)(children)
+    if isinstance(value, (dict, list, tuple)):
+        return map_children(functools.partial(map_tensors, function), value)
     return value
+
+
+def map_children(function: Callable[..., Any], first: Any, *others: Any) -> Any:
+    """A mapping, list or tuple of `first`'s type. `function` gets each child, and the same child of the `others`."""
+    if isinstance(first, (list, tuple)):
+        children = list(map(function, first, *others))
+        return type(first)(*children) if hasattr(first, "_fields") else type(first)(children)
+    mapped = copy.copy(first)  # Subclasses have constructors of their own.
+    for key, child in first.items():
+        mapped[key] = function(child, *(each[key] for each in others))
+    return mapped
 
 
 def skeleton(value: Any) -> Any:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import copy
+import functools
 from typing import Any, Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 import torch
 
+from ._nested import map_children
 from .poptorch_core import Error
 
 
@@ -37,14 +38,9 @@ class Rebatched:
 def _map_columns(function: Callable[..., Any], first: Any, *others: Any) -> Any:
     """A column has an entry for each row: it is a tensor, an array, or a sequence of such things as strings."""
     containers = (torch.Tensor, np.ndarray, Mapping, list, tuple)
-    if isinstance(first, Mapping):
-        mapped: Any = copy.copy(first)
-        for key in first:
-            mapped[key] = _map_columns(function, first[key], *(each[key] for each in others))
-        return mapped
-    if isinstance(first, (list, tuple)) and any(isinstance(child, containers) for child in first):
-        children = [_map_columns(function, *group) for group in zip(first, *others)]
-        return type(first)(*children) if hasattr(first, "_fields") else type(first)(children)
+    is_nested = isinstance(first, (list, tuple)) and any(isinstance(child, containers) for child in first)
+    if is_nested or isinstance(first, Mapping):
+        return map_children(functools.partial(_map_columns, function), first, *others)
     if not isinstance(first, containers) or getattr(first, "ndim", 1) == 0:
         raise Error(
             f"DataLoaderMode.AsyncRebatched cannot regroup {first!r}, which has no rows. Use DataLoaderMode.Async."

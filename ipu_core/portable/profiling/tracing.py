@@ -13,20 +13,16 @@ from typing import Any, Callable, Iterator, Mapping, Sequence
 import numpy as np
 import torch
 from torch import Tensor, fx, nn
-from torch._subclasses.fake_tensor import FakeTensorMode
 
 from ..poptorch import _recording
 from ..poptorch._arguments import Arguments
-from ..poptorch._compiler.failures import pointing_at_the_users_line
-from ..poptorch._compiler.frozen import noticing_frozen_state
-from ..poptorch._compiler.layers import traceable_layers
-from ..poptorch._compiler.trace import device_neutral_operations, stand_ins_for, trace
+from ..poptorch._compiler.fake_run import FakeRun
+from ..poptorch._compiler.trace import trace
 from ..poptorch._module_state import ModuleState
 from ..poptorch._nested import fill, tensors_in
-from ..poptorch._strict.forward import CheckedFunctions
 from ..poptorch.options import Options
 from ..poptorch.poptorch_core import Error
-from ..strict import Breach, without_warnings
+from ..strict import without_warnings
 from .recorder import Recorder, aten, element_bytes
 from .survey import Survey, Weight
 
@@ -46,28 +42,18 @@ def take_survey(
     Part n begins when `starts[n - 1]` is called or, without `starts`, with the model's nth block. A segment begins
     when a `labelled` module ends.
     """
-    recorder, state, fake_mode = Recorder(), ModuleState(model), FakeTensorMode(allow_non_fake_inputs=True)
-    tensors = state.tensors()
-    fakes, inputs = stand_ins_for(tensors, fake_mode), stand_ins_for(tensors_in(micro_batch), fake_mode)
-    trainable = [i for i in range(state.parameter_count) if tensors[i].requires_grad]
-    for index in trainable:
-        fakes[index].requires_grad_()
-    marks = _Marks(recorder, starts, lambda: state.replaced_by(tensors))
-    breaches: list[Breach] = []
-    warnings: list[str] = []
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(_undone(model))
+    recorder, state = Recorder(), ModuleState(model)
+    run = FakeRun(model, state, tensors_in(micro_batch), training=True)
+    tensors, fakes, trainable = run.real_state, run.state, run.trainable
+    marks = _Marks(recorder, starts, run.real_weights)
+    with _undone(model):
         for module in dict.fromkeys(starts):
             module.register_forward_pre_hook(marks.enter, prepend=True)
         for module, label in (labelled or {}).items():
             module.register_forward_hook(functools.partial(marks.leave, label))
-        counters = stack.enter_context(traceable_layers(model))
-        for context in (pointing_at_the_users_line(), device_neutral_operations(), torch.enable_grad(), fake_mode):
-            stack.enter_context(context)
-        functions = CheckedFunctions(marks, tensors, fakes, fake_mode, counters, inputs, breaches)
-        with recorder:
-            with noticing_frozen_state(model, warnings), state.replaced_by(fakes), _recording.into(marks), functions:
-                forward(*fill(tuple(micro_batch), inputs))
+        with run.tracing(), recorder:
+            with run.forward(marks):
+                forward(*fill(tuple(micro_batch), run.inputs))
             if marks.loss is None:
                 raise Error("Couldn't find a loss in the graph.")
             recorder.begin_backward(marks.loss)
@@ -87,8 +73,8 @@ def take_survey(
         weights,
         marks.entries,
         marks.own_blocks,
-        breaches,
-        warnings,
+        run.breaches,
+        run.warnings,
     )
 
 

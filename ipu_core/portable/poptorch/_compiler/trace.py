@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-from typing import Any, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental import proxy_tensor
 
 from ... import strict
@@ -17,16 +15,13 @@ from .._arguments import Arguments
 from .._logging import logger
 from .._module_state import ModuleState
 from .._nested import refuse_hidden_tensors, skeleton, tensors_in
-from .._strict.forward import CheckedFunctions
 from .._strict.state import state_breaches
 from ..options import Options
 from ..poptorch_core import Error
 from . import graphs
 from .caches import register_cache_parsers
-from .failures import pointing_at_the_users_line
-from .frozen import noticing_frozen_state
+from .fake_run import FakeRun
 from .functional import lift_constants, make_functional, mutated_inputs
-from .layers import traceable_layers
 from .losses import find_loss
 from .placement import place
 from .recomputation import refusing_own_recomputation, warning_of_seeding
@@ -66,14 +61,9 @@ class Trace:
 
 
 def trace(model: nn.Module, state: ModuleState, arguments: Arguments, options: Options, training: bool) -> Trace:
-    fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
-    tensors = state.tensors()
-    fake_state = stand_ins_for(tensors, fake_mode)
-    fake_inputs = stand_ins_for(arguments.micro_batch, fake_mode)
-    (fake_scale,) = stand_ins_for([torch.empty(())], fake_mode)
-    trainable = [i for i in range(state.parameter_count) if training and tensors[i].requires_grad]
-    for index in trainable:
-        fake_state[index].requires_grad_()
+    run = FakeRun(model, state, arguments.micro_batch, training)
+    tensors, fake_state, fake_inputs, trainable = run.real_state, run.state, run.inputs, run.trainable
+    (fake_scale,) = run.fakes_of([torch.empty(())])
     hooked = [state.names[index] for index in trainable if tensors[index]._backward_hooks]
     if hooked:
         logger.warning(f"The gradient hooks of {', '.join(hooked)} have no effect: gradients stay on the device.")
@@ -81,17 +71,13 @@ def trace(model: nn.Module, state: ModuleState, arguments: Arguments, options: O
     returned: list[Any] = []
     calls: list[object] = []
     losses: list[Tensor] = []
-    breaches: list[strict.Breach] = []
-    warnings: list[str] = []
 
     def micro_batch(*_: Tensor) -> list[Tensor]:
         graph = _graph_being_traced()
         bound = arguments.with_tensors(fake_inputs)
-        recording = _recording.Recording(graph, training, lambda: state.replaced_by(tensors))
-        functions = CheckedFunctions(recording, tensors, fake_state, fake_mode, counters, fake_inputs, breaches)
-        with forgetting_stand_ins(model), noticing_frozen_state(model, warnings):  # noqa: SIM117
-            with state.replaced_by(fake_state), _recording.into(recording), functions, warning_of_seeding(graph):
-                returned.append(model(*bound.args, **bound.kwargs))
+        recording = _recording.Recording(graph, training, run.real_weights)
+        with forgetting_stand_ins(model), run.forward(recording), warning_of_seeding(graph):
+            returned.append(model(*bound.args, **bound.kwargs))
         register_cache_parsers(returned[0])
         refuse_hidden_tensors(returned[0], "The output")
         if any(each.numel() == 0 for each in tensors_in(returned[0])):
@@ -114,11 +100,10 @@ def trace(model: nn.Module, state: ModuleState, arguments: Arguments, options: O
         return results
 
     fakes = [*fake_state, *fake_inputs, fake_scale]
-    with traceable_layers(model) as counters, pointing_at_the_users_line():  # noqa: SIM117
-        with device_neutral_operations(), torch.set_grad_enabled(training), fake_mode:
-            module = proxy_tensor.make_fx(micro_batch)(*fakes)
+    with run.tracing():
+        module = proxy_tensor.make_fx(micro_batch)(*fakes)
     constants = lift_constants(module)
-    graph = make_functional(module.graph, [*fakes, *stand_ins_for(constants, fake_mode, widen=False)], fake_mode)
+    graph = make_functional(module.graph, [*fakes, *run.fakes_of(constants, widen=False)], run.mode)
     graphs.remove_dead_code(graph)
 
     changed = mutated_inputs(graph)
@@ -126,9 +111,9 @@ def trace(model: nn.Module, state: ModuleState, arguments: Arguments, options: O
     if any(i >= len(fakes) for i in changed):
         raise Error("forward changes a tensor that is neither an input nor a buffer. Use register_buffer().")
     _check_replicated_buffers([state.names[i] for i in changed_state], options)
-    for warning in warnings:
+    for warning in run.warnings:
         strict.warn_once(warning)
-    for kind, text in (*breaches, *state_breaches(model, [tensors[i] for i in changed_state])):
+    for kind, text in (*run.breaches, *state_breaches(model, [tensors[i] for i in changed_state])):
         strict.breach(kind, Error(text))
     return Trace(
         graph=graph,
@@ -144,12 +129,6 @@ def trace(model: nn.Module, state: ModuleState, arguments: Arguments, options: O
         calls=calls,
         loss_dtype=losses[0].dtype if losses else None,
     )
-
-
-def stand_ins_for(tensors: list[Tensor], fake_mode: FakeTensorMode, widen: bool = True) -> list[Tensor]:
-    specs = [(t.shape, graphs.traced_dtype(t.dtype) if widen else t.dtype) for t in tensors]
-    with fake_mode:
-        return [torch.empty(shape, dtype=dtype) for shape, dtype in specs]
 
 
 def _shapes(tensors: list[Tensor]) -> list[Tensor]:
@@ -168,18 +147,3 @@ def _check_replicated_buffers(changed: list[str], options: Options) -> None:
             f"forward changes the buffer {changed[0]}, which replicas cannot keep in step. "
             "Options.broadcastBuffers(False) gives each replica its own copy."
         )
-
-
-@contextlib.contextmanager
-def device_neutral_operations() -> Iterator[None]:
-    """Keep the CPU's own fused kernels out of the graph, so that it runs on any device."""
-    cuda = torch.backends.cuda  # The attention switches live here, and govern the CPU too.
-    with contextlib.ExitStack() as undo:
-        undo.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
-        torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
-        undo.callback(cuda.enable_flash_sdp, cuda.flash_sdp_enabled())
-        cuda.enable_flash_sdp(False)
-        if hasattr(cuda, "allow_fp16_bf16_reduction_math_sdp"):  # Else half attention is computed in float32.
-            undo.callback(cuda.allow_fp16_bf16_reduction_math_sdp, cuda.fp16_bf16_reduction_math_sdp_allowed())
-            cuda.allow_fp16_bf16_reduction_math_sdp(True)
-        yield

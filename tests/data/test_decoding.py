@@ -1,4 +1,5 @@
 import contextlib
+import hashlib
 import io
 import json
 import os
@@ -13,7 +14,7 @@ from PIL import Image, ImageCms
 
 from ipu_core.config import InputError
 from ipu_core.data import Preprocessing, image_files
-from ipu_core.data.images.headers import ordinary_size
+from ipu_core.data.images import checking
 
 RGB = noise("rgb")
 GREY = RGB[..., 0]
@@ -86,6 +87,7 @@ UNUSABLE = {
     "short JPEG": (PHOTO[:-500], "truncated"),
     "zeroed JPEG": (PHOTO[:-500] + bytes(500), "replaced by zeros"),
     "short PNG": (encoded(RGB)[:-60], "truncated"),
+    "damaged PNG header": (encoded(RGB).replace(b"IHDR\0\0\0\x08", b"IHDR\0\0\0\x09"), "is damaged"),
     "short BMP": (encoded(RGB, "BMP")[:-9], "truncated"),
     **{f"{format} frames": (frames(format), "several frames") for format in ("GIF", "PNG", "TIFF", "WEBP")},
     "large": (png(12000, 12000, 8, b""), "more pixels than the limit"),
@@ -164,19 +166,43 @@ def test_any_damage_gives_an_image_or_an_input_error(tmp_path):
     for _ in range(400):
         content = bytearray(draw.choice(contents))
         content[draw.randrange(len(content))] = draw.randrange(256)
-        ordinary_size(io.BytesIO(content), content)
+        with contextlib.suppress(InputError):
+            checking._check(str(write(tmp_path / "checked", content)), full=False)
         with contextlib.suppress(InputError):
             assert shown(tmp_path, content).shape == (8, 8, 3)
             read += 1
     assert 0 < read < 400
 
 
-def test_the_quick_reading_of_a_header_agrees_with_pillow():
-    image = Image.fromarray(noise("wide", (5, 300, 3)))
-    for format in ("JPEG", "PNG"):
-        for options in ({}, dict(progressive=True), dict(exif=b"Exif\0\0" + PHOTO), dict(icc_profile=bytes(99999))):
-            content = encoded(image, format, **options)
-            assert ordinary_size(io.BytesIO(content), content) == (300, 5)
+LARGE = noise("large", (150, 150, 3))
+JPEG, PNG = encoded(LARGE, "JPEG", quality=100), encoded(LARGE)
+COMMENT, TEXT = b"\xff\xfe\0\3x", b"\0\0\0\3tEXta\0b" + struct.pack(">I", zlib.crc32(b"tEXta\0b"))
+ORDINARY = {
+    "JPEG": JPEG,
+    "progressive": encoded(LARGE, "JPEG", quality=100, progressive=True),
+    "thumbnail": encoded(LARGE, "JPEG", quality=100, exif=b"Exif\0\0" + PHOTO),
+    "long profile": encoded(LARGE, "JPEG", icc_profile=bytes(99999)),
+    "64 segments": JPEG[:2] + COMMENT * 60 + JPEG[2:],
+    "PNG": PNG,
+    "64 chunks": PNG[:33] + TEXT * 63 + PNG[33:],
+}
+UNUSUAL = {
+    "stray bytes": JPEG[:20] + b"\0\0" + JPEG[20:],
+    "trailer": JPEG + b"trailer",
+    "65 segments": JPEG[:2] + COMMENT * 61 + JPEG[2:],
+    "65 chunks": PNG[:33] + TEXT * 64 + PNG[33:],
+    "16-bit grey": encoded(LARGE[..., 0].astype(np.uint16) * 257),
+    "BMP": encoded(LARGE, "BMP"),
+}
+
+
+@pytest.mark.parametrize("name", [*ORDINARY, *UNUSUAL])
+def test_the_quick_check_hashes_the_bytes_that_released_runs_hashed(name, tmp_path):
+    content = {**ORDINARY, **UNUSUAL}[name]
+    hashed = content[:8192] + content[-8192:] if name in ORDINARY else content
+    digest = hashlib.blake2b(hashed, digest_size=8, salt=struct.pack("<Q", len(content))).digest()
+    facts = checking._check(str(write(tmp_path / "picture", content)), full=False)
+    assert facts == (int.from_bytes(digest, "little"), 150, name in UNUSUAL)
 
 
 def test_preprocessing_survives_json_and_damage_is_refused():

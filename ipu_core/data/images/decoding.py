@@ -1,4 +1,4 @@
-"""From an image file to the 8-bit picture that a viewer would show."""
+"""Decoding an image file to the 8-bit picture that a viewer would show."""
 
 from __future__ import annotations
 
@@ -16,10 +16,9 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from ipu_core.config import InputError
 from ipu_core.config.printing import printable
 
-from .headers import JPEG_END
-
 MAX_PIXELS = 2**27
 MAX_BYTES = 2**30
+JPEG_END = b"\xff\xd9"
 
 # Pillow reads more, but EPS runs Ghostscript, and others have no signature or no agreed brightness.
 _COMMON_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM")
@@ -38,38 +37,39 @@ class _Refusal(Exception):
 
 @contextlib.contextmanager
 def reading(path: str | os.PathLike[str]) -> Iterator[tuple[BinaryIO, int]]:
-    """The open file and its length. Any failure in the block is put down to the file."""
+    """Yield the open file and its length. Any error in the block becomes an `UnusableImage` that names the file."""
     try:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):
             raise _Refusal("is not a regular file")
         if not 0 < status.st_size <= MAX_BYTES:
             raise _Refusal(f"is larger than the limit of {MAX_BYTES:,} bytes" if status.st_size else "is empty")
-        with open(path, "rb", buffering=io.DEFAULT_BUFFER_SIZE) as file:
+        with open(path, "rb", buffering=io.DEFAULT_BUFFER_SIZE) as file, warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Pillow warns of odd metadata, and of sizes that we limit ourselves.
             yield file, status.st_size
     except Exception as error:  # Pillow's readers raise nearly every kind on damaged files.
         raise UnusableImage(printable(f"{os.fspath(path)} {_cause(error, path)}.")) from error
 
 
-def decode_file(file: BinaryIO, channels: int, background: int, least_side: int | None = None) -> Image.Image:
-    """Upright, opaque and in sRGB or grey. A large JPEG may come smaller, with sides of `least_side` or more."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Pillow warns of odd metadata, and of sizes that we limit ourselves.
-        image = _identify(file)
-        if image.width * image.height > MAX_PIXELS:
-            raise _Refusal(_TOO_LARGE)
-        # An MPO is a camera's JPEG, whose further frames are previews or depth maps.
-        if image.format != "MPO" and getattr(image, "is_animated", False):
-            raise _Refusal("has several frames or pages: save the one that is meant as a file of its own")
-        if image.format == "JPEG" and _ends_in_zeros(file):
-            raise _Refusal("is cut short: its end has been replaced by zeros")
-        if least_side:
-            image.draft(None, (least_side, least_side))
-        return _as_shown(image, channels, background)
+def open_image(file: BinaryIO) -> Image.Image:
+    """Read the header and refuse what it shows to be unusable. Pillow decodes no pixels until they are asked for."""
+    try:
+        image = Image.open(file, formats=_COMMON_FORMATS)
+    except UnidentifiedImageError:
+        Image.init()  # Slow, since it imports every plugin.
+        image = Image.open(file, formats=[name for name in _OTHER_FORMATS if name in Image.OPEN])
+    if image.width * image.height > MAX_PIXELS:
+        raise _Refusal(_TOO_LARGE)
+    # An MPO is a camera's JPEG, whose further frames are previews or depth maps.
+    if image.format != "MPO" and getattr(image, "is_animated", False):
+        raise _Refusal("has several frames or pages: save the one that is meant as a file of its own")
+    if image.format == "JPEG" and _ends_in_zeros(file):
+        raise _Refusal("is cut short: its end has been replaced by zeros")
+    return image
 
 
 def _ends_in_zeros(file: BinaryIO) -> bool:
-    """What an interrupted copy leaves. A JPEG decoder would take the zeros for part of the picture."""
+    """An interrupted copy leaves zeros at the end. A JPEG decoder would take them for part of the picture."""
     after_header = file.tell()
     file.seek(-16, os.SEEK_END)
     if any(file.read()):
@@ -78,7 +78,8 @@ def _ends_in_zeros(file: BinaryIO) -> bool:
     return JPEG_END not in file.read()
 
 
-def _as_shown(image: Image.Image, channels: int, background: int) -> Image.Image:
+def as_shown(image: Image.Image, channels: int, background: int) -> Image.Image:
+    """Decode the image, and make it upright, opaque, and sRGB or grey."""
     image.load()
     profile = image.info.get("icc_profile")
     tiff_tags = getattr(image, "tag_v2", {})
@@ -101,14 +102,6 @@ def _as_shown(image: Image.Image, channels: int, background: int) -> Image.Image
     if image.mode != mode:
         image = image.convert(mode)
     return Image.composite(image, Image.new(mode, image.size, (background,) * channels), alpha) if alpha else image
-
-
-def _identify(file: BinaryIO) -> Image.Image:
-    try:
-        return Image.open(file, formats=_COMMON_FORMATS)
-    except UnidentifiedImageError:
-        Image.init()  # Slow, since it imports every plugin.
-        return Image.open(file, formats=[name for name in _OTHER_FORMATS if name in Image.OPEN])
 
 
 def _cause(error: Exception, path: str | os.PathLike[str]) -> str:

@@ -12,7 +12,7 @@ from PIL import Image
 from ipu_core.config import InputError
 from ipu_core.config.data_keys import PREPROCESSING
 
-from .decoding import decode_file, reading
+from .decoding import as_shown, open_image, reading
 
 # A JPEG is decoded at a fraction of its size only while it keeps this many pixels for each one that is needed.
 _OVERSAMPLING = 2
@@ -54,7 +54,9 @@ class Preprocessing:
             raise InputError(f"Image files give 1 or 3 channels, but the model takes {self.channels}.")
         side = max(self.eval_resize or 0, self.image_size * zoom)
         with reading(path) as (file, _):
-            return decode_file(file, self.channels, self.background, int(_OVERSAMPLING * side))
+            image = open_image(file)
+            image.draft(None, (int(_OVERSAMPLING * side),) * 2)
+            return as_shown(image, self.channels, self.background)
 
     def fit(self, image: Image.Image) -> Image.Image:
         size = self.image_size

@@ -1,4 +1,4 @@
-"""Arrays that are slow to work out, kept between runs."""
+"""Files in the cache folder: arrays that are slow to compute, and writing a file atomically."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ import contextlib
 import hashlib
 import logging
 import os
-import uuid
+import tempfile
 from pathlib import Path
-from typing import Any, Sequence
+from typing import Any, Iterator, Sequence
 
 import numpy as np
 import PIL
@@ -40,7 +40,7 @@ def stamps(paths: Sequence[str]) -> np.ndarray:
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
-    """None of them if the file is absent or damaged, since all can be worked out again."""
+    """Return nothing if the file is absent or damaged, since the caller can compute the arrays again."""
     try:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
             return dict(arrays)
@@ -49,14 +49,17 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
 
 
 def write_arrays(path: Path, **arrays: Any) -> None:
-    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.part")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
+        with replacing(path) as partial, partial.open("wb") as file:
             np.savez(file, **arrays)
-        os.replace(partial, path)
     except OSError as error:
         _log.warning(f"Warning: cannot write to the cache, so the next start will be as slow ({error}).")
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a temporary path, which replaces `path` if the block succeeds. Several processes may do this at once."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(suffix=".part", dir=path.parent) as folder:
+        yield Path(folder, path.name)
+        os.replace(Path(folder, path.name), path)

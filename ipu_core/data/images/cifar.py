@@ -37,7 +37,7 @@ _ARCHIVES = ("cifar-10-python.tar.gz", "cifar-10-binary.tar.gz", "cifar-10-pytho
 _UNPACKED = ("", "cifar-10-batches-py", "cifar-10-batches-bin")
 _PICKLES = (*(f"data_batch_{number}" for number in range(1, 6)), "test_batch")
 _BATCH_SETS = (_PICKLES, tuple(f"{name}.bin" for name in _PICKLES))
-# The real ones are 31 MB, 186 MB and 9.
+# The real data set has batches of 31 MB, in an archive of 186 MB with 9 members.
 _MAX_BATCH_BYTES, _MAX_ARCHIVE_BYTES, _MAX_MEMBERS = 2**26, 2**29, 1000
 _FILES_PER_JOB = 1000
 _NEEDED = (
@@ -73,15 +73,13 @@ def _cached_archive() -> Path:
         return path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest() == _SHA256
 
     path = cache_dir() / "cifar-10" / _ARCHIVES[0]
-    if not is_intact(path):
-        _log.info(f"Downloading {_URL}{', since the cached copy is damaged' if path.exists() else ''}")
-        try:
-            download(_URL, path, is_intact)
-        except DownloadError as error:
-            raise InputError(
-                f"data.root is not set, CIFAR-10 is not at {path}, and the download failed ({error}). "
-                f"Set data.root to {_NEEDED}."
-            ) from error
+    try:
+        download(_URL, path, is_intact)
+    except DownloadError as error:
+        raise InputError(
+            f"data.root is not set, CIFAR-10 is not at {path}, and the download failed ({error}). "
+            f"Set data.root to {_NEEDED}."
+        ) from error
     return path
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
-import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -34,7 +34,7 @@ EMBEDDED = Path(__file__).parents[1] / "embedded" / "fashion_mini.npz"
 
 _DEBIAN = Path("/usr/share/datasets/fashion-mnist")
 _URL = "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com"
-# Of the unzipped bytes, since mirrors zip the same data differently.
+# Checksums of the unzipped bytes, since mirrors zip the same data differently.
 _SHA256 = {
     "train-images-idx3-ubyte": "c59f468a2f672dc815687fe0f83887768d799fd8a3f3276145d20f83aa44d888",
     "train-labels-idx1-ubyte": "bad3541b69d912435c50bb6ba87bec294ff4f6a2e1246121d8633921760443d9",
@@ -42,8 +42,6 @@ _SHA256 = {
     "t10k-labels-idx1-ubyte": "0402a96d92fd2663957122ceb108a494c5af83dab82d92729df917d7dec38c34",
 }
 _TORCHVISION_FOLDERS = ("raw", "FashionMNIST/raw")
-
-_log = logging.getLogger(__name__)
 
 
 def fashion_mini(mean: Pixels, std: Pixels, **keys: Any) -> ImageData:
@@ -83,26 +81,23 @@ def _files_at_root(root: Path) -> list[Path]:
 def _cached_files() -> list[Path]:
     folder = cache_dir() / "fashion-mnist"
     files = [folder / f"{name}.gz" for name in _SHA256]
-    for path, checksum in zip(files, _SHA256.values()):
-
-        def is_intact(candidate: Path, checksum: str = checksum) -> bool:
-            try:
-                return hashlib.sha256(read_unpacked(candidate)).hexdigest() == checksum
-            except InputError:
-                return False
-
-        if is_intact(path):
-            continue
-        _log.info(f"Downloading {_URL}/{path.name}{', since the cached copy is damaged' if path.exists() else ''}")
-        try:
-            download(f"{_URL}/{path.name}", path, is_intact)
-        except DownloadError as error:
-            raise InputError(
-                f"Fashion-MNIST is in neither {_DEBIAN} nor {folder}, and the download failed ({error}). Set "
-                "data.root to a folder with its four IDX files, install Debian's dataset-fashion-mnist, or use "
-                "data=fashion_mini."
-            ) from error
+    try:
+        for path, checksum in zip(files, _SHA256.values()):
+            download(f"{_URL}/{path.name}", path, functools.partial(_has_checksum, checksum))
+    except DownloadError as error:
+        raise InputError(
+            f"Fashion-MNIST is in neither {_DEBIAN} nor {folder}, and the download failed ({error}). Set "
+            "data.root to a folder with its four IDX files, install Debian's dataset-fashion-mnist, or use "
+            "data=fashion_mini."
+        ) from error
     return files
+
+
+def _has_checksum(checksum: str, path: Path) -> bool:
+    try:
+        return hashlib.sha256(read_unpacked(path)).hexdigest() == checksum
+    except InputError:
+        return False
 
 
 def _read_split(images_path: Path, labels_path: Path) -> Split:

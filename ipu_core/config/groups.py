@@ -29,7 +29,7 @@ def options(group: str) -> list[str]:
 
 def options_with_key(group: str, name: str) -> list[str]:
     """Those of the group's options that set the key, or inherit it."""
-    return [option for option, keys in _options(group, _load_quickly).items() if name in keys]
+    return [option for option in options(group) if name in shipped_option(group, option, _load_quickly)]
 
 
 def shipped_values(group: str, target: str, name: str) -> list[Any]:
@@ -38,21 +38,13 @@ def shipped_values(group: str, target: str, name: str) -> list[Any]:
 
 
 def shipped_options(group: str) -> dict[str, dict[str, Any]]:
-    """Each option's keys, with those that it inherits."""
-    return _options(group, _load)
+    return {option: shipped_option(group, option) for option in options(group)}
 
 
-def shipped_option(group: str, option: str) -> dict[str, Any]:
-    return _settings(group, option, _load)
-
-
-def _options(group: str, load: Callable[[Path], Any]) -> dict[str, dict[str, Any]]:
-    return {option: _settings(group, option, load) for option in options(group)}
-
-
-def _settings(group: str, option: str, load: Callable[[Path], Any]) -> dict[str, Any]:
-    own = load(CONF / group / f"{option}.yaml")
-    bases = [_settings(group, base, load) for base in own.pop("defaults", []) if base != "_self_"]
+def shipped_option(group: str, option: str, load: Callable[[Path], Any] | None = None) -> dict[str, Any]:
+    """The option's keys and values, with those that it inherits."""
+    own = (load or _load)(CONF / group / f"{option}.yaml")
+    bases = [shipped_option(group, base, load) for base in own.pop("defaults", []) if base != "_self_"]
     return {name: value for each in (*bases, own) for name, value in each.items()}
 
 
@@ -61,7 +53,7 @@ def _load(path: Path) -> Any:
 
 
 def _load_quickly(path: Path) -> Any:
-    """For the keys alone: libyaml is much faster than OmegaConf's loader, but reads 1e-8 as text."""
+    """Use this only for the keys: libyaml is much faster than OmegaConf's loader, but reads 1e-8 as text."""
     return yaml.load(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader)) or {}
 
 

@@ -25,11 +25,11 @@ _log = logging.getLogger(__name__)
 @dataclasses.dataclass(frozen=True)
 class SavedRun:
     path: Path
-    values: dict[str, Any]  # Of config.yaml.
+    values: dict[str, Any]  # The contents of config.yaml.
     summary: dict[str, Any]  # Only `format`, if the run was killed before it wrote one.
 
     def weights(self, checkpoint: str | None = None) -> tuple[Path, Path]:
-        """Their file, and where they are from: the final ones, or "last", "best" or a checkpoint's name."""
+        """Return the weights' file and their source. `checkpoint` is "last", "best", a name, or None for the final."""
         stored, status = checkpoints.Checkpoints(self.path), self.summary.get("status", "running")
         if checkpoint is None:
             if status == "finished" and (self.path / WEIGHTS).is_file():
@@ -60,8 +60,9 @@ def open_run(path: Path) -> SavedRun:
     except (ValueError, LookupError, TypeError, RecursionError) as error:
         raise InputError(f"{path / SUMMARY} is damaged ({error}). Delete it, and `resume` writes it anew.") from error
     try:
-        check_yaml(_read(path / CONFIG), path / CONFIG, saved=True)
-        _refuse_tags(_read(path / CONFIG))
+        content = _read(path / CONFIG)
+        check_yaml(content, path / CONFIG, saved=True)
+        yaml.safe_load(content)  # Refuses tags, from which OmegaConf's loader would build Python objects.
         values: Any = OmegaConf.to_container(OmegaConf.load(path / CONFIG), resolve=False)
         return SavedRun(path, {**values}, summary)
     except (yaml.YAMLError, OmegaConfBaseException, OSError, ValueError, TypeError) as error:
@@ -69,13 +70,13 @@ def open_run(path: Path) -> SavedRun:
 
 
 def recorded_fingerprint(summary: dict[str, Any]) -> Any:
-    """Of the run's data, or None where its summary has none."""
+    """The fingerprint of the run's data, or None if its summary has none."""
     record = summary.get("data")
     return record.get("fingerprint") if isinstance(record, dict) else None
 
 
 def weights_at(path: Path) -> tuple[Path, Path]:
-    """Of a run (its last checkpoint, if it has not finished), a checkpoint's folder or a safetensors file."""
+    """Find the weights of a run, a checkpoint or a safetensors file. An unfinished run gives its last checkpoint."""
     path = path.expanduser().absolute()
     if (path / checkpoints.PROGRESS).exists():
         return checkpoints.read_checkpoint(path).weights, path
@@ -86,7 +87,7 @@ def weights_at(path: Path) -> tuple[Path, Path]:
 
 
 def foreign_targets(config: Config) -> list[str]:
-    """Ours take only checked, plain values, so no other `_target_` can hide among their arguments."""
+    """List the `_target_`s that are not ours. Ours take only plain values, so none can hide in their arguments."""
     components = [getattr(config, group) for group in TARGETS]
     return [f"{each.group}._target_={each.target}" for each in components if each.target not in TARGETS[each.group]]
 
@@ -99,11 +100,6 @@ def check_trust(config: Config, trust_code: bool, typed: Collection[str] = ()) -
             f"This run would import and run code that is not ipu-core's: {', '.join(foreign)}. "
             "If you trust the run's config.yaml, add --trust-code."
         )
-
-
-def _refuse_tags(content: bytes) -> None:
-    """OmegaConf's loader builds a few Python objects, which a run never writes."""
-    yaml.safe_load(content)
 
 
 def _read(path: Path) -> bytes:

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import resource
 import signal
 import subprocess
@@ -146,7 +147,8 @@ FAULTS = {
     "silent from the start": "had not finished",
     "silent later": "had not finished",
     "refuses": "403",
-    "service killed": "",
+    # Which of these the client raises depends on whether it next writes to its service or waits for it.
+    "service killed": "Connection (lost|reset)|Broken pipe|MailboxClosed|HandleAbandoned",
     "no room": "too large",
 }
 
@@ -178,7 +180,7 @@ def test_a_failure_is_warned_of_once(fault, reason, tmp_path, server, monkeypatc
     made.log(lines(3001, 3002))
     (warning,) = [each.message for each in caplog.records if each.levelno == logging.WARNING]
     assert made.record["failure"] in warning
-    assert reason in warning
+    assert re.search(reason, warning)
 
 
 def test_the_shells_wish_to_stay_offline_is_kept(tmp_path, server, monkeypatch):

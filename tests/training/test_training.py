@@ -186,14 +186,14 @@ class Own(torch.nn.Module):
 @pytest.mark.parametrize(
     ("override", "code", "message"),
     [
-        ("optimizer.betas=[0,0.99]", 0, ""),
+        ("optimizer.betas=[0,0.99]", 0, "Finished 1 steps"),
         ("+model.outputs=30", 2, "logits of shape (16, 10), but gave a tensor of shape (16, 30)"),
         ("ipu.layers_per_ipu=[3,1]", 2, "uses more than once"),
     ],
 )
 def test_a_model_of_the_users_own(override, code, message, tmp_path, capsys):
     assert tiny(tmp_path, f"model._target_={__name__}.Own", "ipu=pipeline2", "max_steps=1", override).code == code
-    assert message in capsys.readouterr().err
+    assert message in capsys.readouterr()[code != 0]  # An error goes to standard error.
 
 
 @pytest.mark.parametrize(

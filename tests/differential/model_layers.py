@@ -149,7 +149,7 @@ FUNCTIONS = {
     "clamps": lambda x: x.clamp(-0.5, 0.7) + x.clamp_min(0.1) - x.clamp_max(-0.1),
     "maximum": lambda x: torch.maximum(x, x.flip(1)) + torch.minimum(x, x.flip(3)),
     "steps": lambda x: x + 0.01 * (x.floor() + x.ceil() + x.round() + x.sign() + x.trunc()),
-    "remainders": lambda x: (x.tanh() + 4) % 2.5 + (x.tanh() + 4).fmod(2.5),
+    "remainders": lambda x: (lambda y: y % 2.5 + y.fmod(2.5))(x.tanh() / 2 + 4),  # Far from the jump at 5.
     "straight through": lambda x: x + (x.tanh() - x).detach(),
     "where": lambda x: torch.where((x > 0) & ~(x >= 1) | (x < -1), x, x * 0.5),
     "comparisons": lambda x: (lambda y: x * ((x <= y).float() + (x > y) + (x < y) + (x >= y) + (x != y)))(x.flip(1)),

@@ -9,7 +9,7 @@ from torch import nn
 from ipu_core.config import Config, InputError
 from ipu_core.config.schema import CLASSIFICATION, OWN_OPTIMIZER
 from ipu_core.data import ImageData
-from ipu_core.interfaces import Objective
+from ipu_core.tasks.base import Objective
 from ipu_core.tasks.classification import Classifier
 from ipu_core.tasks.lightning_module import OwnModule, defines, runs_its_own_steps
 from ipu_core.tasks.user_task import OwnTask

@@ -11,8 +11,8 @@ from torch import nn
 from ipu_core import backend
 from ipu_core.config import Config, InputError
 from ipu_core.config.schema import Ipu
-from ipu_core.interfaces import Objective
 from ipu_core.planner import Layout
+from ipu_core.tasks.base import Objective
 from ipu_core.tasks.classification import Classifier
 
 from . import precision

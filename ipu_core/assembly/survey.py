@@ -13,9 +13,9 @@ from ipu_core.backend import profiling
 from ipu_core.config import Config, InputError
 from ipu_core.config.schema import TARGETS
 from ipu_core.data import ImageData
-from ipu_core.interfaces import Objective
 from ipu_core.planner import Layout, Layouts, split_layers
 from ipu_core.planner.layouts import AFTER_LAYER, HALFWAY
+from ipu_core.tasks.base import Objective
 from ipu_core.tasks.lightning_module import OwnModule
 from ipu_core.trainers.executor import refusal
 

@@ -17,10 +17,10 @@ from ipu_core.config import Config, InputError
 from ipu_core.config.data_keys import DATA_TARGETS, PREPROCESSING, SYNTHETIC
 from ipu_core.config.schema import CLASSIFICATION
 from ipu_core.data import ImageData, Preprocessing, Split
-from ipu_core.interfaces import Pixels
 from ipu_core.runs.folder import SUMMARY
 from ipu_core.runs.saved import SavedRun
 from ipu_core.runs.tensor_files import read_tensors
+from ipu_core.tasks.base import Pixels
 
 _FASHION_SIZE = 28
 

@@ -15,8 +15,8 @@ from ipu_core import backend
 from ipu_core.assembly.components import Data
 from ipu_core.config import Config, InputError
 from ipu_core.data.user_dataset import OwnData
-from ipu_core.interfaces import Objective
 
+from .base import Objective
 from .scores import class_scores
 
 

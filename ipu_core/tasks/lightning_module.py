@@ -16,8 +16,8 @@ from ipu_core.assembly.components import Data
 from ipu_core.config import Config, InputError
 from ipu_core.config.schema import CLASSIFICATION, LIGHTNING, OWN_OPTIMIZER
 from ipu_core.data import ImageData
-from ipu_core.interfaces import Objective, training_on_loss
 
+from .base import Objective, training_on_loss
 from .traced_state import TracedState
 
 _STEPS = ("training_step", "validation_step")

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from ipu_core.assembly.components import Data, build, check_arguments, factory_of
 from ipu_core.config import Config, InputError
-from ipu_core.interfaces import Objective, training_on_loss
+
+from .base import Objective, training_on_loss
 
 
 class OwnTask(Objective):

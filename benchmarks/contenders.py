@@ -149,7 +149,7 @@ def ours(workload: Workload, stepped: Stepped, precision: tuple[str, ...] = ()) 
     backend.select("cpu")
     data = build_data(config)
     trainer = PopTorchTrainer(config, data, Steps(config, len(data.train)))
-    executor = backend.poptorch().trainingModel(trainer.objective, trainer.training_options, trainer.optimizer)
+    executor = backend.poptorch().trainingModel(trainer.task, trainer.training_options, trainer.optimizer)
     for batch in itertools.cycle(pixel_batches(workload)):
         stepped(executor(*batch)["loss"].mean().item())
 

@@ -34,15 +34,6 @@ WORKLOADS = {
 PRECISIONS = {"fp16_sr": ["precision=fp16_sr"], "half partials": ["precision=fp16_sr", "precision.partials=half"]}
 
 
-class Unheard:
-    """Stands in for the monitor."""
-
-    step = 0
-
-    def __getattr__(self, name: str) -> Callable[..., None]:
-        return lambda *args: None
-
-
 def new_trainer(overrides: list[str]) -> Any:
     from ipu_core.trainers import TensorFlowTrainer
 
@@ -61,7 +52,8 @@ def our_epoch(overrides: list[str], programs: contextlib.ExitStack) -> Callable[
 
     def epoch() -> None:
         configure_ipus(trainer.config)  # The contenders share the process's one emulated system.
-        trainer._train_epoch(program, trainer._training_batches(0, 0), Unheard())
+        for _ in trainer._feed(program, 0, 0):
+            trainer._train(program, 0)
 
     return epoch
 
@@ -70,7 +62,7 @@ def fit_epoch(overrides: list[str]) -> Callable[[], object]:
     import tensorflow as tf
 
     trainer = new_trainer(overrides)
-    data, model = trainer.data, trainer.model
+    data, model = trainer.data, trainer._keras
     images = ((np.moveaxis(data.train.images, 1, -1) / 255 - data.mean) / data.std).astype(np.float32)
     batches = tf.data.Dataset.from_tensor_slices((images, data.train.labels)).batch(BATCH, drop_remainder=True).cache()
     loss = tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True)

@@ -8,6 +8,7 @@ defaults:
   - optimizer: adamw
   - schedule: cosine
   - logger: local
+  - callbacks: null
   - _self_
   - experiment: null
   - debug: null

@@ -1,42 +1,67 @@
-"""From a plain model to what is compiled: its objective, in the run's precision, and its optimiser."""
+"""From a plain model to what is compiled: its task, in the run's precision, and its optimiser."""
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 from torch import nn
 
 from ipu_core.config import Config, InputError
-from ipu_core.config.schema import CLASSIFICATION, OWN_OPTIMIZER
-from ipu_core.data import ImageData
-from ipu_core.tasks.base import Objective
-from ipu_core.tasks.classification import Classifier
-from ipu_core.tasks.lightning_module import OwnModule, defines, runs_its_own_steps
-from ipu_core.tasks.user_task import OwnTask
+from ipu_core.config.schema import OWN_OPTIMIZER
+from ipu_core.formats import format_for
+from ipu_core.interfaces import Data
+from ipu_core.tasks.base import Task, TaskSettings
+from ipu_core.tasks.lightning_module import LightningSteps, defines, runs_its_own_steps
+from ipu_core.tasks.user_task import UserTask
 
 from . import precision
-from .components import Data, build
+from .components import build, check_arguments, factory_of
 from .input_checks import refuse_integers_in_float_layers
 
+_DEPEND_ON_MODE = (nn.modules.dropout._DropoutNd, nn.modules.batchnorm._NormBase)
 
-def assemble(model: nn.Module, data: Data, config: Config) -> tuple[Objective, Any]:
-    objective = _objective(model, data, config)
+
+def assemble(model: nn.Module, data: Data, config: Config) -> tuple[Task, Any]:
+    task = _task(model, data, config)
     precision.cast_weights(model, config.precision)
-    if not (isinstance(objective, Classifier) and isinstance(data, ImageData)):
+    if not task.casts_inputs:
         precision.cast_activations(model, config.precision)
-    if not isinstance(data, ImageData):
+    if task.pixels is None:
         refuse_integers_in_float_layers(model)
-    return objective, _optimizer(model, config)
+    return task, _optimizer(model, config)
 
 
-def _objective(model: nn.Module, data: Data, config: Config) -> Objective:
+def modes_note(task: Task) -> str:
+    """For the plan: the layers that stay in evaluation mode, where that changes what they do."""
+    kept = {each for each in task.kept_in_evaluation if isinstance(each, _DEPEND_ON_MODE)}
+    names = [name for name, module in task.model.named_modules() if module in kept]
+    if not names:
+        return ""
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return (
+        f"Kept in evaluation mode, as the constructor left them: {', '.join(names[:3])}{more}. They have no "
+        "dropout, and fixed statistics. To train them as usual, call .train() there"
+    )
+
+
+def _task(model: nn.Module, data: Data, config: Config) -> Task:
+    """The target is a `Task` class, or else a user's function or callable class, which `UserTask` adapts."""
+    needs_accuracy = config.require.min_val_accuracy is not None
+    settings = TaskSettings(format_for(config.precision, "compute"), config.mixup_alpha, config.seed, needs_accuracy)
     if runs_its_own_steps(model, data, config):
-        return OwnModule(model, data, config)
-    return Classifier(model, data, config) if config.task.target == CLASSIFICATION else OwnTask(model, data, config)
+        return LightningSteps(model, data, settings, config.model.target)
+    component, factory = config.task, factory_of(config.task)
+    if not inspect.isclass(factory.func):
+        check_arguments(component, factory, "model", "batch")
+        return UserTask(model, data, settings, factory, str(component))
+    if issubclass(factory.func, Task):
+        return build(component, model, data, settings)
+    return UserTask(model, data, settings, build(component), str(component))
 
 
 def _optimizer(model: Any, config: Config) -> Any:
-    settings = precision.optimizer_settings(config)
+    settings = precision.optimizer_settings(config.precision, config.optimizer)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not trained:
         raise InputError(f"{config.model.target} has no parameters to train. It must create them in its constructor.")

@@ -7,7 +7,7 @@ import functools
 import inspect
 import logging
 import random
-from typing import Any, Mapping, Union
+from typing import Any, Mapping
 
 import numpy as np
 import torch
@@ -15,13 +15,11 @@ from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
 
 from ipu_core.config import Config, InputError
-from ipu_core.config.schema import LIGHTNING, TARGETS, Component
-from ipu_core.data import ImageData
-from ipu_core.data.user_dataset import OwnData
+from ipu_core.config.schema import LIGHTNING, Component
+from ipu_core.data.user_dataset import UserData
 from ipu_core.imports import import_for_good
+from ipu_core.interfaces import Data
 from ipu_core.runs.code import own_files
-
-Data = Union[ImageData, OwnData]
 
 _log = logging.getLogger(__name__)
 
@@ -34,13 +32,13 @@ def import_trainer(config: Config) -> None:
 
 def factory_of(component: Component) -> functools.partial[Any]:
     """The target with the config's arguments. Calling it lets the target's own errors reach the user unwrapped."""
-    if component.target in TARGETS[component.group]:
+    if component.is_ours:
         # Hydra would resolve any ${...} in their text, which may come from someone else's run.
         return functools.partial(get_object(component.target), **copy.deepcopy(component.arguments))
     try:
         return instantiate({"_target_": component.target, **component.arguments}, _partial_=True, _convert_="all")
     except InstantiationException as error:
-        raise InputError(f"Cannot load {_name(component)}: {error.__cause__ or error}") from error
+        raise InputError(f"Cannot load {component}: {error.__cause__ or error}") from error
     finally:
         own_files()  # Hashes what was just imported, before the user can edit it.
 
@@ -49,7 +47,7 @@ def check_arguments(component: Component, factory: functools.partial[Any], *args
     try:
         _signature(factory.func).bind(*args, **{**factory.keywords, **supplied})
     except TypeError as error:
-        raise InputError(f"{_name(component)} cannot take its arguments: {error}.") from error
+        raise InputError(f"{component} cannot take its arguments: {error}.") from error
 
 
 def build(component: Component, *args: Any, **supplied: Any) -> Any:
@@ -77,7 +75,7 @@ def build_with_offer(component: Component, offered: Mapping[str, Any]) -> Any:
 
 
 def build_data(config: Config) -> Data:
-    """From a target that gives both splits, or from one that is called for each with `split` or `train`."""
+    """The target gives a `Data` or two Datasets, or is called for each with `split` or `train`."""
     component, factory = config.data, factory_of(config.data)
     seed_generators(config.seed)
     parameters = _signature(factory.func).parameters
@@ -88,14 +86,14 @@ def build_data(config: Config) -> Data:
         made = tuple(_call(component, factory, train=each) for each in (True, False))
     else:
         made = _call(component, factory)
-    if isinstance(made, ImageData):
+    if isinstance(made, Data):
         return made
     if not isinstance(made, (tuple, list)) or len(made) != 2:
         raise InputError(
-            f"{_name(component)} gave one {type(made).__name__}, but a run needs two Datasets. Let it take `split`, "
+            f"{component} gave one {type(made).__name__}, but a run needs two Datasets. Let it take `split`, "
             'which will be "train" and then "val", or return the pair (train, val).'
         )
-    return OwnData(made[0], made[1], component.target)
+    return UserData(made[0], made[1], component.target)
 
 
 def seed_generators(seed: int) -> None:
@@ -115,7 +113,3 @@ def _signature(target: Any) -> inspect.Signature:
         # Python 3.8 would give that of `Generic.__new__`, which takes anything.
         return inspect.signature(functools.partial(target.__init__, None))
     return inspect.signature(target)
-
-
-def _name(component: Component) -> str:
-    return f"{component.group}._target_={component.target}"

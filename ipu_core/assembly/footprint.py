@@ -4,33 +4,33 @@ from __future__ import annotations
 
 from ipu_core.config import Config
 from ipu_core.config.limits import check_memory
-from ipu_core.config.schema import TARGETS, VIT
+from ipu_core.config.schema import VIT, Component
 from ipu_core.data import ImageData
+from ipu_core.interfaces import Data
 from ipu_core.models.vit import default_patch_size
-
-from .components import Data
 
 
 def check_footprint(config: Config, data: Data, on_cpu: bool, training: bool) -> None:
     """Each size is a lower bound. On a GPU or an IPU, only the weights and the images pass through this machine."""
-    if not isinstance(data, ImageData):
+    images = data.images()
+    if images is None:
         return
     ipu = config.ipu
-    images = ipu.micro_batch * (
+    rows = ipu.micro_batch * (
         ipu.gradient_accumulation * ipu.device_iterations if training else ipu.evaluation_iterations
     )
-    check_memory(images * data.channels * data.image_size**2, "One call's images", "Use a smaller batch.")
-    if config.model.target in TARGETS["model"]:
-        weights, activations = least_values(config, data)
+    check_memory(rows * images.channels * images.image_size**2, "One call's images", "Use a smaller batch.")
+    if config.model.is_ours:
+        weights, activations = least_values(config.model, images)
         remedy = "Use a smaller model, data.image_size or ipu.micro_batch. `ipu-core plan` needs no such memory."
         values = 2 * weights + ipu.micro_batch * activations if on_cpu and training else weights
         check_memory(4 * values, "This model", remedy)
 
 
-def least_values(config: Config, data: ImageData) -> tuple[int, int]:
+def least_values(component: Component, data: ImageData) -> tuple[int, int]:
     """Of one of our models: its weights, and what one sample leaves for the backward pass."""
-    size, model = data.image_size, config.model.arguments
-    if config.model.target != VIT:
+    size, model = data.image_size, component.arguments
+    if component.target != VIT:
         return 0, model.get("layers", 6) * size**2 * 4
     width, layers, patch = model["width"], model["layers"], model["patch_size"] or default_patch_size(size)
     tokens = (size // patch) ** 2

@@ -2,37 +2,30 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import re
-from typing import Any, Iterator
+from typing import Any
 
 from torch import Tensor, nn
 
-from ipu_core import backend
 from ipu_core.config import InputError
 
 _FLOAT_LAYERS = (
     *(nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
     *(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.GroupNorm, nn.LayerNorm, nn.RNN, nn.GRU, nn.LSTM),
 )
+# PopTorch's advice is for those who write their own options.
+_OWN_BUFFERS = re.compile(r"Options\.broadcastBuffers\(False\).*")
 
 
-@contextlib.contextmanager
-def as_input_errors() -> Iterator[None]:
-    """What the loading process refuses needs no traceback."""
-    try:
-        yield
-    except backend.poptorch().Error as error:
-        # An error in the loading process reaches us only as the text of its traceback.
-        refusal = re.search(rf"^{InputError.__module__}.InputError: (.*)", str(error), re.MULTILINE)
-        if refusal:
-            raise InputError(refusal[1]) from error
-        raise
+def refusal(error: Any) -> InputError:
+    """For a `poptorch.Error` from compiling."""
+    problem = _OWN_BUFFERS.sub("Use ipu.replicas=1, or leave the buffer unchanged.", error.message)
+    return InputError(f"The model cannot be compiled: {problem}")
 
 
 def refuse_integers_in_float_layers(model: nn.Module) -> None:
-    """Torch's own error names neither the layer nor the cure. A subclass may convert its input, so it is let be."""
+    """Torch's own error names neither the layer nor the cure. A subclass may convert its input, so it is skipped."""
     for name, module in model.named_modules():
         if type(module) in _FLOAT_LAYERS:
             module.register_forward_pre_hook(functools.partial(_check_input, name))

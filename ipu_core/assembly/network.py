@@ -8,13 +8,13 @@ from typing import Any, Collection, Mapping, NamedTuple
 from torch import Tensor, nn
 
 from ipu_core.config import Config, InputError, groups
-from ipu_core.config.schema import TARGETS, VIT
-from ipu_core.data import ImageData
+from ipu_core.config.schema import TARGETS, VIT, Component
+from ipu_core.interfaces import Data
 from ipu_core.models.checkpoint import Checkpoint, open_checkpoint
 from ipu_core.models.hub import local_folder
 from ipu_core.models.pretrained import fitted_arguments, load_pretrained
 
-from .components import Data, build_with_offer, seed_generators
+from .components import build_with_offer, seed_generators
 
 # Keys of the `model` group that the ViT itself knows nothing of.
 _LOADING_KEYS = ("pretrained", "normalization")
@@ -26,9 +26,9 @@ class Network(NamedTuple):
     notes: list[str]  # How pretrained weights were adapted, for the plan.
 
 
-def build_network(config: Config, data: Data, weights: Mapping[str, Tensor] | None = None) -> Network:
+def build_network(component: Component, seed: int, data: Data, weights: Mapping[str, Tensor] | None = None) -> Network:
     """Seeded, pretrained and frozen as the config says. Given a run's `weights`, it fetches nothing."""
-    component, checkpoint = config.model, None
+    checkpoint = None
     if component.target == VIT:
         arguments = component.arguments
         if arguments["pretrained"] and weights is None:
@@ -36,12 +36,8 @@ def build_network(config: Config, data: Data, weights: Mapping[str, Tensor] | No
             arguments = fitted_arguments(arguments, checkpoint)
         own = {name: value for name, value in arguments.items() if name not in _LOADING_KEYS}
         component = dataclasses.replace(component, arguments=own)
-    if isinstance(data, ImageData):
-        offered = {"channels": data.channels, "image_size": data.image_size, "classes": len(data.classes)}
-    else:
-        offered = {name: value for name, value in data.model_arguments.items() if name not in component.arguments}
-    seed_generators(config.seed)
-    model: Any = build_with_offer(component, offered)
+    seed_generators(seed)
+    model: Any = build_with_offer(component, data.model_arguments(component.arguments))
     if not isinstance(model, nn.Module):
         raise InputError(f"model._target_={component.target} must give an nn.Module, not a {type(model).__name__}.")
     lazy = [name for name, each in model.state_dict(keep_vars=True).items() if nn.parameter.is_lazy(each)]

@@ -9,21 +9,22 @@ from typing import Any
 from torch import nn
 
 from ipu_core import backend
-from ipu_core.config import Config, InputError
-from ipu_core.config.schema import Ipu
+from ipu_core.config import InputError
+from ipu_core.config.schema import Ipu, Precision
 from ipu_core.planner import Layout
-from ipu_core.tasks.base import Objective
-from ipu_core.tasks.classification import Classifier
+from ipu_core.tasks.base import Task
 
 from . import precision
 
 
-def new_options(config: Config, layout: Layout, device_iterations: int, training: bool) -> Any:
-    poptorch, ipu = backend.poptorch(), config.ipu
+def new_options(
+    ipu: Ipu, number_formats: Precision, seed: int, layout: Layout, device_iterations: int, training: bool
+) -> Any:
+    poptorch = backend.poptorch()
     options = backend.replicated_options(ipu.replicas)
     options.deviceIterations(device_iterations)
-    options.outputMode(poptorch.OutputMode.All).autoRoundNumIPUs(True).randomSeed(config.seed)
-    precision.set_options(options, config.precision, training)
+    options.outputMode(poptorch.OutputMode.All).autoRoundNumIPUs(True).randomSeed(seed)
+    precision.set_options(options, number_formats, training)
     if layout.head_returns:
         options.setExecutionStrategy(poptorch.PipelinedExecution(poptorch.AutoStage.AutoIncrement))
     if ipu.memory_proportion is not None:
@@ -47,31 +48,30 @@ def _set_training_options(options: Any, ipu: Ipu) -> None:
         options.TensorLocations.setOptimizerLocation(location.useReplicatedTensorSharding(ipu.optimizer_sharding))
 
 
-def count_layers(model: nn.Module, config: Config) -> int:
+def count_layers(model: nn.Module, ipu: Ipu) -> int:
     layers = getattr(model, "layers", None)
     if isinstance(layers, (nn.Sequential, nn.ModuleList)):
         return len(layers)
-    ipu = config.ipu
     if ipu.stages > 1 or ipu.recomputation != "stages":
         setting = f"ipu.stages={ipu.stages}" if ipu.stages > 1 else f"ipu.recomputation={ipu.recomputation}"
         raise InputError(
             f"{setting} needs a model whose `layers` is an nn.Sequential or nn.ModuleList, "
-            f"which {config.model.target} lacks. Use ipu=single."
+            f"which {type(model).__name__} lacks. Use ipu=single."
         )
     return 0
 
 
-def stage_starts(objective: Objective) -> list[Any]:
+def stage_starts(task: Task) -> list[Any]:
     """The modules at which an IPU's share can begin: each layer, and then the head, which is None if there is none."""
-    model: Any = objective.model
+    model: Any = task.model
     if not isinstance(getattr(model, "layers", None), (nn.Sequential, nn.ModuleList)):
         return []
-    return [*model.layers, getattr(model, "head", objective.loss if isinstance(objective, Classifier) else None)]
+    return [*model.layers, getattr(model, "head", task.loss)]
 
 
-def first_modules(objective: Objective, layers_per_ipu: list[int]) -> list[nn.Module]:
+def first_modules(task: Task, layers_per_ipu: list[int]) -> list[nn.Module]:
     """Of each IPU after the first."""
-    parts, firsts = stage_starts(objective), list(itertools.accumulate(layers_per_ipu[:-1]))
+    parts, firsts = stage_starts(task), list(itertools.accumulate(layers_per_ipu[:-1]))
     for ipu, first in enumerate(firsts, start=1):
         if parts[first] is None:
             raise InputError(f"IPU {ipu} would hold only the model's `head`, but it has none. Use fewer ipu.stages.")
@@ -83,12 +83,13 @@ def first_modules(objective: Objective, layers_per_ipu: list[int]) -> list[nn.Mo
     return [parts[first] for first in firsts]
 
 
-def place(objective: Objective, layout: Layout) -> None:
+def place(task: Task, layout: Layout, recomputation: str) -> None:
     """Mark where each IPU's share begins. The stem comes before any mark, and so is on IPU 0."""
-    for ipu, module in enumerate(first_modules(objective, layout.layers_per_ipu), start=1):
+    for ipu, module in enumerate(first_modules(task, layout.layers_per_ipu), start=1):
         backend.poptorch().BeginBlock(module, ipu_id=ipu)
     if layout.head_returns:
-        backend.poptorch().BeginBlock(stage_starts(objective)[-1], ipu_id=0)
+        backend.poptorch().BeginBlock(stage_starts(task)[-1], ipu_id=0)
+    _mark_recomputation(task.model, recomputation, layout.layers_per_ipu)
 
 
 def check_recomputation(model: Any, recomputation: str) -> None:
@@ -99,7 +100,7 @@ def check_recomputation(model: Any, recomputation: str) -> None:
         )
 
 
-def mark_recomputation(model: Any, recomputation: str, layers_per_ipu: list[int]) -> None:
+def _mark_recomputation(model: Any, recomputation: str, layers_per_ipu: list[int]) -> None:
     """`half_layers` adds a checkpoint inside the middle layer of each IPU."""
     if recomputation == "stages":
         return

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from ipu_core import backend
-from ipu_core.config import Config
-from ipu_core.config.schema import Precision
+from ipu_core.config.schema import Component, Precision
+from ipu_core.formats import FLOAT32, format_for
 
 FIRST_AUTOMATIC_SCALE = 256.0
 
@@ -19,15 +17,7 @@ FIRST_AUTOMATIC_SCALE = 256.0
 def cast_weights(model: nn.Module, precision: Precision) -> None:
     """Parameters only: buffers, such as batch norm's running statistics, are totals and stay in float32."""
     for parameter in model.parameters():
-        parameter.data = parameter.data.to(getattr(torch, precision.weights))
-
-
-class WeightsFollowInputs(TorchFunctionMode):
-    """Cast each layer's weights to its input's dtype as it is called. The SDK refuses a `Linear` with both."""
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = backend.with_matching_dtypes(func, args, kwargs or {})
-        return func(*args, **kwargs)
+        parameter.data = parameter.data.to(format_for(precision, "weights").dtype(torch))
 
 
 def cast_activations(model: nn.Module, precision: Precision) -> None:
@@ -35,7 +25,7 @@ def cast_activations(model: nn.Module, precision: Precision) -> None:
 
     Layers follow their input's dtype. An embedding has no such input, and follows its weights.
     """
-    dtype = getattr(torch, precision.compute)
+    dtype = format_for(precision, "compute").dtype(torch)
     if dtype == torch.float32:
         return
     for module in model.modules():
@@ -66,20 +56,18 @@ def set_options(options: Any, precision: Precision, training: bool) -> None:
     options.Training.setAutomaticLossScaling(training and precision.loss_scale == "auto")
 
 
-def optimizer_settings(config: Config) -> dict[str, Any]:
+def optimizer_settings(precision: Precision, optimizer: Component) -> dict[str, Any]:
     """Only what differs from PopTorch's defaults, which keep all optimiser state in float32.
 
     Adam's and LAMB's second moment always stays there: in float16 the square of a gradient under 2e-4 is 0,
     and the update would divide by it.
     """
-    precision = config.precision
     settings: dict[str, Any] = {}
     if precision.loss_scale != 1:
         automatic = precision.loss_scale == "auto"
         settings["loss_scaling"] = FIRST_AUTOMATIC_SCALE if automatic else float(precision.loss_scale)
-    if precision.accumulators == "float16":
-        settings["accum_type"] = torch.float16
-    if precision.momentum == "float16":
-        is_sgd = "momentum" in config.optimizer.arguments
-        settings["velocity_accum_type" if is_sgd else "first_order_momentum_accum_type"] = torch.float16
+    momentum = "velocity" if "momentum" in optimizer.arguments else "first_order_momentum"
+    for role, name in (("accumulators", "accum_type"), ("momentum", f"{momentum}_accum_type")):
+        if format_for(precision, role) != FLOAT32:
+            settings[name] = format_for(precision, role).dtype(torch)
     return settings

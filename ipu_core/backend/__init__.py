@@ -25,6 +25,7 @@ from ipu_core.portable import profiling as profiling  # For the planner, with or
 from ipu_core.portable import strict as strict
 from ipu_core.portable.poptorch._compiler.functions import with_matching_dtypes as with_matching_dtypes
 from ipu_core.portable.poptorch._strict.loading import NOT_PICKLED, pickling_problem
+from ipu_core.portable.poptorch.poptorch_core import FloatingPointTrap
 from ipu_core.processes.group import Group
 
 from . import tensorflow as _tensorflow
@@ -196,6 +197,13 @@ def check_pickles(dataset: Any, name: str) -> None:
         if not _selected.emulated:
             raise error
         strict.breach(NOT_PICKLED, error)
+
+
+def is_floating_point_trap(error: Exception) -> bool:
+    """Whether a `poptorch.Error` is the halt of `enableFloatingPointExceptions`. The SDK has no class for that."""
+    if _selected.emulated:
+        return isinstance(error, FloatingPointTrap)
+    return "floating point exception" in str(error).lower().replace("-", " ")
 
 
 def numerics_stats(executor: Any) -> list[dict[str, float]]:

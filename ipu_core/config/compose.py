@@ -15,7 +15,6 @@ from hydra.plugins.search_path_plugin import SearchPathPlugin
 
 from . import Config, hydra_limits
 from .groups import CONF
-from .schema import TARGETS
 
 
 class _Overlay(SearchPathPlugin):
@@ -56,7 +55,7 @@ def overlaid_conf(arguments: Sequence[str] = ()) -> Iterator[list[Path]]:
 @contextlib.contextmanager
 def importing_from(folder: str, config: Config) -> Iterator[None]:
     """As `python -m` would, but only for a config that names someone else's code."""
-    if all(getattr(config, group).target in ours for group, ours in TARGETS.items()):
+    if all(each.is_ours for each in config.components):
         yield
         return
     sys.path.insert(0, folder)

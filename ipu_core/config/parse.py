@@ -81,21 +81,32 @@ def _parse_section(schema: Any, values: Mapping[str, Any], prefix: str, problems
             problems.append(f"{name} is a group of keys, and cannot be set to {spell(value)}.")
         elif "section" in metadata:
             parsed[name] = _parse_section(metadata["section"], value, f"{name}.", problems)
+        elif "components" in metadata:
+            parsed[name] = tuple(_parse_components(name, value, problems))
         else:
             parsed[name] = _parse_component(name, value, problems)
     return schema(**parsed)
+
+
+def _parse_components(group: str, entries: Mapping[str, Any], problems: list[str]) -> Iterator[Component]:
+    """Any number, each under a name of the user's choice. Null switches one off."""
+    for name, values in entries.items():
+        if isinstance(values, Mapping):
+            yield _parse_component(f"{group}.{name}", values, problems)
+        elif values is not None:
+            problems.append(f"{group}.{name} cannot be {spell(values)}. Write each as {group}.NAME._target_=CLASS.")
 
 
 def _parse_component(group: str, values: Mapping[str, Any], problems: list[str]) -> Component:
     arguments = dict(values)
     target = arguments.pop("_target_", None)
     if _check(f"{group}._target_", target, TEXT, problems):
-        rules = TARGETS[group].get(target)
+        rules = TARGETS.get(group, {}).get(target)
         if rules is not None:
             arguments = {**_absent_values(rules), **arguments}
             for name in _present(rules, arguments, f"{group}.", problems):
                 _check(f"{group}.{name}", arguments[name], rules[name], problems)
-        elif target.startswith(_PACKAGE):
+        elif group in TARGETS and target.startswith(_PACKAGE):
             problems.append(f"{group}._target_={target} is not one of ours: {', '.join(TARGETS[group])}.")
     return Component(group, target, arguments)
 
@@ -110,7 +121,8 @@ def _meant_by_absence(schema: Any) -> dict[str, Any]:
     values = _absent_values({name: metadata["rule"] for name, metadata in fields.items() if "rule" in metadata})
     for name, metadata in fields.items():
         section = metadata.get("section")
-        if section and len(_meant_by_absence(section)) == len(dataclasses.fields(section)):
+        is_optional = section and len(_meant_by_absence(section)) == len(dataclasses.fields(section))
+        if is_optional or "components" in metadata:
             values[name] = {}
         if metadata.get("absent_means"):
             values[name] = {"_target_": metadata["absent_means"]}

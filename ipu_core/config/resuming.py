@@ -7,7 +7,7 @@ from typing import Any, Iterator
 
 from .errors import InputError
 from .parse import spell
-from .schema import Component, Config
+from .schema import Config
 
 # A key, or the start of one. The others decide the shape of the saved state, or the place in the data.
 _CHANGEABLE = (
@@ -15,6 +15,7 @@ _CHANGEABLE = (
     "optimizer.lr", "optimizer.weight_decay", "optimizer.betas", "optimizer.eps", "optimizer.max_grad_norm",
     "data.root", "data.csv", "data.val_csv", "data.workers", "ipu.async_loading", "ipu.executable_cache",
     "ipu.memory_proportion", "ipu.optimizer_state", "ipu.optimizer_sharding", "ipu.chip", "ipu.report", "ipu.strict",
+    "callbacks.",
 )  # fmt: skip
 
 
@@ -37,9 +38,10 @@ def changes_on_resume(before: Config, after: Config) -> dict[str, list[Any]]:
 def flatten(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for field in dataclasses.fields(section):
         value = getattr(section, field.name)
-        if isinstance(value, Component):
-            values = {"_target_": value.target, **value.arguments}
-            yield from ((f"{field.name}.{name}", each) for name, each in values.items())
+        if "component" in field.metadata or "components" in field.metadata:
+            for component in value if "components" in field.metadata else [value]:
+                values = {"_target_": component.target, **component.arguments}
+                yield from ((f"{component.group}.{name}", each) for name, each in values.items())
         elif dataclasses.is_dataclass(value):
             yield from flatten(value, f"{field.name}.")
         else:

@@ -32,9 +32,20 @@ class Component:
     target: str
     arguments: dict[str, Any]
 
+    @property
+    def is_ours(self) -> bool:
+        return self.target in TARGETS.get(self.group, ())
+
+    def __str__(self) -> str:
+        return f"{self.group}._target_={self.target}"
+
 
 def _component(absent_means: str | None = None) -> Any:
     return dataclasses.field(metadata={"component": True, "absent_means": absent_means})
+
+
+def _components() -> Any:
+    return dataclasses.field(metadata={"components": True})
 
 
 def _section(schema: type) -> Any:
@@ -128,6 +139,11 @@ class Ipu:
         """Inference cannot accumulate, and needs a device iteration for each stage to fill its pipeline."""
         return max(self.stages, self.gradient_accumulation)
 
+    @property
+    def evaluation_batch(self) -> int:
+        """Samples in one call of evaluation."""
+        return self.micro_batch * self.replicas * self.evaluation_iterations
+
 
 @dataclass(frozen=True)
 class Precision:
@@ -191,6 +207,7 @@ class Config:
     schedule: Schedule = _section(Schedule)
     logger: Logger = _section(Logger)
     checkpoint: Checkpointing = _section(Checkpointing)
+    callbacks: tuple[Component, ...] = _components()
     require: Require = _section(Require)
     sweep: Sweep = _section(Sweep)
     seed: int = key(whole(0, 2**32 - 1))
@@ -200,3 +217,8 @@ class Config:
     weights_from: str | None = key((TEXT | NULL).absent_means(None))
     device: str = key(one_of("auto", "ipu", "cuda", "cpu"))
     distributed: str = key(one_of("auto", "torch", "horovod").absent_means("auto"))
+
+    @property
+    def components(self) -> list[Component]:
+        """All that is built from a `_target_`."""
+        return [*(getattr(self, group) for group in TARGETS), *self.callbacks]

@@ -17,6 +17,7 @@ class Steps:
         ipu, schedule = config.ipu, config.schedule
         self._schedule = schedule
         self.per_call = ipu.device_iterations
+        self.samples_per_call = ipu.combined_batch
         self.calls_per_epoch, self.left_out = divmod(train_samples, ipu.combined_batch)
         if self.calls_per_epoch == 0:
             raise InputError(_no_steps(config, train_samples))

@@ -4,11 +4,19 @@ from __future__ import annotations
 
 import numpy as np
 
+from ipu_core.config.steps import Steps
+
 
 def training_rows(samples: int, seed: int, epoch: int) -> np.ndarray:
     """An epoch's order. Steps, micro batches and replicas take consecutive runs of it."""
     # RandomState's stream is frozen across NumPy versions, and Generator's is not.
     return np.random.RandomState([seed, epoch]).permutation(samples)
+
+
+def rows_of_calls(samples: int, seed: int, steps: Steps, epoch: int, first_call: int) -> np.ndarray:
+    """The rows that are left of an epoch, from one of its calls on."""
+    size = steps.samples_per_call
+    return training_rows(samples, seed, epoch)[first_call * size : steps.calls_in(epoch) * size]
 
 
 def evaluation_rows(samples: int, batch: int) -> np.ndarray:

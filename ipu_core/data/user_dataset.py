@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-import functools
 import random
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Any, Collection, Generator, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
-from torch.utils.data import Dataset, IterableDataset, Subset, default_collate
+from torch.utils.data import IterableDataset, Subset, default_collate
 from tqdm import tqdm
 
 from ipu_core.config import InputError
-
-from .loader import rows_loader
+from ipu_core.interfaces import Data, Draw
 
 _QUIET_SECONDS = 2
 
 
-class OwnSplit:
+class UserSplit:
     def __init__(self, dataset: Any, name: str) -> None:
         if isinstance(dataset, IterableDataset) or not all(hasattr(dataset, f"__{m}__") for m in ("len", "getitem")):
             raise InputError(
@@ -31,7 +28,7 @@ class OwnSplit:
             raise InputError(f"The {name} data has no samples.")
         self.dataset = dataset
         self._name = name
-        self.class_count: float | None = None  # A classifier sets it, to have the labels checked.
+        self.class_count: int | None = None  # A classifier sets it, to have the labels checked.
         self._stacks_lists = False
         self.first = self._batch_of_one(0, draw=None)
         self._layout = _layout(self.first)
@@ -41,17 +38,12 @@ class OwnSplit:
 
     def stack_lists_of_numbers(self) -> None:
         """For samples of (dict, label): a list in the dict, such as a tokeniser's ids, becomes one tensor."""
-        self._stacks_lists = isinstance(self.first, tuple) and isinstance(self.first[0], dict)
-        if self._stacks_lists:
+        if not self._stacks_lists and isinstance(self.first, tuple) and isinstance(self.first[0], dict):
+            self._stacks_lists = True
             self.first = self._batch_of_one(0, draw=None)
             self._layout = _layout(self.first)
 
-    def check_samples(self) -> None:
-        """Read every sample, so that a bad one is refused now and not after an epoch of training."""
-        for row in tqdm(range(len(self)), f"Checking the {self._name} data", delay=_QUIET_SECONDS, leave=False):
-            self.sample(row, draw=None)
-
-    def sample(self, row: int, draw: tuple[int, int] | None) -> Any:
+    def sample(self, row: int, draw: Draw | None) -> Any:
         """With a leading dimension of 1. Whatever is random in it follows from `draw` and `row`."""
         sample = self._batch_of_one(row, draw)
         if _layout(sample) != self._layout:
@@ -66,7 +58,7 @@ class OwnSplit:
             )
         return sample
 
-    def _batch_of_one(self, row: int, draw: tuple[int, int] | None) -> Any:
+    def _batch_of_one(self, row: int, draw: Draw | None) -> Any:
         _seed_generators([row, 0] if draw is None else [row, 1, *draw])
         sample = self.dataset[row]
         try:
@@ -81,26 +73,42 @@ class OwnSplit:
             ) from error
 
 
-class OwnData:
+class UserData(Data):
     """Samples reach the task as they are."""
 
     def __init__(self, train: Any, val: Any, source: str) -> None:
-        self.train, self.val = OwnSplit(train, "training"), OwnSplit(val, "validation")
+        self.train, self.val = UserSplit(train, "training"), UserSplit(val, "validation")
         self.source = source
         self.classes = _class_names(train)
         val_classes = _class_names(val) or self.classes
         if val_classes != self.classes:
             raise InputError(f"The training data's classes are {self.classes}, but the validation's {val_classes}.")
 
-    @property
-    def model_arguments(self) -> dict[str, Any]:
-        """What a model may ask for by naming it in its constructor."""
+    def batches(self, split: str, rows: np.ndarray, size: int, draw: Draw | None) -> Generator[Any, None, None]:
+        samples = getattr(self, split)
+        for start in range(0, len(rows), size):
+            yield _join(samples.first, [samples.sample(row, draw) for row in rows[start : start + size].tolist()])
+
+    def example(self, split: str) -> Any:
+        return getattr(self, split).first
+
+    def expect_labels(self, count: int | None) -> None:
+        for split in (self.train, self.val):
+            split.stack_lists_of_numbers()
+            split.class_count = count
+
+    def check(self) -> None:
+        for row in tqdm(range(len(self.val)), "Checking the validation data", delay=_QUIET_SECONDS, leave=False):
+            self.val.sample(row, draw=None)
+
+    def model_arguments(self, configured: Collection[str]) -> dict[str, Any]:
         known: dict[str, Any] = {"classes": len(self.classes)} if self.classes else {}
         inputs = self.train.first[0] if isinstance(self.train.first, tuple) else None
         is_image = isinstance(inputs, Tensor) and inputs.dim() == 4 and inputs.shape[2] == inputs.shape[3]
         if inputs is not None and is_image and inputs.is_floating_point():
             known.update(channels=inputs.shape[1], image_size=inputs.shape[2])
-        return {**known, **(_stated(self.train.dataset, "model_arguments") or {})}
+        known.update(_stated(self.train.dataset, "model_arguments") or {})
+        return {name: value for name, value in known.items() if name not in configured}
 
 
 def _stated(dataset: Any, name: str) -> Any:
@@ -114,49 +122,6 @@ def _class_names(dataset: Any) -> list[str]:
     classes = _stated(dataset, "classes")
     names = () if classes is None else range(classes) if isinstance(classes, (int, np.integer)) else classes
     return [str(name) for name in names]
-
-
-class _Samples(Dataset):
-    def __init__(self, split: OwnSplit, draw: tuple[int, int] | None) -> None:
-        self._split = split
-        self._draw = draw
-
-    def __len__(self) -> int:
-        return len(self._split)
-
-    def __getitem__(self, row: int) -> Any:
-        return self._split.sample(row, self._draw)
-
-
-def own_loader(
-    split: OwnSplit,
-    rows: np.ndarray,
-    options: Any,
-    micro_batch: int,
-    asynchronous: bool,
-    draw: tuple[int, int] | None = None,
-) -> Any:
-    """A loader for one pass over `rows`. Training gives `draw`, which is (seed, epoch)."""
-    collate = functools.partial(_join_flat, split.first) if asynchronous else _join
-    loader = rows_loader(_Samples(split, draw), collate, rows, options, micro_batch, asynchronous)
-    return _Nested(loader, split.first) if asynchronous else loader
-
-
-class _Nested:
-    """Gives the batches of an asynchronous loader, which the SDK needs flat, the structure of a sample again."""
-
-    def __init__(self, loader: Any, sample: Any) -> None:
-        self._loader = loader
-        self._structure = tree_flatten(sample)[1]
-
-    def __len__(self) -> int:
-        return len(self._loader)
-
-    def __iter__(self) -> Iterator[Any]:
-        return (tree_unflatten(list(batch), self._structure) for batch in self._loader)
-
-    def terminate(self) -> None:
-        self._loader.terminate()
 
 
 def _seed_generators(key: Sequence[int]) -> None:
@@ -188,15 +153,10 @@ def _layout(sample: Any) -> Any:
     return f"{str(sample.dtype).partition('.')[2]}{list(sample.shape[1:])}"
 
 
-def _join(samples: Sequence[Any]) -> Any:
-    first = samples[0]
-    if isinstance(first, dict):
-        return {name: _join([sample[name] for sample in samples]) for name in first}
-    if isinstance(first, tuple):
-        return _rebuilt(first, map(_join, zip(*samples)))
+def _join(like: Any, samples: Sequence[Any]) -> Any:
+    """In the order of `like`, since a sample may list a dict's keys in its own."""
+    if isinstance(like, dict):
+        return {name: _join(child, [sample[name] for sample in samples]) for name, child in like.items()}
+    if isinstance(like, tuple):
+        return _rebuilt(like, map(_join, like, zip(*samples)))
     return torch.cat(list(samples))
-
-
-def _join_flat(first: Any, samples: Sequence[Any]) -> list[Tensor]:
-    """In the order of the first sample, since another may list a dict's keys in its own."""
-    return [joined[1:] for joined in tree_flatten(_join([first, *samples]))[0]]

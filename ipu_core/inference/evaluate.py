@@ -18,6 +18,7 @@ from ipu_core.config import Config, InputError
 from ipu_core.config.checks import process_problems
 from ipu_core.config.schema import TENSORFLOW, Ipu, Schedule
 from ipu_core.config.steps import Steps
+from ipu_core.interfaces import FloatingPointTrap
 from ipu_core.runs import checkpoints
 from ipu_core.runs.code import changed_files, code_at, warning_of_changes
 from ipu_core.runs.confusion import class_results
@@ -50,10 +51,8 @@ def evaluate_run(
         steps = Steps(dataclasses.replace(config, schedule=Schedule("constant", 0, None)), config.ipu.combined_batch)
         try:
             scores = build(config.trainer, config, data, steps, weights=weights).evaluate()
-        except Exception as error:
-            if config.precision.exceptions and "point exception" in str(error).lower():
-                raise InputError(f"precision.exceptions=true stopped the evaluation: {error}") from error
-            raise
+        except FloatingPointTrap as error:
+            raise InputError(f"precision.exceptions=true stopped the evaluation: {error}") from error
     labels, predictions = scores.pop("labels", None), scores.pop("predictions", None)
     recorded = _recorded_scores(run, source, scores) if is_own else None
     changed = changed_files(code)

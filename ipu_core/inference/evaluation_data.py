@@ -10,11 +10,12 @@ from typing import Any, Collection, Mapping, NamedTuple
 
 import numpy as np
 
-from ipu_core.assembly.components import Data, build_data
+from ipu_core.assembly.components import build_data
 from ipu_core.config import Config, InputError
 from ipu_core.config.data_keys import DATA_TARGETS, FOLDER, SYNTHETIC
 from ipu_core.data import ImageData, Split
 from ipu_core.data.notes import some
+from ipu_core.interfaces import Data
 from ipu_core.runs.saved import SavedRun, recorded_fingerprint
 
 from .saved_model import class_names, trained_inputs
@@ -47,10 +48,10 @@ def scored_data(run: SavedRun, original: Config, config: Config, typed: Collecti
         if chosen or "root" not in DATA_TARGETS.get(config.data.target, ()):
             raise
         raise InputError(*error.problems, "That is the run's own data. If it has moved, give data.root.") from error
-    if not isinstance(data, ImageData):
+    if not data.images():
         if inputs is not None:
             raise InputError(f"The run's preprocessing cannot be applied to the Datasets of {config.data.target}.")
-        if data.classes != class_names(run):
+        if list(data.classes) != class_names(run):
             raise InputError(f"The data's classes are {some(data.classes)}, but the run's {some(class_names(run))}.")
         return ScoredData(data, config.data == original.data)
 
@@ -91,7 +92,7 @@ def _warn_of_training_images(run: SavedRun, original: Config, inputs: ImageData,
         )
 
 
-def _build(run: SavedRun, original: Config, config: Config, keys: set[str], inputs: ImageData | None) -> Data:
+def _build(run: SavedRun, original: Config, config: Config, keys: set[str], inputs: ImageData | None) -> Any:
     target, arguments = config.data.target, config.data.arguments
     if inputs is None or target not in DATA_TARGETS:
         return build_data(config)

@@ -20,7 +20,7 @@ from ipu_core.data import ImageData, Preprocessing, Split
 from ipu_core.runs.folder import SUMMARY
 from ipu_core.runs.saved import SavedRun
 from ipu_core.runs.tensor_files import read_tensors
-from ipu_core.tasks.base import Pixels
+from ipu_core.tasks.pixels import Pixels
 
 _FASHION_SIZE = 28
 
@@ -58,7 +58,7 @@ def _implied_preprocessing(config: Config) -> dict[str, Any]:
     size = _FASHION_SIZE
     if arguments.get("root"):
         try:
-            size = build_data(config).image_size  # type: ignore[union-attr]
+            size = build_data(config).images().image_size
         except InputError:
             _log.warning(f"Warning: the run records no image size, and its data is gone. Taking it to be {size}.")
     stated = {name: arguments[name] for name in (*PREPROCESSING, "mean", "std") if arguments.get(name) is not None}
@@ -81,7 +81,7 @@ class Predictor(nn.Module):
         backend.select("cpu")
         self.inputs = inputs
         self.pixels = Pixels(inputs)
-        self.model = build_network(config, inputs, weights).model.float()
+        self.model = build_network(config.model, config.seed, inputs, weights).model.float()
         self.eval().requires_grad_(False)
         self._check(config.model.target)
 

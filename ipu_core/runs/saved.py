@@ -14,7 +14,6 @@ from omegaconf.errors import OmegaConfBaseException
 
 from ipu_core.config import Config, InputError
 from ipu_core.config.limits import check_yaml
-from ipu_core.config.schema import TARGETS
 
 from . import checkpoints
 from .folder import CONFIG, FORMAT, SUMMARY, WEIGHTS
@@ -88,8 +87,7 @@ def weights_at(path: Path) -> tuple[Path, Path]:
 
 def foreign_targets(config: Config) -> list[str]:
     """List the `_target_`s that are not ours. Ours take only plain values, so none can hide in their arguments."""
-    components = [getattr(config, group) for group in TARGETS]
-    return [f"{each.group}._target_={each.target}" for each in components if each.target not in TARGETS[each.group]]
+    return [str(each) for each in config.components if not each.is_ours]
 
 
 def check_trust(config: Config, trust_code: bool, typed: Collection[str] = ()) -> None:

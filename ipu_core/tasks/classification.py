@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import math
 from typing import Any, Mapping
 
 import numpy as np
@@ -12,28 +11,28 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_map
 
 from ipu_core import backend
-from ipu_core.assembly.components import Data
-from ipu_core.config import Config, InputError
-from ipu_core.data.user_dataset import OwnData
+from ipu_core.config import InputError
+from ipu_core.interfaces import Data
 
-from .base import Objective
+from .base import Task, TaskSettings
+from .mixup import mixup_coefficient
 from .scores import class_scores
 
 
-class Classifier(Objective):
-    """Takes images as bytes. Gives logits, or with labels the micro batch's loss and accuracy, in float32."""
+class Classifier(Task):
+    """Gives logits or, with labels, the micro batch's loss and accuracy, in float32."""
 
-    def __init__(self, model: nn.Module, data: Data, config: Config) -> None:
-        super().__init__(model, data, config)
+    loss: nn.Module
+
+    def __init__(self, model: nn.Module, data: Data, settings: TaskSettings) -> None:
+        super().__init__(model, data, settings)
         self.loss = nn.CrossEntropyLoss()  # On log-probabilities, this is their NLL.
-        self._dtype = getattr(torch, config.precision.compute)
+        self.casts_inputs = self.pixels is not None
         self._classes = len(data.classes)
-        if isinstance(data, OwnData):
-            for split in (data.train, data.val):
-                split.stack_lists_of_numbers()
-                _check_sample(split.first, config)
-            # An IPU would not notice a label that no output stands for.
-            data.train.class_count = data.val.class_count = self._classes or _output_count(model, data.train.first[0])
+        self._expect_labels = data.expect_labels
+        data.expect_labels(self._classes or None)
+        for split in () if self.pixels is not None else ("train", "val"):
+            _check_sample(tree_map(torch.as_tensor, data.example(split)), data.source, settings.mixup_alpha)
 
     def forward(self, inputs: Any, labels: Tensor | None = None, mixup: Tensor | None = None) -> Any:
         if self.pixels is not None:
@@ -42,6 +41,7 @@ class Classifier(Objective):
             inputs = mixup * inputs + (1 - mixup) * inputs.roll(1, 0)
         logits = _logits(self.model, tree_map(self._in_compute_dtype, inputs))
         _check_logits(logits, len(tree_flatten(inputs)[0][0]), self._classes)
+        self._expect_labels(logits.shape[1])  # An IPU would not notice a label that no output stands for.
         logits = logits.float()
         if labels is None:
             return logits
@@ -58,11 +58,18 @@ class Classifier(Objective):
     def evaluation_inputs(self, batch: Any) -> tuple[Any, ...]:
         return (batch[0],)
 
+    def training_batch(self, batch: Any, steps: range, micro_batches: int) -> Any:
+        alpha, seed = self.settings.mixup_alpha, self.settings.seed
+        if not alpha:
+            return batch
+        shares = torch.tensor([mixup_coefficient(alpha, seed, step) for step in steps])
+        return (*batch, shares.repeat_interleave(micro_batches))
+
     def sample_scores(self, outputs: Any, batch: Any) -> dict[str, np.ndarray]:
         return class_scores(outputs.numpy(), batch[1].numpy())
 
     def _in_compute_dtype(self, inputs: Tensor) -> Tensor:
-        return inputs.to(self._dtype) if inputs.is_floating_point() else inputs
+        return inputs.to(self.settings.compute.dtype(torch)) if inputs.is_floating_point() else inputs
 
     def _against(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         return self.loss(logits, labels), (logits.argmax(dim=1) == labels).float().mean()
@@ -81,26 +88,14 @@ def _logits(model: nn.Module, inputs: Any) -> Any:
     return outputs["logits"] if isinstance(outputs, Mapping) and "logits" in outputs else outputs
 
 
-def _output_count(model: nn.Module, inputs: Any) -> float:
-    modes = {module: module.training for module in model.modules()}
-    try:
-        with torch.no_grad():
-            return _logits(model.eval(), tree_map(torch.clone, inputs)).shape[1]
-    except Exception:  # It may need a larger batch, or the device. A real fault shows again when it is compiled.
-        return math.inf
-    finally:
-        for module, training in modes.items():
-            module.training = training
-
-
-def _check_sample(sample: Any, config: Config) -> None:
+def _check_sample(sample: Any, source: str, mixup_alpha: float) -> None:
     is_pair = isinstance(sample, tuple) and len(sample) == 2 and isinstance(sample[1], Tensor)
     if not is_pair or sample[1].dim() != 1 or sample[1].is_floating_point():
         raise InputError(
-            f"task=classification needs samples of (input, class number), unlike those of {config.data.target}. "
+            f"task=classification needs samples of (input, class number), unlike those of {source}. "
             "The number must be one integer, of shape (). For other labels, name a task of your own as task._target_."
         )
-    if config.mixup_alpha and not (isinstance(sample[0], Tensor) and sample[0].is_floating_point()):
+    if mixup_alpha and not (isinstance(sample[0], Tensor) and sample[0].is_floating_point()):
         kind = getattr(sample[0], "dtype", "several tensors")
         raise InputError(f"mixup_alpha cannot blend inputs of {kind}. Use mixup_alpha=0.")
 

@@ -10,14 +10,14 @@ import sys
 from typing import Any, Callable, Iterator, Mapping
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
-from ipu_core.assembly.components import Data
 from ipu_core.config import Config, InputError
 from ipu_core.config.schema import CLASSIFICATION, LIGHTNING, OWN_OPTIMIZER
-from ipu_core.data import ImageData
+from ipu_core.interfaces import Data
 
-from .base import Objective, training_on_loss
+from .base import Task, TaskSettings, training_on_loss
 from .traced_state import TracedState
 
 _STEPS = ("training_step", "validation_step")
@@ -35,47 +35,55 @@ def defines(model: nn.Module, hook: str) -> bool:
 
 
 def runs_its_own_steps(model: nn.Module, data: Data, config: Config) -> bool:
-    """An image classifier is a valid plain model too. It stays one, with a warning, where its steps cannot run."""
+    """Raises InputError for steps that cannot run, unless the module is also a plain image classifier."""
     if not defines(model, "training_step"):
         return False
     takes_sizes = {"channels", "image_size", "classes"} <= set(inspect.signature(type(model)).parameters)
-    is_classifier = takes_sizes and isinstance(data, ImageData) and defines(model, "forward")
-    problem = next(_problems(model, config), None)
-    if problem and is_classifier and config.optimizer.target != OWN_OPTIMIZER:
+    is_classifier = takes_sizes and data.images() and defines(model, "forward")
+    problems = list(_problems(model, config))
+    if problems and is_classifier and config.optimizer.target != OWN_OPTIMIZER:
         _log.warning(
             f"Warning: only the `forward` of {config.model.target} is used, with the run's own task and optimiser. "
-            f"Its steps do not run, since it is a LightningModule{problem}"
+            f"Its steps do not run, since it is a LightningModule{problems[0]}"
         )
         return False
+    if problems:
+        raise InputError(*(f"{config.model.target} is a LightningModule{each}" for each in problems))
     return True
 
 
-class OwnModule(Objective):
-    """Its steps give means over their batch. So it is evaluated on one sample at a time, which keeps padding out."""
+class LightningSteps(Task):
+    needs_lightning = True
+    evaluation_rows = 1  # A step gives means over its batch, so only this keeps padding out of the scores.
 
-    def __init__(self, model: nn.Module, data: Data, config: Config) -> None:
-        problems = [f"{config.model.target} is a LightningModule{each}" for each in _problems(model, config)]
-        if problems:
-            raise InputError(*problems)
+    def __init__(self, model: nn.Module, data: Data, settings: TaskSettings, source: str) -> None:
         model.training = True  # Lightning reads the top module's flag to tell training from validation.
-        super().__init__(model, data, config)
-        self._source = config.model.target
+        super().__init__(model, data, settings)
+        self._source = source
         self._traced = TracedState(model, self._source)
         _log.warning(
             f"Warning: {self._source}.validation_step sees one sample at a time, and its values are averaged. "
             "So one that is not a mean over samples, such as RMSE, F1 or a contrastive loss, will be wrong."
         )
 
-    def training_inputs(self, batch: Any) -> tuple[Any, ...]:
-        return (batch,)
+    def forward(self, step: str, batch: Any) -> dict[str, Any]:
+        """For the planner. In a run, Lightning calls the steps of `lightning_module`."""
+        return self.step(step, batch, torch.zeros(1, dtype=torch.int64))
 
-    evaluation_inputs = training_inputs
+    def training_inputs(self, batch: Any) -> tuple[Any, ...]:
+        return "training_step", batch
+
+    def evaluation_inputs(self, batch: Any) -> tuple[Any, ...]:
+        return "validation_step", batch
+
+    def training_metrics(self, outputs: Any) -> Mapping[str, Tensor]:
+        return {name[len(_METRIC) :]: value for name, value in outputs.items() if name.startswith(_METRIC)}
 
     def sample_scores(self, outputs: Any, batch: Any) -> dict[str, np.ndarray]:
-        return super().sample_scores(metrics_in(outputs), batch)
+        return super().sample_scores(self.training_metrics(outputs), batch)
 
     @contextlib.contextmanager
-    def adapted(self, optimizer: Any) -> Iterator[Any]:
+    def lightning_module(self, optimizer: Any) -> Iterator[Any]:
         """The user's module itself, so that all its hooks run, with the run's optimiser and with reporting steps."""
 
         def training_step(batch: Any, batch_idx: Any) -> dict[str, Any]:
@@ -128,10 +136,6 @@ class OwnModule(Objective):
             metrics = training_on_loss({**metrics, "loss": returned["loss"].float().reshape(())})
             outputs["loss"] = metrics["loss"]
         return {**outputs, **{_METRIC + name: value for name, value in metrics.items()}}
-
-
-def metrics_in(outputs: Mapping[str, Any]) -> dict[str, Tensor]:
-    return {name[len(_METRIC) :]: value for name, value in outputs.items() if name.startswith(_METRIC)}
 
 
 def _is_number(value: Any) -> bool:

@@ -2,26 +2,21 @@
 
 from __future__ import annotations
 
-import inspect
 from typing import Any, Mapping
 
 from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten
 
-from ipu_core.assembly.components import Data, build, check_arguments, factory_of
-from ipu_core.config import Config, InputError
+from ipu_core.config import InputError
+from ipu_core.interfaces import Data
 
-from .base import Objective, training_on_loss
+from .base import Task, TaskSettings, training_on_loss
 
 
-class OwnTask(Objective):
-    def __init__(self, model: nn.Module, data: Data, config: Config) -> None:
-        super().__init__(model, data, config)
-        self._source = f"task._target_={config.task.target}"
-        self.task: Any = factory_of(config.task)
-        if inspect.isclass(self.task.func):
-            self.task = build(config.task)
-        else:
-            check_arguments(config.task, self.task, "model", "batch")
+class UserTask(Task):
+    def __init__(self, model: nn.Module, data: Data, settings: TaskSettings, task: Any, source: str) -> None:
+        super().__init__(model, data, settings)
+        self.task, self._source = task, source
         if not callable(self.task):
             raise InputError(f"{self._source} needs a __call__(self, model, batch).")
         if isinstance(self.task, nn.Module) and list(self.task.parameters()):
@@ -32,7 +27,7 @@ class OwnTask(Objective):
         if not isinstance(values, Mapping):
             values = {"loss": values}
         self.check_names(values, self._source, scoring=True)
-        rows = _rows(batch)
+        rows = len(tree_flatten(batch)[0][0])
         for name, value in values.items():
             if not isinstance(value, Tensor) or value.shape != (rows,):
                 found = f"of shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
@@ -49,9 +44,3 @@ class OwnTask(Objective):
 
     def evaluation_inputs(self, batch: Any) -> tuple[Any, ...]:
         return batch, False
-
-
-def _rows(batch: Any) -> int:
-    while not isinstance(batch, Tensor):
-        batch = next(iter(batch.values() if isinstance(batch, Mapping) else batch))
-    return len(batch)

@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any, Callable, ContextManager
 
 from ipu_core import backend
-from ipu_core.config import InputError
-
-# PopTorch's advice is for those who write their own options.
-_OWN_BUFFERS = re.compile(r"Options\.broadcastBuffers\(False\).*")
+from ipu_core.assembly.input_checks import refusal
 
 
 class Executor:
@@ -51,9 +47,3 @@ class Executor:
         if self._executor.isCompiled() and not self._executor.isAttachedToDevice():
             self._executor.attachToDevice()
         self._executor.setOptimizer(optimizer)
-
-
-def refusal(error: Any) -> InputError:
-    """For a `poptorch.Error` from compiling."""
-    problem = _OWN_BUFFERS.sub("Use ipu.replicas=1, or leave the buffer unchanged.", error.message)
-    return InputError(f"The model cannot be compiled: {problem}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import warnings
-from typing import Any, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Callable, Generator, Iterator, Mapping
 
 import numpy as np
 import pytorch_lightning as pl
@@ -14,16 +14,17 @@ from pytorch_lightning.trainer.states import RunningStage
 from torch import Tensor
 
 from ipu_core import backend
-from ipu_core.assembly.components import Data
-from ipu_core.assembly.input_checks import as_input_errors
 from ipu_core.config import Config
 from ipu_core.config.steps import Steps
+from ipu_core.interfaces import Data
 from ipu_core.processes.signals import signals
-from ipu_core.tasks.lightning_module import OwnModule, metrics_in
-from ipu_core.training.loop import Monitor
+from ipu_core.tasks.base import Task
 
 from .executor import Executor
 from .torch_trainer import TorchTrainer
+
+if TYPE_CHECKING:
+    from ipu_core.training.loop import Loop
 
 # Lightning's advice on workers and the like, which does not apply to our loaders.
 _ADVICE = (
@@ -39,21 +40,19 @@ class LightningTrainer(TorchTrainer):
         self._strategy_class = backend.ipu_strategy()
         super().__init__(config, data, steps, weights)
 
-    def loop(self, monitor: Monitor) -> None:
-        with self._lightning(_Training(self, monitor), monitor) as (trainer, module):
-            _skip_to(trainer, monitor.epochs_left.start, monitor.step // self.steps.per_call)
-            trainer.fit(module, datamodule=_Loaders(self, monitor))
+    def _fit(self, loop: Loop) -> None:
+        with self._lightning(_Training(self, loop)) as (trainer, module), _Loaders(self, loop) as loaders:
+            _skip_to(trainer, loop.epoch, loop.step // self.steps.per_call)
+            trainer.fit(module, datamodule=loaders)
 
-    def evaluate(self) -> dict[str, Any]:
-        scoring = _Scoring(self)
-        with self.closing_loaders(), as_input_errors(), self._lightning(scoring, monitor=None) as (trainer, module):
-            trainer.validate(module, datamodule=_Loaders(self), verbose=False)
-        return scoring.scores()
+    def _evaluate(self) -> dict[str, Any]:
+        scoring = _Scoring(self, None)
+        with self._lightning(scoring) as (trainer, module), _Loaders(self, None) as loaders:
+            trainer.validate(module, datamodule=loaders, verbose=False)
+        return scoring.scores
 
     @contextlib.contextmanager
-    def _lightning(
-        self, callback: pl.Callback, monitor: Monitor | None
-    ) -> Iterator[tuple[pl.Trainer, pl.LightningModule]]:
+    def _lightning(self, callback: pl.Callback) -> Iterator[tuple[pl.Trainer, pl.LightningModule]]:
         # Its banner of devices would contradict our plan, which names the real one.
         for name in ("pytorch_lightning", "lightning_fabric"):
             logging.getLogger(name).setLevel(logging.WARNING)
@@ -76,11 +75,11 @@ class LightningTrainer(TorchTrainer):
                 enable_model_summary=False,
                 enable_progress_bar=False,
             )
-            if isinstance(self.objective, OwnModule):
-                with self.objective.adapted(self.optimizer) as module:
+            if self.task.needs_lightning:
+                with self.task.lightning_module(self.optimizer) as module:
                     yield trainer, module
             else:
-                yield trainer, _Module(self, monitor)
+                yield trainer, _Module(self.task, self.optimizer)
 
 
 def _skip_to(trainer: pl.Trainer, epoch: int, calls: int) -> None:
@@ -96,17 +95,13 @@ def _executors(trainer: pl.Trainer) -> dict[RunningStage, Any]:
 
 
 class _Module(pl.LightningModule):
-    def __init__(self, parts: TorchTrainer, monitor: Monitor | None) -> None:
+    def __init__(self, task: Task, optimizer: Any) -> None:
         super().__init__()
-        self.objective = parts.objective
-        self._parts = parts
-        self._monitor = monitor
+        self.objective = task  # Checkpoints hold this name.
+        self._optimizer = optimizer
 
     def configure_optimizers(self) -> Any:
-        return self._parts.optimizer
-
-    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
-        return self._parts.with_mixup(batch, self._monitor.step) if self._monitor and self.trainer.training else batch
+        return self._optimizer
 
     def training_step(self, batch: Any, batch_idx: Tensor) -> dict[str, Tensor]:
         return self.objective(*self.objective.training_inputs(batch))
@@ -115,35 +110,67 @@ class _Module(pl.LightningModule):
         return self.objective(*self.objective.evaluation_inputs(batch))
 
 
-class _Loaders(pl.LightningDataModule):
-    def __init__(self, parts: TorchTrainer, monitor: Monitor | None = None) -> None:
+class _Pass:
+    """One pass over a split. Lightning needs its length, and would rebuild a `DataLoader`."""
+
+    def __init__(self, batches: Callable[[], Generator[Any, None, None]], length: int) -> None:
+        self._batches, self._length = batches, length
+        self._running: Generator[Any, None, None] | None = None
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Any]:
+        self.close()
+        self._running = self._batches()
+        return self._running
+
+    def close(self) -> None:
+        if self._running:
+            self._running.close()
+
+
+class _Loaders(pl.LightningDataModule, contextlib.AbstractContextManager):
+    """Lightning leaves a pass unfinished, so each is closed here, with any processes that it has."""
+
+    def __init__(self, parts: TorchTrainer, loop: Any) -> None:
         super().__init__()
-        self._parts = parts
-        self._monitor: Any = monitor
+        self._parts, self._loop = parts, loop
+        self._passes: dict[str, _Pass] = {}
 
     def train_dataloader(self) -> Any:
-        trainer: Any = self.trainer
-        return self._parts.training_loader(trainer.current_epoch, self._monitor.calls_done_in_epoch)
+        parts, epoch, done = self._parts, self._loop.epoch, self._loop.calls_done_in_epoch
+        return self._open(
+            "train", _Pass(lambda: parts.training_batches(epoch, done), parts.steps.calls_in(epoch) - done)
+        )
 
     def val_dataloader(self) -> Any:
-        return self._parts.evaluation_loader()
+        parts = self._parts
+        return self._open("val", _Pass(parts.evaluation_batches, -(-len(parts.data.val) // parts.ipu.evaluation_batch)))
+
+    def __exit__(self, *error: object) -> None:
+        for each in self._passes.values():
+            each.close()
+
+    def _open(self, split: str, new: _Pass) -> _Pass:
+        if split in self._passes:
+            self._passes[split].close()
+        self._passes[split] = new
+        return new
 
 
 class _Scoring(pl.Callback):
-    def __init__(self, parts: TorchTrainer, monitor: Any = None) -> None:
-        self._parts = parts
-        self._monitor = monitor
+    def __init__(self, parts: TorchTrainer, loop: Any) -> None:
+        self._parts, self._loop = parts, loop
         self._batches: list[dict[str, np.ndarray]] = []
+        self.scores: dict[str, Any] = {}
 
     def on_validation_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         self._batches = []
+        self._parts.before_scoring()
         executors, stage = _executors(trainer), RunningStage.VALIDATING
         if not isinstance(executors[stage], Executor):
-            executors[stage] = self._parts.for_scoring(executors[stage], self._monitor)
-        self._parts.before_scoring()
-
-    def on_validation_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
-        self._parts.after_scoring(_executors(trainer)[RunningStage.VALIDATING])
+            executors[stage] = self._parts.for_scoring(executors[stage], self._loop)
 
     def on_validation_batch_end(
         self,
@@ -154,39 +181,46 @@ class _Scoring(pl.Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        self._batches.append(self._parts.objective.sample_scores(outputs, batch))
+        self._batches.append(self._parts.task.sample_scores(outputs, batch))
 
-    def scores(self) -> dict[str, Any]:
-        return self._parts.scores_from(self._batches)
+    def on_validation_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        self.scores = self._parts.scores_from(self._batches, _executors(trainer)[RunningStage.VALIDATING])
 
 
 class _Training(_Scoring):
+    """Passes Lightning's events on to the run's `Loop`, as `Loop.run` would."""
+
     def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         signals.reclaim()  # Lightning would end the run on SIGTERM before we had saved it.
         executors, stage = _executors(trainer), RunningStage.TRAINING
-        executors[stage] = self._parts.for_training(executors[stage], self._monitor)
+        executors[stage] = self._parts.for_training(executors[stage], self._loop)
         if _RESETS_MODES:
-            self._parts.objective.train()
+            self._parts.task.train()
 
     def on_train_epoch_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
-        self._monitor.begin_epoch()
+        self._loop.begin_epoch()
 
     def on_train_batch_start(self, trainer: pl.Trainer, module: pl.LightningModule, batch: Any, batch_idx: int) -> None:
-        self._monitor.data_arrived()
-        self._parts.set_rate(self._monitor.step)
+        self._loop.data_arrived()
+        self._parts.set_rate(self._loop.step)
 
     def on_train_batch_end(
         self, trainer: pl.Trainer, module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        metrics = outputs if isinstance(module, _Module) else metrics_in(outputs)
-        self._parts.record_call(self._monitor, metrics)
+        self._loop.end_call(self._parts.call_result(outputs))
+        trainer.should_stop |= self._loop.stops_early
+
+    def on_validation_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        super().on_validation_start(trainer, module)
+        self._loop.notify("on_evaluation_start")
 
     def on_validation_batch_start(self, trainer: pl.Trainer, module: pl.LightningModule, *batch: Any) -> None:
-        self._monitor.stop_if_signalled()
-
-    def on_exception(self, trainer: pl.Trainer, module: pl.LightningModule, exception: BaseException) -> None:
-        self._monitor.save_despite(exception)  # Lightning is about to destroy the executors.
+        self._loop.notify("on_evaluation_batch")
 
     def on_validation_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
         super().on_validation_end(trainer, module)
-        self._monitor.record_scores(self.scores())
+        self._loop.end_evaluation(self.scores)
+        trainer.should_stop |= self._loop.stops_early
+
+    def on_exception(self, trainer: pl.Trainer, module: pl.LightningModule, exception: BaseException) -> None:
+        self._loop.save_despite(exception)  # Lightning is about to destroy the executors.

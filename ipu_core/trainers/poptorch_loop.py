@@ -2,52 +2,53 @@
 
 from __future__ import annotations
 
-from typing import Any
+import contextlib
+from typing import TYPE_CHECKING, Any
 
 from ipu_core import backend
-from ipu_core.assembly.input_checks import as_input_errors
-from ipu_core.training.loop import Monitor
+from ipu_core.interfaces import CallResult
 
+from .executor import Executor
 from .torch_trainer import TorchTrainer
+
+if TYPE_CHECKING:
+    from ipu_core.training.loop import Loop
 
 
 class PopTorchTrainer(TorchTrainer):
-    def loop(self, monitor: Monitor) -> None:
-        poptorch = backend.poptorch()
-        training = self.for_training(
-            poptorch.trainingModel(self.objective, self.training_options, self.optimizer), monitor
-        )
-        inference = self.for_scoring(poptorch.inferenceModel(self.objective, self.inference_options), monitor)
-        for epoch in monitor.epochs_left:
-            self.objective.train()
-            monitor.begin_epoch()
-            for batch in self.training_loader(epoch, monitor.calls_done_in_epoch):
-                monitor.data_arrived()
-                self.set_rate(monitor.step)
-                training.setOptimizer(self.optimizer)
-                metrics = training(*self.objective.training_inputs(self.with_mixup(batch, monitor.step)))
-                self.record_call(monitor, metrics)
-            training.detachFromDevice()  # The two models take turns on the same IPUs.
+    def _fit(self, loop: Loop) -> None:
+        poptorch, task = backend.poptorch(), self.task
+        training = self.for_training(poptorch.trainingModel(task, self.training_options, self.optimizer), loop)
+        inference = self.for_scoring(poptorch.inferenceModel(task, self.inference_options), loop)
 
-            monitor.record_scores(self._score(inference, monitor))
+        def step(batch: Any) -> CallResult:
+            self.set_rate(loop.step)
+            training.setOptimizer(self.optimizer)
+            return self.call_result(training(*task.training_inputs(batch)))
+
+        def evaluate() -> dict[str, Any]:
+            training.detachFromDevice()  # The two models take turns on the same IPUs.
+            scores = self._score(inference, loop)
             inference.detachFromDevice()
+            return scores
+
+        loop.run(self.training_batches, step, evaluate)
         training.destroy()
         inference.destroy()
 
-    def evaluate(self) -> dict[str, Any]:
-        inference = self.for_scoring(backend.poptorch().inferenceModel(self.objective, self.inference_options), None)
-        with self.closing_loaders(), as_input_errors():
-            scores = self._score(inference)
+    def _evaluate(self) -> dict[str, Any]:
+        inference = self.for_scoring(backend.poptorch().inferenceModel(self.task, self.inference_options), None)
+        scores = self._score(inference, None)
         inference.destroy()
         return scores
 
-    def _score(self, inference: Any, monitor: Monitor | None = None) -> dict[str, Any]:
-        objective = self.objective.eval()
-        batches = []
+    def _score(self, inference: Executor, loop: Loop | None) -> dict[str, Any]:
+        task, scores = self.task.eval(), []
         self.before_scoring()
-        for batch in self.evaluation_loader():
-            if monitor:
-                monitor.stop_if_signalled()
-            batches.append(objective.sample_scores(inference(*objective.evaluation_inputs(batch)), batch))
-        self.after_scoring(inference)
-        return self.scores_from(batches)
+        with contextlib.closing(self.evaluation_batches()) as batches:
+            for batch in batches:
+                if loop:
+                    loop.notify("on_evaluation_batch")
+                scores.append(task.sample_scores(inference(*task.evaluation_inputs(batch)), batch))
+        task.train()
+        return self.scores_from(scores, inference)

@@ -1,4 +1,4 @@
-"""What keeps the processes of one run together. In a run of one process, all of this changes nothing."""
+"""Starting and stopping the processes of one run together. In a run of one process, this changes nothing."""
 
 from __future__ import annotations
 
@@ -7,20 +7,19 @@ import logging
 import os
 import signal
 import threading
-from typing import Any, Callable, Mapping
+from typing import Any, Callable
 
-import numpy as np
-import safetensors.torch
 import torch
-from torch import Tensor
 
 from ipu_core import backend, processes
 from ipu_core.config import Config, InputError
 from ipu_core.config.resuming import flatten
+from ipu_core.interfaces import Data
 from ipu_core.processes import Failure, ProcessFailed
 from ipu_core.processes.launch import TO_WORK_ALONE, cores_each
 from ipu_core.processes.signals import Interrupted, signals
 from ipu_core.runs import outcome
+from ipu_core.runs.saved import recorded_fingerprint
 from ipu_core.runs.storage import StorageError
 
 # These may name a host's own paths, or the time, and do not decide what a process computes.
@@ -75,13 +74,13 @@ def own_ending(error: BaseException, status: str | None = None) -> tuple[str, Ba
     return "failed", error, outcome.FAILED
 
 
-def check_same_run(config: Config, data: Any, step: int) -> None:
+def check_same_run(config: Config, data: Data, step: int) -> None:
     group = processes.current()
     if group.size == 1:
         return
     own = {key: repr(value) for key, value in flatten(config) if not key.startswith(_MAY_DIFFER)}
     own["the data's sizes"] = repr((len(data.train), len(data.val)))
-    own["the data's fingerprint"] = repr((getattr(data, "record", None) or {}).get("fingerprint"))
+    own["the data's fingerprint"] = repr(recorded_fingerprint(data.describe()))
     own["the step to start from"] = repr(step)
     first, *others = group.gather_json(own)
     for rank, other in enumerate(others, 1):
@@ -90,32 +89,6 @@ def check_same_run(config: Config, data: Any, step: int) -> None:
                 f"The processes of a launch make one run, but {key} is {first.get(key)} in process 0 and "
                 f"{other.get(key)} in process {rank}. {TO_WORK_ALONE}"
             )
-
-
-def own_rows(rows: np.ndarray, run: int) -> np.ndarray:
-    """The processes take turns at `run` rows, as the replicas of one process would."""
-    group = processes.current()
-    return rows.reshape(-1, group.size, run)[:, group.rank].ravel()
-
-
-def all_rows(values: np.ndarray, run: int) -> np.ndarray:
-    """From a value for each of `own_rows`, one for each of all the rows."""
-    group = processes.current()
-    if group.size == 1:
-        return values
-    gathered = group.gather(torch.tensor(values)).numpy()
-    turns = gathered.reshape(group.size, -1, run, *values.shape[1:]).swapaxes(0, 1)
-    return turns.reshape(-1, *values.shape[1:])
-
-
-def merged_state(own: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Process 0's state, with the entries that only another has, which are those of its replicas."""
-    group, merged = processes.current(), dict(own)
-    if group.size > 1:
-        firsts = set(group.gather_json(list(own))[0])
-        for content in group.gather_bytes(safetensors.torch.save({key: own[key] for key in own if key not in firsts})):
-            merged.update(safetensors.torch.load(content))
-    return merged
 
 
 def _break_off_loading_or_compiling() -> None:

@@ -15,13 +15,14 @@ from ipu_core import backend
 from ipu_core.assembly import placement
 from ipu_core.assembly import survey as planning
 from ipu_core.assembly.assemble import assemble
-from ipu_core.assembly.components import Data, build_data
+from ipu_core.assembly.components import build_data
 from ipu_core.assembly.network import build_network
 from ipu_core.config import Config, InputError
 from ipu_core.config.data_keys import DATA_TARGETS, FOLDER
 from ipu_core.config.data_sizes import USUAL_SIZES, Sizes
-from ipu_core.config.schema import TENSORFLOW, VIT
+from ipu_core.config.schema import TENSORFLOW, VIT, Component
 from ipu_core.data import ImageData, Preprocessing, Split
+from ipu_core.interfaces import Data
 from ipu_core.planner import Layout, Layouts, split_layers
 
 
@@ -39,20 +40,22 @@ class DryRun:
 
     def plan(self, config: Config) -> Layout:
         if config.precision not in self._models:
-            self._models[config.precision] = assemble(_without_weights(config, self._data), self._data, config)
-        objective, optimizer = self._models[config.precision]
-        self.layers = placement.count_layers(objective.model, config)
+            self._models[config.precision] = assemble(
+                _without_weights(config.model, config.seed, self._data), self._data, config
+            )
+        task, optimizer = self._models[config.precision]
+        self.layers = placement.count_layers(task.model, config.ipu)
         split_layers(config.ipu, self.layers)
-        placement.check_recomputation(objective.model, config.ipu.recomputation)
+        placement.check_recomputation(task.model, config.ipu.recomputation)
         key = (config.precision, config.ipu.micro_batch)
         if key not in self._surveys:
             try:
-                self._surveys[key] = planning.survey(objective, optimizer, config, self._data)
+                self._surveys[key] = planning.survey(task, optimizer, config, self._data)
             except Exception as error:
                 raise InputError(f"The model could not be analysed: {planning.reason(error)}") from error
         layout = Layouts(*self._surveys[key], config, self.layers).choose()
         planning.refuse_breaches(layout)
-        placement.first_modules(objective, layout.layers_per_ipu)
+        placement.first_modules(task, layout.layers_per_ipu)
         return layout
 
     def _shapes_of_data(self, config: Config, classes: int | None) -> Data:
@@ -89,17 +92,16 @@ def _train_samples(config: Config, data: Data) -> int | None:
     return config.data.arguments["train_samples"] or _sizes(config).train_samples
 
 
-def _without_weights(config: Config, data: Data) -> nn.Module:
-    if config.model.target == VIT:
-        arguments = {**config.model.arguments, "pretrained": None}
-        config = dataclasses.replace(config, model=dataclasses.replace(config.model, arguments=arguments))
+def _without_weights(component: Component, seed: int, data: Data) -> nn.Module:
+    if component.target == VIT:
+        component = dataclasses.replace(component, arguments={**component.arguments, "pretrained": None})
     with contextlib.suppress(Exception), torch.device("meta"):
-        model = build_network(config, data).model
+        model = build_network(component, seed, data).model
         if not any(isinstance(value, Tensor) for module in model.modules() for value in vars(module).values()):
             return model
     # Its constructor needs real values, or keeps some outside its parameters and buffers.
     with _dropping_parameters():
-        return build_network(config, data).model
+        return build_network(component, seed, data).model
 
 
 @contextlib.contextmanager

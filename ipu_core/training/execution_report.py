@@ -34,8 +34,11 @@ def write_report(config: Config, layout: Layout, folder: RunFolder) -> None:
 
 
 @contextlib.contextmanager
-def poplar_reporting(folder: RunFolder) -> Iterator[None]:
+def poplar_reporting(folder: RunFolder, wanted: bool) -> Iterator[None]:
     """Poplar reads this variable as it compiles, under PopTorch and TensorFlow alike. The user's own entries win."""
+    if not wanted:
+        yield
+        return
     before = os.environ.get(_VARIABLE)
     ours = {"autoReport.all": "true", "autoReport.directory": str(folder.path / _POPLAR_FOLDER)}
     try:

@@ -1,267 +1,172 @@
-"""What every trainer reports to: metrics, timing, divergence, and when to save or stop."""
+"""The training loop, the same for every trainer. It counts steps and time, and leaves the rest to callbacks."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import logging
-import math
+import json
 import time
-from typing import Any, Iterator, Mapping, Sequence
-
-import numpy as np
-import torch
+from typing import Any, Callable, Generator, Iterator, Mapping
 
 from ipu_core import processes
-from ipu_core.config import Config
 from ipu_core.config.steps import Steps
+from ipu_core.interfaces import Callback, CallResult, FloatingPointTrap
 from ipu_core.processes.signals import signals
-from ipu_core.runs.progress import Progress
 from ipu_core.runs.storage import StorageError
 
-from .call import Call, step_means
-from .summary import Record, Unrecorded
-
-_SCORES = ("val_loss", "val_accuracy", "val_samples")
-
-_log = logging.getLogger(__name__)
+from .totals import Totals, over_all_processes
 
 
-class Diverged(Exception):
-    pass
-
-
-@dataclasses.dataclass
-class _Totals:
-    """All that a monitor needs to go on. A checkpoint holds it under these names."""
-
-    step: int = 0
-    scored_step: int = 0
-    scores: dict[str, Any] = dataclasses.field(default_factory=lambda: dict.fromkeys(_SCORES))
-    epoch_steps: int = 0
-    epoch_loss_sum: float = 0.0
-    train_seconds: float = 0.0
-    compile_seconds: float = 0.0
-    wait_seconds: float = 0.0
-    rounding: dict[str, float] = dataclasses.field(default_factory=dict)
-    runtime: dict[str, Any] = dataclasses.field(default_factory=dict)
-
-
-class Monitor:
-    """For each of `epochs_left`, a trainer calls `begin_epoch`; `data_arrived` and `record_metrics` for each call;
-    `stop_if_signalled` before each batch of the evaluation; and `record_scores`.
-
-    Every process has a monitor. They see the same metrics and signals, and so save and stop at the same step.
-    """
+class Loop:
+    """Every process has one. They see the same metrics and signals, and so save and stop at the same step."""
 
     def __init__(
-        self,
-        config: Config,
-        steps: Steps,
-        record: Record | Unrecorded,
-        trainer: Any,
-        progress: Mapping[str, Any] | None = None,
+        self, steps: Steps, callbacks: Mapping[str, Callback], progress: Mapping[str, Any] | None = None
     ) -> None:
-        self.has_stopped_all = False  # Whether every process's monitor has raised the same error.
-        self._group = processes.current()
-        self._steps = steps
-        self._global_batch = config.ipu.global_batch
-        self._every_steps = config.checkpoint.every_steps
-        self._record = record
-        self._trainer = trainer
-        names = [field.name for field in dataclasses.fields(_Totals)]
-        self._totals = _Totals(**{name: progress[name] for name in names} if progress else {})
-        self._saved_at = (self.step, self._totals.scored_step)
-        self._progress = Progress(steps.total, config.logger.progress, self.step)
+        """`progress` is that of the checkpoint to go on from."""
+        self.steps = steps
+        self.totals = Totals.restored(progress) if progress else Totals()
+        self.stops_early = False
+        self.is_signalled = False  # Whether any process had a signal by the end of the last call.
+        self.has_stopped_all = False  # Whether every process's loop has raised the same error.
+        self._callbacks = callbacks
+        self._error: BaseException | None = None
+        self._wants_save = False
+        self._can_save = True  # False during a call, and once the weights are spoilt.
+        self._saved_at = self._position()
         self._unwritten: list[dict[str, Any]] = []
-        self._reopened: list[dict[str, Any]] = []
-        self._is_between_calls = True
-        self._waited: float | None = None
-        self._call_started = self._compile_started = self._wait_started = 0.0
+        self._call_started = self._wait_started = self._waited = 0.0
+        for name, state in (progress or {}).get("callbacks", {}).items():
+            if name in callbacks:
+                callbacks[name].load_state_dict(json.loads(state))
+
+    def run(
+        self,
+        batches: Callable[[int, int], Generator[Any, None, None]],
+        step: Callable[[Any], CallResult],
+        evaluate: Callable[[], Mapping[str, Any]],
+    ) -> None:
+        """`batches(epoch, first call)` gives what `step` takes. Lightning's own loop calls the same methods."""
+        while not self.is_finished:
+            self.begin_epoch()
+            with contextlib.closing(batches(self.epoch, self.calls_done_in_epoch)) as calls:
+                for batch in calls:
+                    self.data_arrived()
+                    self.end_call(step(batch))
+                    if self.stops_early:
+                        break
+            self.notify("on_evaluation_start")
+            self.end_evaluation(evaluate())
+
+    def end_call(self, result: CallResult) -> None:
+        call = over_all_processes(result, self.steps.per_call, self._waited)
+        lines = self.totals.add_call(call, time.perf_counter() - self._call_started, self.steps)
+        self.is_signalled, self._can_save = call.is_signalled, True
+        self._unwritten += lines
+        self.notify("on_call_end", lines)
+        self._call_started = self._wait_started = time.perf_counter()
+
+    def end_evaluation(self, scores: Mapping[str, Any]) -> None:
+        metrics = self.totals.add_scores(scores)
+        for line in self._unwritten:
+            line.update(metrics)
+        self.notify("on_evaluation_end", metrics)
+
+    def notify(self, event: str, *arguments: Any) -> None:
+        """Tell the callbacks, then save if one asked, then stop if one asked."""
+        self.tell(event, *arguments)
+        if self._error or not self.awaits_scores:  # Otherwise wait for the scores, which join the step's line.
+            if self._wants_save:
+                self.save()
+            self.flush_metrics()
+        elif event == "on_call_end":
+            self.flush_metrics(keep=1)
+        if self._error:
+            self.has_stopped_all = True
+            raise self._error
+
+    def request_save(self) -> None:
+        """Write a checkpoint of this step. If the step is to be evaluated, that comes first."""
+        self._wants_save = True
+
+    def request_stop(self, error: BaseException | None = None, save: bool = True) -> None:
+        """Evaluate this step and finish the run. Or, given an error, raise that at once."""
+        self.stops_early = self.stops_early or (error is None and self.step < self.steps.total)
+        self._error = self._error or error
+        self._wants_save, self._can_save = True, self._can_save and save
 
     @property
     def step(self) -> int:
-        return self._totals.step
+        return self.totals.step
 
     @property
-    def awaits_scores(self) -> bool:
-        ends_epoch = self.step % self._steps.per_epoch == 0 or self.step == self._steps.total
-        return ends_epoch and self._totals.scored_step != self.step
-
-    @property
-    def epochs_left(self) -> range:
-        return range(self.step // self._steps.per_epoch, self._steps.epochs)
+    def epoch(self) -> int:
+        """That of the next step, counted from 0."""
+        return self.step // self.steps.per_epoch
 
     @property
     def calls_done_in_epoch(self) -> int:
-        return self.step % self._steps.per_epoch // self._steps.per_call
+        return self.step % self.steps.per_epoch // self.steps.per_call
 
-    def begin(self) -> None:
-        self._reopened = self._record.begin(self.results(), self.awaits_scores)
+    @property
+    def is_finished(self) -> bool:
+        return self.step >= self.steps.total or (self.stops_early and self.step > 0)
 
-    @contextlib.contextmanager
-    def compiling(self) -> Iterator[None]:
-        self.begin_compile()
-        yield
-        self.end_compile()
+    @property
+    def awaits_scores(self) -> bool:
+        is_due = self.is_finished or self.step % self.steps.per_epoch == 0
+        return is_due and self.totals.scored_step != self.step
 
-    def begin_compile(self) -> None:
-        self._compile_started = time.perf_counter()
-        if not self._has_unsaved_work():
-            signals.stops_at_once = True
-            signals.raise_if_received()
-
-    def end_compile(self) -> None:
-        self._group.barrier()  # Or waiting for a slower compile would count as training.
-        signals.stops_at_once = False
-        seconds = time.perf_counter() - self._compile_started
-        self._totals.compile_seconds += seconds
-        self._call_started += seconds
+    def results(self) -> dict[str, Any]:
+        return {**self.totals.results(self.steps), **({"stopped_early": True} if self.stops_early else {})}
 
     def begin_epoch(self) -> None:
         if not self.calls_done_in_epoch:
-            self._totals.epoch_steps, self._totals.epoch_loss_sum = 0, 0.0
+            self.totals.epoch_steps, self.totals.epoch_loss_sum = 0, 0.0
         self._call_started = self._wait_started = time.perf_counter()
 
     def data_arrived(self) -> None:
-        self._is_between_calls = False
+        self._can_save = False
         self._waited = time.perf_counter() - self._wait_started
 
-    def record_metrics(
-        self, rate: float, metrics: Mapping[str, np.ndarray], numerics: Sequence[dict[str, float]]
-    ) -> None:
-        """Take the "loss" and other metrics of each micro batch of a call, and any float16 statistics of each step."""
-        per_call = self._steps.per_call
-        own = Call(step_means(metrics, per_call), numerics, self._waited or 0.0, bool(signals.received))
-        call = own.over_all_processes(self._group)
-        seconds = time.perf_counter() - self._call_started
-        self._totals.train_seconds += seconds
-        self._totals.wait_seconds += call.waited
-        timing = {"samples_per_second": per_call * self._global_batch / seconds, "step_seconds": seconds / per_call}
-        if self._waited is not None:
-            timing["data_wait_share"] = call.waited / seconds
-        lines = []
-        for index, (loss, rounding) in enumerate(zip(call.means["train_loss"], call.numerics or [{}] * per_call)):
-            self._totals.step += 1
-            self._totals.epoch_steps += 1
-            self._totals.epoch_loss_sum += loss
-            lines.append(
-                {
-                    "step": self.step,
-                    "epoch": self._epoch(),
-                    **{name: values[index] for name, values in call.means.items()},
-                    "lr": rate,
-                    **timing,
-                    **rounding,
-                }
-            )
-            self._note_saturation(rounding)
-            if not math.isfinite(loss):
-                self._record.metrics(lines)
-                self.has_stopped_all = True
-                raise Diverged(f"The training loss is {loss} at step {self.step}.")
-        self._progress.show(lines[-1])
-        if self.awaits_scores:
-            self._unwritten = [lines.pop()]  # The validation scores join this step's line.
-        self._record.metrics(lines)
-        self._is_between_calls = True
-        if not self.awaits_scores:
-            if self._every_steps and self.step % self._every_steps < per_call:
-                self._save()
-            if call.is_signalled or (self._group.size == 1 and signals.received):
-                self.stop_if_signalled()
-        self._call_started = self._wait_started = time.perf_counter()
+    @contextlib.contextmanager
+    def compiling(self) -> Iterator[None]:
+        """Time the block apart from training. A signal breaks it off, if no work would be lost."""
+        started = time.perf_counter()
+        with signals.stopping_at_once() if self._saved_at == self._position() else contextlib.nullcontext():
+            yield
+            processes.current().barrier()  # Wait for all processes, so that a slow compile is not timed as training.
+        seconds = time.perf_counter() - started
+        self.totals.compile_seconds += seconds
+        self._call_started += seconds
 
-    def record_runtime(self, state: dict[str, Any]) -> None:
-        self._totals.runtime = {**state, "processes": self._group.size}
+    def tell(self, event: str, *arguments: Any) -> None:
+        for callback in self._callbacks.values():
+            getattr(callback, event)(self, *arguments)
 
-    def record_scores(self, scores: Mapping[str, Any]) -> None:
-        """Take an evaluation's `val_loss`, other `val_` metrics and `val_samples`."""
-        metrics = {name: value for name, value in scores.items() if name.startswith("val_") and name != "val_samples"}
-        self._totals.scores.update(metrics, val_samples=scores["val_samples"])
-        self._totals.scored_step = self.step
-        for line in self._unwritten:
-            line.update(metrics)
-        self._flush()
-        if self._reopened:
-            self._record.rescore({**self._reopened.pop(), **metrics})
-        if not math.isfinite(scores["val_loss"]):
-            self.has_stopped_all = True
-            raise Diverged(f"The validation loss is {scores['val_loss']} after step {self.step}.")
-        self._save()
-        _log.info(
-            f"epoch {self._epoch() + 1}/{self._steps.epochs}  step {self.step}  train_loss {self._train_loss():.4f}  "
-            + "  ".join(f"{name} {value:.4f}" for name, value in metrics.items())
-        )
-        if self.step < self._steps.total:
-            self.stop_if_signalled()
-
-    def stop_if_signalled(self) -> None:
-        number = int(self._group.gather(torch.tensor(signals.received or 0)).max())
-        if number:
-            signals.adopt(number)
-            self._save()
-            self.has_stopped_all = True
-            signals.raise_if_received()
+    def save(self) -> None:
+        self._wants_save = False
+        if self._can_save and self._saved_at != self._position():
+            self.flush_metrics()
+            # As text, since checkpoint.json would turn an infinity into null.
+            states = {name: json.dumps(state) for name, each in self._callbacks.items() if (state := each.state_dict())}
+            progress = {**dataclasses.asdict(self.totals), "unscored": self.awaits_scores, "callbacks": states}
+            self.tell("on_save", progress)
+            processes.current().barrier()
+            self._saved_at = self._position()
 
     def save_despite(self, error: BaseException) -> None:
-        """An error in loading or scoring leaves the model whole. So does the death of a signalled loader."""
-        if self._group.size > 1:  # A checkpoint takes all the processes, and the others have moved on.
-            return
-        if self._is_between_calls and isinstance(error, Exception) and not isinstance(error, (Diverged, StorageError)):
-            self._save()
+        """Save after an error in loading or scoring, which leaves the model whole."""
+        # With several processes a checkpoint takes them all, and the others have moved on.
+        is_alone = processes.current().size == 1
+        if is_alone and isinstance(error, Exception) and not isinstance(error, (FloatingPointTrap, StorageError)):
+            self.save()
 
-    def results(self) -> dict[str, Any]:
-        totals = self._totals
-        samples = -(-self.step // self._steps.per_call) * self._steps.per_call * self._global_batch
-        return {
-            "steps": self.step,
-            "train_loss": self._train_loss(),
-            **totals.scores,
-            "samples_per_second": samples / totals.train_seconds if samples else None,
-            "train_seconds": totals.train_seconds,
-            "compile_seconds": totals.compile_seconds,
-            "data_wait_share": totals.wait_seconds / totals.train_seconds if samples and totals.wait_seconds else None,
-            **totals.runtime,
-            **totals.rounding,
-        }
+    def flush_metrics(self, keep: int = 0) -> None:
+        count = len(self._unwritten) - keep
+        lines, self._unwritten = self._unwritten[:count], self._unwritten[count:]
+        if lines:
+            self.tell("on_metrics", lines)
 
-    def close(self) -> None:
-        signals.stops_at_once = False
-        self._progress.close()
-        self._flush()
-
-    def _note_saturation(self, rounding: dict[str, float]) -> None:
-        """Overflow leaves the loss finite on an IPU, so nothing else would give it away."""
-        if not rounding:
-            return
-        before = self._totals.rounding.get("saturated_steps", 0)
-        saturated = [name for name in ("activations", "gradients", "state") if rounding[f"{name}_saturated"]]
-        self._totals.rounding = {"loss_scale": rounding["loss_scale"], "saturated_steps": before + bool(saturated)}
-        if saturated and not before:
-            remedy = "precision.loss_scale" if "activations" not in saturated else "optimizer.lr"
-            _log.warning(
-                f"Warning: float16 {' and '.join(saturated)} saturated at step {self.step}. metrics.jsonl has each "
-                f"step's share. If it goes on, lower {remedy}."
-            )
-
-    def _has_unsaved_work(self) -> bool:
-        return self._saved_at != (self.step, self._totals.scored_step)
-
-    def _save(self) -> None:
-        if self._has_unsaved_work():
-            self._flush()
-            progress = {**dataclasses.asdict(self._totals), "unscored": self.awaits_scores}
-            self._record.checkpoint(self._trainer, progress, self.results())
-            self._group.barrier()
-            self._saved_at = (self.step, self._totals.scored_step)
-
-    def _flush(self) -> None:
-        lines, self._unwritten = self._unwritten, []
-        self._record.metrics(lines)
-
-    def _epoch(self) -> int:
-        return (self.step - 1) // self._steps.per_epoch
-
-    def _train_loss(self) -> float | None:
-        return self._totals.epoch_loss_sum / self._totals.epoch_steps if self._totals.epoch_steps else None
+    def _position(self) -> tuple[int, int]:
+        return self.totals.step, self.totals.scored_step

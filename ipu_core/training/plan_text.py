@@ -5,26 +5,26 @@ from __future__ import annotations
 from typing import Any, Sequence
 
 from ipu_core import processes
-from ipu_core.assembly.components import Data
 from ipu_core.config import Config, InputError
 from ipu_core.config.schema import CLASSIFICATION, OWN_OPTIMIZER, Component, Ipu, Precision
 from ipu_core.config.steps import Steps
+from ipu_core.interfaces import Data, Trainer
 from ipu_core.planner import Layout
 
 _MARGIN = 14
 
 
 def describe_plan(
-    config: Config, device: str, data: Data, steps: Steps, trainer: Any, pretrained: Sequence[str] = ()
+    config: Config, device: str, data: Data, steps: Steps, trainer: Trainer, pretrained: Sequence[str] = ()
 ) -> str:
     ipu = config.ipu
-    pretrained = [*pretrained, *getattr(trainer, "pretrained_notes", ())]
+    pretrained = [*pretrained, *filter(None, [trainer.notes.get("Pretrained")])]
     rows = {
         "Device": device + (", in strict mode" if config.ipu.strict else ""),
         "Trainer": f"{_name(config.trainer)}, {_optimizer(config)}",
         "Precision": _precision(config.precision),
-        "Model": f"{_name(config.model)}, {_parameters(trainer)}",
-        "Modes": getattr(trainer, "modes_note", ""),
+        "Model": f"{_name(config.model)}, {_parameters(trainer.model)}",
+        "Modes": trainer.notes.get("Modes", ""),
         "Weights from" if config.weights_from else "Pretrained": "\n".join(pretrained),
         "Task": config.task.target if config.task.target != CLASSIFICATION else _mixup(config),
         "Layers": _layers(trainer.layout),
@@ -37,11 +37,12 @@ def describe_plan(
         "Data": "\n".join(
             [
                 f"{data.source}: {len(data.train):,} training and {len(data.val):,} validation samples",
-                *getattr(data, "notes", ()),
+                *data.plan_notes(),
             ]
         ),
         "Steps": _steps(config, steps),
         "Left out": _left_out(steps, len(data.train), ipu),
+        "Callbacks": ", ".join(each.target for each in config.callbacks),
         "Checkpoints": _checkpoints(config, steps),
     }
     if steps.per_call > 1:
@@ -85,9 +86,9 @@ def _optimizer(config: Config) -> str:
     return _name(config.optimizer)
 
 
-def _parameters(trainer: Any) -> str:
-    count = trainer.parameter_count
-    trained = getattr(trainer, "trained_parameter_count", count)
+def _parameters(model: Any) -> str:
+    count = sum(each.numel() for each in model.parameters())
+    trained = sum(each.numel() for each in model.parameters() if each.requires_grad)
     return f"{count:,} parameters" + (f", of which {trained:,} are trained" if trained < count else "")
 
 

@@ -6,32 +6,38 @@ import contextlib
 import logging
 import time
 from pathlib import Path
-from typing import Any, Collection, Mapping, NamedTuple
+from typing import Any, Collection, ContextManager, Mapping, NamedTuple
 
 from ipu_core import backend, processes
-from ipu_core.assembly.components import Data, build, build_data, import_trainer
+from ipu_core.assembly.components import build, build_data, import_trainer
 from ipu_core.assembly.footprint import check_footprint
 from ipu_core.assembly.network import settle_pretrained
 from ipu_core.config import Config, load_config
 from ipu_core.config.schema import TENSORFLOW
 from ipu_core.config.steps import Steps
-from ipu_core.data.user_dataset import OwnData
+from ipu_core.interfaces import Callback, Data, FloatingPointTrap, Trainer
 from ipu_core.processes import ProcessFailed
 from ipu_core.processes.signals import Interrupted, signals
 from ipu_core.runs import folder as files
 from ipu_core.runs import outcome, tracker
 from ipu_core.runs.checkpoints import Checkpoint
 from ipu_core.runs.curves import draw_curves
-from ipu_core.runs.progress import log_file, logging_to
+from ipu_core.runs.progress import Progress, log_file, logging_to
 from ipu_core.runs.saved import weights_at
-from ipu_core.runs.storage import StorageError
-from ipu_core.runs.tensor_files import read_tensors
+from ipu_core.runs.storage import StorageError, storing
+from ipu_core.runs.tensor_files import in_pieces, read_tensors
 
+from .callbacks.checkpoints import Checkpoints
+from .callbacks.divergence import Diverged, Divergence, Saturation
+from .callbacks.metrics import MetricsFile, WeightsAndBiases
+from .callbacks.progress import ShowProgress
+from .callbacks.signals import StopOnSignal
+from .callbacks.user import build_callbacks
 from .distributed import check_same_run, own_ending, stop_others
 from .execution_report import poplar_reporting, write_report
-from .loop import Diverged, Monitor
+from .loop import Loop
 from .plan_text import describe_plan
-from .summary import Record, Unrecorded, describe_setting
+from .summary import Summary, describe_setting
 
 _SEE_PLAN = "`ipu-core plan`, with the same overrides, says more."
 
@@ -42,7 +48,8 @@ class Prepared(NamedTuple):
     config: Config
     resolved: Mapping[str, Any]  # As config.yaml holds it.
     steps: Steps
-    trainer: Any
+    trainer: Trainer
+    callbacks: dict[str, Callback]  # The user's.
     plan: str
     setting: dict[str, Any]  # The part of the summary that training does not change.
     started: float
@@ -75,7 +82,7 @@ def prepare(
     checkpoint: Checkpoint | None = None,
     data: Data | None = None,
 ) -> Prepared:
-    """All that can refuse a run, before anything is written."""
+    """Build the data, model and trainer. Raises InputError before any file is written."""
     started = time.monotonic()
     tracker.check_installed(config.logger)
     device = backend.select(config.device, tensorflow=config.trainer.target == TENSORFLOW, is_strict=config.ipu.strict)
@@ -94,11 +101,13 @@ def prepare(
     check_footprint(config, data, on_cpu=device.kind == "cpu", training=True)
     trainer = build(config.trainer, config, data, steps, *([] if weights is None else [read_tensors(weights)]))
     if checkpoint:
-        trainer.restore(read_tensors(checkpoint.state), checkpoint.progress["runtime"])
-    elif isinstance(data, OwnData):
-        data.val.check_samples()
+        trainer.load_state_dict(read_tensors(checkpoint.state), checkpoint.progress["runtime"])
+    else:
+        data.check()
+    callbacks = build_callbacks(config.callbacks)
     plan = describe_plan(config, str(device), data, steps, trainer, notes)
-    return Prepared(config, resolved, steps, trainer, plan, describe_setting(config, device, data, trainer), started)
+    setting = describe_setting(config, device, data, trainer)
+    return Prepared(config, resolved, steps, trainer, callbacks, plan, setting, started)
 
 
 def misses_fit(prepared: Prepared) -> bool:
@@ -119,71 +128,103 @@ def train(
     notes: Collection[str] = (),
     warnings: Collection[str] = (),
 ) -> int:
-    """To the end, from a checkpoint's `progress` or from the start. `earlier` is the summary before a resume."""
+    """Train to the end, from a checkpoint's `progress` or from the start. `earlier` is the summary before a resume."""
     config, trainer = prepared.config, prepared.trainer
     if prepared.setting["verdict"] == "too_large":
         warnings = [*warnings, f"Warning: by our estimate, a real IPU would not hold this run. {_SEE_PLAN}"]
-    on_ipu = not prepared.setting["emulated"]
     with logging_to(log_file(folder.path / files.LOG)):
         _log.info("\n".join([prepared.plan, *notes]))
         for warning in warnings:
             _log.warning(warning)
         for warning in trainer.layout.warnings:
             backend.strict.warn_once(warning)
-        record = Record(config, prepared.resolved, folder, prepared.setting, prepared.started, earlier or {})
-        monitor = Monitor(config, prepared.steps, record, trainer, progress)
+        summary = Summary(config, folder, prepared.setting, prepared.started, earlier or {})
+        loop, display = _new_loop(prepared, summary, progress)
+        ending: tuple[Any, ...] = ("finished",)
         try:
-            reporting = poplar_reporting(folder) if config.ipu.report and on_ipu else contextlib.nullcontext()
-            with contextlib.closing(monitor), reporting:
-                monitor.begin()
+            with poplar_reporting(folder, config.ipu.report and not prepared.setting["emulated"]), display:
+                summary.write(loop.results())
+                with storing(folder.path / files.WEIGHTS):
+                    (folder.path / files.WEIGHTS).unlink(missing_ok=True)  # An earlier end's would pass for this one's.
+                loop.tell("on_start")
                 if config.ipu.report:
                     with signals.stopping_at_once():
                         write_report(config, trainer.layout, folder)
-                _fit(prepared, monitor)
-                folder.write(files.WEIGHTS, trainer.serialized_weights())
+                _fit(trainer, loop)
+                folder.write(files.WEIGHTS, in_pieces(trainer.weights()))
                 folder.write(files.CURVES, draw_curves(folder.read_metrics()))
         except (Interrupted, Exception) as error:
-            return record.end(monitor.results(), *_ending(error, monitor, folder))
-        return record.end(monitor.results(), "finished")
+            ending = _ending(error, loop)
+            if ending[0] == "diverged":
+                with contextlib.suppress(StorageError):
+                    folder.write(files.CURVES, draw_curves(folder.read_metrics()))
+        final = summary.end(loop.results(), *ending)
+        loop.tell("on_end", final)
+        return final["exit_code"]
 
 
 def follow(prepared: Prepared, progress: Mapping[str, Any] | None = None) -> int:
-    """As `train`, in a process that leaves the folder, and the verdict, to the first."""
-    monitor = Monitor(prepared.config, prepared.steps, Unrecorded(), prepared.trainer, progress)
+    """As `train`, in any process but the first, which alone writes files and decides the exit code."""
+    (loop, display), code = _new_loop(prepared, None, progress), outcome.FINISHED
     try:
-        with contextlib.closing(monitor):
-            _fit(prepared, monitor)
+        with display:
+            loop.tell("on_start")
+            _fit(prepared.trainer, loop)
     except (Interrupted, Exception) as error:
-        return _ending(error, monitor, None)[2]
-    return outcome.FINISHED
+        code = _ending(error, loop)[2]
+    loop.tell("on_end", {})
+    return code
 
 
-def _fit(prepared: Prepared, monitor: Monitor) -> None:
-    if monitor.awaits_scores:
-        with signals.stopping_at_once():
-            scores = prepared.trainer.evaluate()
-        monitor.record_scores(scores)
+def _new_loop(
+    prepared: Prepared, summary: Summary | None, progress: Mapping[str, Any] | None
+) -> tuple[Loop, ContextManager[Any]]:
+    """Returns the loop, and its progress display to close. Callbacks are told in this order."""
+    config, display = (
+        prepared.config,
+        Progress(prepared.steps.total, prepared.config.logger.progress, progress["step"] if progress else 0),
+    )
+    callbacks: dict[str, Callback] = {"saturation": Saturation(), "divergence": Divergence()}
+    if summary:
+        callbacks["metrics"] = MetricsFile(summary.folder)
+        if config.logger.mode:
+            callbacks["wandb"] = WeightsAndBiases(config.logger, prepared.resolved, summary)
+    callbacks.update(
+        prepared.callbacks,
+        checkpoints=Checkpoints(config.checkpoint, prepared.trainer, summary),
+        signals=StopOnSignal(),
+        progress=ShowProgress(display),
+    )
+    return Loop(prepared.steps, callbacks, progress), contextlib.closing(display)
+
+
+def _fit(trainer: Trainer, loop: Loop) -> None:
     try:
-        if monitor.step < prepared.steps.total:
-            prepared.trainer.fit(monitor)
+        if loop.awaits_scores:  # The run was stopped between an epoch's last step and its evaluation.
+            loop.notify("on_evaluation_start")
+            with signals.stopping_at_once():
+                scores = trainer.evaluate()
+            loop.end_evaluation(scores)
+        if not loop.is_finished:
+            trainer.fit(loop)
+    except FloatingPointTrap as trap:
+        raise Diverged(f"{trap} It came in the call after step {loop.step}.") from trap
     except Exception as error:
-        monitor.save_despite(error)
+        loop.save_despite(error)
         raise
+    finally:
+        loop.flush_metrics()
 
 
-def _ending(error: BaseException, monitor: Monitor, folder: files.RunFolder | None) -> tuple[str, BaseException, int]:
+def _ending(error: BaseException, loop: Loop) -> tuple[str, BaseException, int]:
     status = "diverged" if isinstance(error, Diverged) else None
-    ending = own_ending(error, status) if monitor.has_stopped_all else stop_others(error, status)
-    if folder and ending[0] == "diverged":
-        with contextlib.suppress(StorageError):
-            folder.write(files.CURVES, draw_curves(folder.read_metrics()))
-    return ending
+    return own_ending(error, status) if loop.has_stopped_all else stop_others(error, status)
 
 
 def _stopped_early(
     config: Config, resolved: Mapping[str, Any], path: Path, overridden: Collection[str], stop: BaseException, code: int
 ) -> int:
-    """Leave enough for `resume` to start the run."""
+    """Write enough for `resume` to start a run that was stopped before it began."""
     summary = {"status": "interrupted", "error": str(stop), "exit_code": code, "steps": 0}
     with contextlib.closing(files.RunFolder(path, resolved)) as folder:
         folder.write_summary({**summary, "overridden": sorted(overridden)})

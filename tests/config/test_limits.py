@@ -138,9 +138,9 @@ def test_depth_is_counted_exactly_and_through_aliases():
 def test_the_footprint_is_a_lower_bound(model):
     config = config_of(*TINY_DATA, *model)
     data = build_data(config)
-    network, kept = build_network(config, data).model, {}
+    network, kept = build_network(config.model, config.seed, data).model, {}
     with torch.autograd.graph.saved_tensors_hooks(lambda each: kept.setdefault(each.data_ptr(), each), lambda x: x):
         network(torch.randn(64, 3, 20, 20))
-    weights, activations = least_values(config, data)
+    weights, activations = least_values(config.model, data)
     assert weights <= sum(each.numel() for each in network.parameters())
     assert 0 < 64 * activations <= sum(each.numel() for each in kept.values())

@@ -17,8 +17,9 @@ from PIL import Image
 from ipu_core.config import InputError
 from ipu_core.data import fashion_mini, synthetic, workers
 from ipu_core.data.images.augmentation import crop_box
-from ipu_core.data.images.loading import batches, loader
+from ipu_core.data.images.loading import batches
 from ipu_core.data.images.policy import OPERATIONS
+from ipu_core.data.loader import batches_for
 
 ALL = dict(random_crop=0.1, flip=True, auto_augment=True)
 ROWS = np.random.RandomState(0).permutation(150)
@@ -90,13 +91,11 @@ def test_each_operation_of_the_policy_changes_a_picture_but_not_its_shape(name):
 @pytest.mark.parametrize("asynchronous", [False, True])
 @pytest.mark.parametrize("keys", [{}, ALL], ids=["plain", "augmented"])
 def test_the_poptorch_loader_gives_the_same_samples(keys, asynchronous):
-    split = generated(**keys).train
-    made = loader(split, ROWS, options(iterations=2, accumulation=3, replicas=2), 4, asynchronous, draw=(0, 1))
-    expected = [tuple(map(torch.tensor, batch)) for batch in batches(split, ROWS[:144], 48, draw=(0, 1))]
-    next(iter(made))  # An abandoned pass leaves no trace.
-    torch.testing.assert_close([tuple(batch) for batch in made], expected)
-    assert (len(made), expected[0][1].tolist()) == (3, split.labels[ROWS[:48]].tolist())
-    made.terminate()
+    data, sizes = generated(**keys), options(iterations=2, accumulation=3, replicas=2)
+    made = batches_for(sizes, 4, data, "train", ROWS[:144], (0, 1), asynchronous)
+    expected = [tuple(map(torch.tensor, batch)) for batch in batches(data.train, ROWS[:144], 48, draw=(0, 1))]
+    torch.testing.assert_close(list(made), expected)
+    assert (len(expected), expected[0][1].tolist()) == (3, data.train.labels[ROWS[:48]].tolist())
 
 
 def test_means_must_fit_the_channels():

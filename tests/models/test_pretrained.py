@@ -45,7 +45,7 @@ def theirs(transformers, tmp_path):
 
 def ours(folder, *overrides):
     config = config_of(*TINY, f"model.pretrained={folder}", *overrides)
-    return build_network(config, build_data(config)).model.eval()
+    return build_network(config.model, config.seed, build_data(config)).model.eval()
 
 
 @torch.no_grad()
@@ -53,7 +53,7 @@ def test_googles_checkpoint_gives_the_logits_of_transformers(transformers):
     sizes = "data.image_size=224 data.classes=1000 data.train_samples=1 data.val_samples=1"
     config = config_of("model=vit_b16", f"model.pretrained={GOOGLE}", "data=synthetic", *sizes.split())
     images = torch.nn.functional.interpolate(torch.rand(1, 3, 14, 14) * 2 - 1, 224, mode="bilinear")
-    logits = build_network(config, synthetic(1, 1, 3, 224, 1000, 0.5, 0.5)).model.eval()(images)
+    logits = build_network(config.model, config.seed, synthetic(1, 1, 3, 224, 1000, 0.5, 0.5)).model.eval()(images)
     assert_close(logits, transformers.ViTForImageClassification.from_pretrained(GOOGLE)(images).logits, 1e-4)
 
 

@@ -168,7 +168,7 @@ def test_on_the_sdk_we_plan_on_our_own_tracer_and_switch_on_poplars_report(tmp_p
             assert name != "identity_loss"
             return getattr(poptorch, name)
 
-    def fit(trainer, monitor):
+    def fit(trainer, loop):
         seen.append(json.loads(os.environ["POPLAR_ENGINE_OPTIONS"]))
         raise RuntimeError("There is no IPU to go on with.")
 

@@ -11,18 +11,18 @@ from unittest import mock
 
 from ipu_core import processes
 from ipu_core.cli import main
-from ipu_core.training.loop import Monitor
+from ipu_core.training.loop import Loop
 
-data_arrived = Monitor.data_arrived
+data_arrived = Loop.data_arrived
 
 
 def faulty(rank, step, statement):
-    def arrived(monitor):
-        data_arrived(monitor)
-        if (processes.current().rank, monitor.step + 1) == (rank, step):
+    def arrived(loop):
+        data_arrived(loop)
+        if (processes.current().rank, loop.step + 1) == (rank, step):
             exec(statement)
 
-    return mock.patch.object(Monitor, "data_arrived", arrived)
+    return mock.patch.object(Loop, "data_arrived", arrived)
 
 
 *earlier, last = map(json.loads, sys.argv[1:])

@@ -13,7 +13,7 @@ from helpers import TINY_VIT, Run, resume, signal_at
 from launching import CNN, Processes, as_open_mpi_would, assert_same_run, command, commands, raising
 
 from ipu_core.cli import main
-from ipu_core.training.loop import Monitor
+from ipu_core.training.loop import Loop
 
 HALF = ["precision=fp16_sr", "precision.loss_scale=auto", "ipu.replicas=4", "ipu.gradient_accumulation=2"]
 VIT = [*CNN, *TINY_VIT, *HALF, "model.layers=1", "model.dropout=0.2", "ipu.micro_batch=4", "ipu.device_iterations=2"]
@@ -48,7 +48,7 @@ def killed(folder):
 @pytest.fixture(scope="module")
 def launched(folder, killed):
     """What torchrun printed."""
-    with signal_at(Monitor, "data_arrived", 2):
+    with signal_at(Loop, "data_arrived", 2):
         assert Run(folder / "begun_alone", *SETTINGS["lightning"]).summary["steps"] == 4
     with socket.create_server(("127.0.0.1", 0)) as probe:
         place = ["--master_addr=127.0.0.1", f"--master_port={probe.getsockname()[1]}"]

@@ -84,7 +84,7 @@ class Module(pl.LightningModule):
         return F.cross_entropy(self.linear(batch[0].flatten(1)), batch[1])
 
     def validation_step(self, batch, batch_idx):
-        return self.training_step(batch, batch_idx)
+        return F.cross_entropy(self.linear(batch[0].flatten(1)), batch[1])
 
 
 def test_a_lightning_module_gets_its_pixels_normalised_on_the_ipu(tmp_path):
@@ -115,10 +115,15 @@ class OfNested(nn.Linear):
         return super().forward(torch.cat([a, *b], dim=1))
 
 
+def of_nested(model, batch):
+    return F.cross_entropy(model(**batch[0]), batch[1], reduction="none")
+
+
 def nested(folder, *overrides):
     (folder / "conf/data").mkdir(parents=True, exist_ok=True)
     (folder / "conf/data/nested.yaml").write_text(f"_target_: {__name__}.Nested")
     settings = ["data=nested", f"model._target_={__name__}.OfNested", "ipu.micro_batch=4", "epochs=1"]
+    settings.append(f"task._target_={__name__}.of_nested")
     return Run(folder / f"run{len(overrides)}", f"--config-dir={folder}/conf", *settings, *overrides)
 
 

@@ -16,25 +16,25 @@ from pathlib import Path
 from torch import nn
 
 from ipu_core.processes.signals import signals
-from ipu_core.training.loop import Monitor
+from ipu_core.training.loop import Loop
 
 
 def tiny(channels, image_size, classes, fault="none"):
     if fault == "raises":
         raise RuntimeError("the model is broken")
-    data_arrived = Monitor.data_arrived
+    data_arrived = Loop.data_arrived
 
-    def arrived(monitor, *args, **kwargs):
-        if monitor.step == 3 and fault == "killed":
+    def arrived(loop, *args, **kwargs):
+        if loop.step == 3 and fault == "killed":
             os.kill(os.getpid(), signal.SIGKILL)
-        if monitor.step == 3 and fault == "waits" and Path("hold").exists():
+        if loop.step == 3 and fault == "waits" and Path("hold").exists():
             Path("waiting.part").write_text(str(os.getpid()))
             os.rename("waiting.part", "waiting")
             while Path("hold").exists() and not signals.received:
                 time.sleep(0.02)
-        return data_arrived(monitor, *args, **kwargs)
+        return data_arrived(loop, *args, **kwargs)
 
-    Monitor.data_arrived = arrived
+    Loop.data_arrived = arrived
     return nn.Sequential(nn.Flatten(), nn.Dropout(0.1), nn.Linear(channels * image_size**2, classes))
 """
 DATA = ["data=synthetic", "data.train_samples=256", "data.val_samples=32", "data.image_size=4", "device=cpu"]

@@ -15,7 +15,7 @@ from sweep_helpers import DATA, OWN, job, own_project, report_rows, same_run, st
 from ipu_core.cli import main
 from ipu_core.sweeps import running
 from ipu_core.sweeps.results import worst_code
-from ipu_core.training.loop import Monitor
+from ipu_core.training.loop import Loop
 
 BASIC = "hydra/launcher=basic"
 
@@ -23,7 +23,7 @@ BASIC = "hydra/launcher=basic"
 @pytest.fixture
 def project(tmp_path, monkeypatch):
     monkeypatch.chdir(own_project(tmp_path))
-    monkeypatch.setattr(Monitor, "data_arrived", Monitor.data_arrived)  # The model replaces it.
+    monkeypatch.setattr(Loop, "data_arrived", Loop.data_arrived)  # The model replaces it.
     yield tmp_path
     sys.modules.pop("faulty", None)
 
@@ -151,7 +151,7 @@ def test_a_sweep_killed_part_way_resumes_to_the_unbroken_scores(kill, number, co
 
 
 def test_a_signal_ends_a_sweep_under_hydras_own_launcher(tmp_path):
-    with signal_at(Monitor, "data_arrived", 1):
+    with signal_at(Loop, "data_arrived", 1):
         assert sweep(tmp_path, *TINY_DATA, BASIC, "seed=0,1") == 143
     assert statuses(tmp_path, 2) == ["interrupted", None]
     assert report_rows(tmp_path)[0]["not started"] == "1"

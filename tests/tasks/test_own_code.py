@@ -158,8 +158,7 @@ def test_a_datasets_randomness_follows_from_seed_epoch_and_sample(tmp_path):
         config.data.arguments.clear()
         object.__setattr__(config.data, "target", f"{__name__}.Noise")
         trainer = PopTorchTrainer(config, build_data(config), Steps(config, 100))
-        with trainer.closing_loaders():
-            return torch.cat([x.clone() for x, _ in trainer.training_loader(epoch, first_call)])
+        return torch.cat([x.clone() for x, _ in trainer.training_batches(epoch, first_call)])
 
     whole = draws(1)
     assert torch.equal(draws(1, 4, "ipu.async_loading=true"), whole[40:])

@@ -130,8 +130,8 @@ def test_sgd_clips_to_the_same_norm_whatever_the_loss_scale():
         settings = f"optimizer=plain_sgd optimizer.lr=1 optimizer.max_grad_norm=0.01 precision.loss_scale={scale}"
         trainer = trainer_of(*settings.split())
         before = torch.nn.utils.parameters_to_vector(trainer.model.parameters()).detach()
-        training = poptorch.trainingModel(trainer.objective, trainer.training_options, trainer.optimizer)
-        training(*next(iter(trainer.training_loader(0))))
+        training = poptorch.trainingModel(trainer.task, trainer.training_options, trainer.optimizer)
+        training(*next(trainer.training_batches(0, 0)))
         moved = torch.nn.utils.parameters_to_vector(trainer.model.parameters()) - before
         assert moved.norm().item() == pytest.approx(0.01, rel=1e-3)
 

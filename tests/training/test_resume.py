@@ -19,8 +19,8 @@ from omegaconf import OmegaConf
 
 from ipu_core.assembly import components
 from ipu_core.config.groups import CONF
-from ipu_core.data import loader as torch_loading
-from ipu_core.training import loop as monitor
+from ipu_core.data import ImageData
+from ipu_core.training import loop
 from ipu_core.training import resume as resuming
 
 EVERY_RANDOM_THING = [
@@ -104,11 +104,11 @@ def unbroken(tmp_path_factory):
     ("trainer", "owner", "function", "call", "saved"),
     [
         ("poptorch", components, "seed_generators", 1, None),
-        ("lightning", monitor.Monitor, "begin_compile", 1, None),
-        ("poptorch", monitor.Monitor, "data_arrived", 3, "step_00000003"),
-        ("lightning", monitor.Monitor, "data_arrived", 9, "step_00000009_unscored"),
-        ("lightning", monitor.Monitor, "record_scores", 1, "step_00000009"),
-        ("poptorch", monitor.Monitor, "data_arrived", 18, "step_00000018_unscored"),
+        ("lightning", loop.Loop, "compiling", 1, None),
+        ("poptorch", loop.Loop, "data_arrived", 3, "step_00000003"),
+        ("lightning", loop.Loop, "data_arrived", 9, "step_00000009_unscored"),
+        ("lightning", loop.Loop, "end_evaluation", 1, "step_00000009"),
+        ("poptorch", loop.Loop, "data_arrived", 18, "step_00000018_unscored"),
     ],
     ids=["loading", "compiling", "training", "before scoring", "after scoring", "before the last scoring"],
 )
@@ -136,7 +136,7 @@ def test_a_finished_run_can_be_made_longer(unbroken, tmp_path, capsys):
 
 
 def test_an_override_is_applied_and_logged_or_refused(tmp_path, capsys):
-    with signal_at(monitor.Monitor, "data_arrived", 4):
+    with signal_at(loop.Loop, "data_arrived", 4):
         Run(tmp_path, *SHORT, "schedule=constant")
     before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
     for override, message in [
@@ -176,7 +176,7 @@ class Restless(torch.nn.Module):
 def test_the_scores_of_a_model_with_state_outside_its_weights(trainer, tmp_path):
     overrides = [*TINY_DATA, "model=cnn", f"model._target_={__name__}.Restless", f"trainer={trainer}"]
     overrides += ["ipu.micro_batch=150", "epochs=3"]
-    with signal_at(monitor.Monitor, "data_arrived", 4):
+    with signal_at(loop.Loop, "data_arrived", 4):
         assert Run(tmp_path / "stopped", *overrides).summary["last_checkpoint"] == "step_00000004_unscored"
     assert_same_run(resume(tmp_path / "stopped", "--trust-code"), Run(tmp_path / "unbroken", *overrides))
 
@@ -226,12 +226,13 @@ def test_a_new_run_from_anothers_weights(unbroken, tmp_path, capsys):
 
 @pytest.mark.parametrize("trainer", ["poptorch", "lightning"])
 def test_an_error_in_loading_loses_no_step(trainer, unbroken, tmp_path, monkeypatch):
-    def load(self, rows, calls=itertools.count(1), real=torch_loading._Rows.__getitems__):  # noqa: B008
-        if next(calls) == 4:
-            raise OSError("The network drive is gone.")
-        return real(self, rows)
+    def load(*args, calls=itertools.count(1), real=ImageData.batches):  # noqa: B008
+        for batch in real(*args):
+            if next(calls) == 4:
+                raise OSError("The network drive is gone.")
+            yield batch
 
-    monkeypatch.setattr(torch_loading._Rows, "__getitems__", load)
+    monkeypatch.setattr(ImageData, "batches", load)
     run = Run(tmp_path, *SHORT, f"trainer={trainer}")
     assert (run.code, run.summary["last_checkpoint"]) == (1, "step_00000003")
     assert_same_run(resume(tmp_path), unbroken)

@@ -112,7 +112,7 @@ def test_what_the_user_sees_and_keeps(tmp_path, capsys):
 
 def test_compiling_is_not_counted_as_training(tmp_path, monkeypatch):
     from ipu_core.portable.poptorch import _executor
-    from ipu_core.training import loop as monitor
+    from ipu_core.training import loop
 
     class Clock:
         now = 0
@@ -122,10 +122,10 @@ def test_compiling_is_not_counted_as_training(tmp_path, monkeypatch):
             return self.now
 
     def slow_trace(*args, trace=_executor.trace):
-        monitor.time.now += 1000
+        loop.time.now += 1000
         return trace(*args)
 
-    monkeypatch.setattr(monitor, "time", Clock())
+    monkeypatch.setattr(loop, "time", Clock())
     monkeypatch.setattr(_executor, "trace", slow_trace)
     summary = tiny(tmp_path, "max_steps=2").summary
     assert summary["compile_seconds"] > 2000

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import zlib
-from typing import Any, Sequence
+from typing import Any, Collection, Sequence
 
 import numpy as np
 
 from ipu_core.config import InputError
+from ipu_core.interfaces import Data, Draw
 
 from .augmentation import Augmentation
+from .loading import Batches, batches, is_plain
 from .preprocessing import Preprocessing
 
 
@@ -36,7 +38,7 @@ class Split:
 
 
 @dataclasses.dataclass(frozen=True)
-class ImageData:
+class ImageData(Data):
     """Images stay bytes until they reach the device, which computes (pixel / 255 - mean) / std."""
 
     train: Split
@@ -70,6 +72,32 @@ class ImageData:
     @property
     def image_size(self) -> int:
         return self.preprocessing.image_size
+
+    def batches(self, split: str, rows: np.ndarray, size: int, draw: Draw | None) -> Batches:
+        return batches(getattr(self, split), rows, size, draw)
+
+    def example(self, split: str) -> Any:
+        """Blank, since a dry run has no samples."""
+        return np.zeros((1, self.channels, self.image_size, self.image_size), np.uint8), np.zeros(1, np.int64)
+
+    def model_arguments(self, configured: Collection[str]) -> dict[str, Any]:
+        """These replace any that the config sets."""
+        return {"channels": self.channels, "image_size": self.image_size, "classes": len(self.classes)}
+
+    def describe(self) -> dict[str, Any]:
+        pixels = {name: np.asarray(getattr(self, name)).tolist() for name in ("mean", "std")}
+        return {"data": self.record, "preprocessing": {**self.preprocessing.to_json(), **pixels}}
+
+    def plan_notes(self) -> Sequence[str]:
+        return self.notes
+
+    def images(self) -> ImageData:
+        return self
+
+    def loading_ahead(self, draw: Draw) -> ImageData | None:
+        if is_plain(self.train, draw):
+            return None
+        return dataclasses.replace(self, train=dataclasses.replace(self.train, workers=self.train.workers or 1))
 
 
 def fingerprint(classes: Sequence[str], *arrays: np.ndarray) -> str:

@@ -1,24 +1,25 @@
-"""Batches of chosen rows of a split. Only `loader` needs an ML framework."""
+"""Batches of chosen rows of a split."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import math
 from random import Random
-from typing import Any, Generator, Iterator, Tuple
+from typing import TYPE_CHECKING, Any, Generator, Iterator, Tuple
 
 import numpy as np
 from PIL import Image
 
 from ipu_core.data.workers import results, worker_count
+from ipu_core.interfaces import Draw
 
 from .augmentation import Augmentation
-from .dataset import Split
 from .decoding import UnusableImage
 from .preprocessing import Preprocessing, channels_first
 
-Draw = Tuple[int, int]  # Seed and epoch.
+if TYPE_CHECKING:
+    from .dataset import Split
+
 Batches = Generator[Tuple[np.ndarray, np.ndarray], None, None]
 
 _ROWS_PER_JOB = 64
@@ -31,7 +32,7 @@ def batches(split: Split, rows: np.ndarray, batch_size: int, draw: Draw | None =
     """
     rows = np.asarray(rows)
     runs = [rows[start : start + batch_size] for start in range(0, len(rows), batch_size)]
-    if _is_plain(split, draw):
+    if is_plain(split, draw):
         yield from ((split.images[run], split.labels[run].astype(np.int64)) for run in runs)
         return
 
@@ -50,22 +51,7 @@ def batches(split: Split, rows: np.ndarray, batch_size: int, draw: Draw | None =
             yield np.concatenate([next(prepared) for _ in pieces(run)]), split.labels[run].astype(np.int64)
 
 
-def loader(
-    split: Split, rows: np.ndarray, options: Any, micro_batch: int, asynchronous: bool, draw: Draw | None = None
-) -> Any:
-    """A PopTorch loader for one pass over `rows`, with the samples of `batches`."""
-    from ipu_core.data.loader import gathering_loader, streaming_loader
-
-    if _is_plain(split, draw):
-        return gathering_loader(split, rows, options, micro_batch, asynchronous)
-    if asynchronous and split.workers == 0:
-        split = dataclasses.replace(split, workers=1)
-    return streaming_loader(
-        lambda start, size: batches(split, rows[start:], size, draw), len(rows), options, micro_batch
-    )
-
-
-def _is_plain(split: Split, draw: Draw | None) -> bool:
+def is_plain(split: Split, draw: Draw | None) -> bool:
     """Whether a batch is a mere gather from memory, for which `auto` starts no workers."""
     changed = split.preprocessing is not None or (draw is not None and bool(split.augmentation))
     return not changed and split.workers in ("auto", 0)

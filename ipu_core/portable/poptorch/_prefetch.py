@@ -16,7 +16,7 @@ from typing import Any, Iterable, Iterator, NamedTuple
 import torch
 import torch.multiprocessing  # Lets tensors travel through shared memory.
 
-from ._strict.loading import check_flat, check_pickles
+from ._strict.loading import check_flat, check_pickles, pickling_problem
 from .enums import SharingStrategy
 from .poptorch_core import Error
 
@@ -29,6 +29,7 @@ class _EndOfEpoch:
 
 class _Failure(NamedTuple):
     trace: str
+    error: bytes | None  # Pickled, if it can be.
 
 
 class AsynchronousDataAccessor:
@@ -115,8 +116,15 @@ class _Worker:
                     continue
                 raise Error(f"The data loading process died with exit code {self._process.exitcode}.") from None
             if isinstance(item, _Failure):
-                raise Error(f"The data loading process failed:\n{item.trace}")
+                raise Error(f"The data loading process failed:\n{item.trace}") from _unpickled(item.error)
             return pickle.loads(item)
+
+
+def _unpickled(error: bytes | None) -> BaseException | None:
+    try:
+        return pickle.loads(error) if error else None
+    except TypeError:  # Its class takes other arguments than it keeps. The traceback's text still tells of it.
+        return None
 
 
 def _stop(process: multiprocessing.process.BaseProcess) -> None:
@@ -158,8 +166,8 @@ def _produce(dataset: Iterable[Any], batches: Any, gate: Any, seed: int, parent:
             for batch in dataset:
                 send(batch)
             send(_EndOfEpoch())
-    except Exception:
-        send(_Failure(traceback.format_exc()))
+    except Exception as error:
+        send(_Failure(traceback.format_exc(), None if pickling_problem(error) else pickle.dumps(error)))
         while_parent_lives(lambda: time.sleep(_POLL_SECONDS))  # Earlier batches live in this process.
 
 

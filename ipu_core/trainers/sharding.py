@@ -1,0 +1,38 @@
+"""Sharing rows out among a run's processes, and putting their results and state together again."""
+
+from __future__ import annotations
+
+from typing import Mapping
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from ipu_core import processes
+
+
+def own_rows(rows: np.ndarray, run: int) -> np.ndarray:
+    """The processes take turns at `run` rows, as the replicas of one process would."""
+    group = processes.current()
+    return rows.reshape(-1, group.size, run)[:, group.rank].ravel()
+
+
+def all_rows(values: np.ndarray, run: int) -> np.ndarray:
+    """From a value for each of `own_rows`, one for each of all the rows."""
+    group = processes.current()
+    if group.size == 1:
+        return values
+    gathered = group.gather(torch.tensor(values)).numpy()
+    turns = gathered.reshape(group.size, -1, run, *values.shape[1:]).swapaxes(0, 1)
+    return turns.reshape(-1, *values.shape[1:])
+
+
+def merged_state(own: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Process 0's state, with the entries that only another has, which are those of its replicas."""
+    group, merged = processes.current(), dict(own)
+    if group.size > 1:
+        firsts = set(group.gather_json(list(own))[0])
+        for content in group.gather_bytes(safetensors.torch.save({key: own[key] for key in own if key not in firsts})):
+            merged.update(safetensors.torch.load(content))
+    return merged

@@ -1,0 +1,47 @@
+"""Noticing that the numbers have gone wrong."""
+
+from __future__ import annotations
+
+import logging
+import math
+from typing import Any, Mapping, Sequence
+
+from ipu_core.interfaces import Callback
+
+from ..loop import Loop
+
+_log = logging.getLogger(__name__)
+
+
+class Diverged(Exception):
+    pass
+
+
+class Divergence(Callback):
+    """Stops the run, with no checkpoint, at a loss that is not finite."""
+
+    def on_call_end(self, loop: Loop, lines: Sequence[Mapping[str, Any]]) -> None:
+        loss = lines[-1]["train_loss"]
+        if not math.isfinite(loss):
+            loop.request_stop(Diverged(f"The training loss is {loss} at step {loop.step}."), save=False)
+
+    def on_evaluation_end(self, loop: Loop, scores: Mapping[str, float]) -> None:
+        loss = scores["val_loss"]
+        if not math.isfinite(loss):
+            loop.request_stop(Diverged(f"The validation loss is {loss} after step {loop.step}."), save=False)
+
+
+class Saturation(Callback):
+    """Counts the steps in which float16 overflowed, and warns of the first. An IPU's loss stays finite then."""
+
+    def on_call_end(self, loop: Loop, lines: Sequence[Mapping[str, Any]]) -> None:
+        for line in (line for line in lines if "loss_scale" in line):
+            before = loop.totals.rounding.get("saturated_steps", 0)
+            saturated = [name for name in ("activations", "gradients", "state") if line[f"{name}_saturated"]]
+            loop.totals.rounding = {"loss_scale": line["loss_scale"], "saturated_steps": before + bool(saturated)}
+            if saturated and not before:
+                remedy = "precision.loss_scale" if "activations" not in saturated else "optimizer.lr"
+                _log.warning(
+                    f"Warning: float16 {' and '.join(saturated)} saturated at step {line['step']}. metrics.jsonl has "
+                    f"each step's share. If it goes on, lower {remedy}."
+                )

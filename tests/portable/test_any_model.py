@@ -80,7 +80,6 @@ def test_functions_whose_python_side_reads_values():
     assert_trains_alike(model, torch.randn(6, 3), torch.tensor([0, 3, 1, 2, 2, 1]), options(accumulation=2))
 
 
-@pytest.mark.lax
 def test_a_parametrized_module():
     layer, x = nn.utils.parametrizations.spectral_norm(nn.Linear(3, 2)).eval(), torch.randn(2, 3)
     assert_close(poptorch.inferenceModel(layer)(x), layer(x))

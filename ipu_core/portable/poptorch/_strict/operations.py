@@ -46,10 +46,10 @@ _DECOMPOSED = """
     new_empty new_empty_strided pixel_unshuffle rad2deg rand_like randint_like randn_like rot90 scalar_tensor
     slice_scatter unfold_copy unsafe_split view_copy
 """
-# A trace on the CPU shows these where PopTorch sees one of the first list.
+# A trace shows these where PopTorch sees one of the first list: on the CPU, or in a newer torch's layers.
 _CPU_NAMES = """
     _adaptive_avg_pool2d _adaptive_avg_pool3d _embedding_bag_forward_only _native_batch_norm_legit
-    _native_batch_norm_legit_no_training native_dropout
+    _native_batch_norm_legit_no_training native_dropout vdot
 """
 _SUPPORTED = frozenset(f"{_LOWERED} {_DECOMPOSED} {_CPU_NAMES}".split())
 

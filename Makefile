@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 SDK_VENV := .venv-sdk
 HOROVOD_VENV := .venv-horovod
 
-.PHONY: setup train test differential bench lint wheel test-sdk-stack test-presets test-horovod clean
+.PHONY: setup train test test-quick check-quick test-network differential bench lint wheel test-sdk-stack test-presets test-horovod clean
 
 # Without a C++ compiler everything else still works, so that is not an error.
 setup: $(VENV)/.installed
@@ -22,8 +22,20 @@ $(VENV)/.installed: requirements.txt setup.cfg
 train: setup
 	$(BIN)/python train.py $(ARGS)
 
+# The Hub's client and pip are told to stay offline, so a test that needs them fails here until it is marked `network`.
+OFFLINE_PYTEST = HF_HUB_OFFLINE=1 PIP_NO_INDEX=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+	$(OFFLINE_PYTEST) $(ARGS)
+
+QUICK = $(foreach each,$(shell grep ^tests/ tests/quick.txt),'$(each)')
+test-quick: setup
+	$(OFFLINE_PYTEST) $(QUICK) $(ARGS)
+
+check-quick: setup
+	PYTHONPATH=tests $(BIN)/pytest -p packages_called $(QUICK)
+
+test-network: setup
+	$(BIN)/pytest -m network $(ARGS)
 
 # COUNT random models against eager PyTorch, with seeds from SEED on.
 COUNT ?= 1000

@@ -48,6 +48,7 @@ def ours(folder, *overrides):
     return build_network(config.model, config.seed, build_data(config)).model.eval()
 
 
+@pytest.mark.network
 @torch.no_grad()
 def test_googles_checkpoint_gives_the_logits_of_transformers(transformers):
     sizes = "data.image_size=224 data.classes=1000 data.train_samples=1 data.val_samples=1"

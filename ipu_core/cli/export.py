@@ -3,39 +3,38 @@
 from __future__ import annotations
 
 import argparse
-import os
 from typing import Sequence, TextIO
 
-from ipu_core.config.compose import importing_from
 from ipu_core.config.printing import printable
-from ipu_core.runs.code import code_at, warning_of_changes
-from ipu_core.workflows import exits
+from ipu_core.runs import outcome
 from ipu_core.workflows.reopen import reopen
 
-from . import saved_runs as using
 from .output import Output, add_output_arguments
+from .saved_runs import new_parser, refuse_overrides, reserved_stdout
 
 _FILE = "model.onnx"
 
 
 def export(arguments: Sequence[str]) -> int:
-    parser = using.new_parser("export", "Write a run's model as ONNX, with its normalisation and its class names.")
+    parser = new_parser("export", "Write a run's model as ONNX, with its normalisation and its class names.")
     parser.add_argument("overrides", nargs="*", help=argparse.SUPPRESS)  # To say why they are refused.
     add_output_arguments(parser, _FILE)
-    return using.execute(_export, parser.parse_intermixed_args(arguments))
+    options = parser.parse_intermixed_args(arguments)
+    with reserved_stdout() as out:
+        return _export(options, out)
 
 
 def _export(options: argparse.Namespace, out: TextIO) -> int:
-    using.refuse_overrides("export", options.overrides)
+    refuse_overrides("export", options.overrides)
     opened = reopen(options.run, [], options.trust_code)
     output = Output(options, _FILE)
 
     from ipu_core.inference import onnx_export
-    from ipu_core.inference.saved_model import Predictor, load_weights
+    from ipu_core.inference.saved_model import Predictor
+    from ipu_core.workflows.predict import using_weights
 
     onnx_export.check_installed()
-    weights, source = load_weights(opened.run, options.checkpoint)
-    with importing_from(os.getcwd(), opened.config), warning_of_changes(code_at(opened.run, source)):
+    with using_weights(opened, options.checkpoint) as (weights, source):
         predictor = Predictor(opened.run, opened.config, weights)
         content = onnx_export.to_onnx(predictor)
         difference = onnx_export.check_with_onnxruntime(content, predictor)
@@ -48,4 +47,4 @@ def _export(options: argparse.Namespace, out: TextIO) -> int:
         f"Wrote {printable(path)} ({len(content) / 1e6:.2f} MB)",
     ]
     print(*lines, sep="\n", file=out)
-    return exits.FINISHED
+    return outcome.FINISHED

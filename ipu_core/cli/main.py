@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import signal
 import sys
 from typing import Sequence
@@ -10,6 +11,7 @@ from typing import Sequence
 import ipu_core
 from ipu_core import processes
 from ipu_core.imports import import_for_good
+from ipu_core.processes.signals import Interrupted
 
 # The command NAME is the function NAME of the module NAME here, from its arguments to an exit code. Only the
 # chosen one is imported, so none pays for another's libraries.
@@ -41,11 +43,26 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.exit(2, parser.format_help())
     name = parser.parse_args(arguments[:1]).command
     try:
-        command = getattr(import_for_good(f"{__package__}.{name}"), name)
-        if name in _IN_ONE_PROCESS:
-            from ipu_core.workflows.launch import in_one_process
-
-            return in_one_process(f"`ipu-core {name}`", lambda: command(arguments[1:]))
-        return processes.leave(command(arguments[1:]))
+        return processes.leave(run_command(name, arguments[1:]))
     except KeyboardInterrupt:
-        return 128 + signal.SIGINT  # `exits` may be half imported.
+        return 128 + signal.SIGINT
+
+
+def run_command(name: str, arguments: Sequence[str]) -> int:
+    """Returns the exit code. An error of ours is shown without a traceback."""
+    command = getattr(import_for_good(f"{__package__}.{name}"), name)
+    from ipu_core.config import InputError
+    from ipu_core.runs.storage import StorageError
+    from ipu_core.workflows import exits, launch
+
+    try:
+        if name in _IN_ONE_PROCESS:
+            launch.require_one_process(f"`ipu-core {name}`")
+        return command(arguments)
+    except (InputError, StorageError) as error:
+        return exits.show_error(error)
+    except Interrupted as stop:
+        return 128 + stop.signal_number
+    except BrokenPipeError:  # As under `| head`. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE

@@ -9,14 +9,9 @@ import os
 import sys
 from typing import Any, Sequence
 
-from hydra import compose, initialize_config_dir
-
-from ipu_core.config import Config, InputError, hydra_errors, load_config
-from ipu_core.config.compose import importing_from, overlaid_conf
-from ipu_core.config.groups import CONF
+from ipu_core.config import Config, InputError, load_config
+from ipu_core.config.compose import composing, importing_from, resolved_values
 from ipu_core.runs import outcome
-from ipu_core.sweeps.hydra_jobs import resolved_values
-from ipu_core.workflows import exits
 
 
 def plan(arguments: Sequence[str]) -> int:
@@ -30,31 +25,23 @@ def plan(arguments: Sequence[str]) -> int:
     parser.add_argument("--classes", type=int, metavar="N", help="how many a data=folder has (default: 1000)")
     parser.add_argument("--config-dir", "-cd", metavar="FOLDER", help="more config files, as for train")
     given = parser.parse_intermixed_args(arguments)
-    try:
-        if given.classes is not None and not 2 <= given.classes <= 10**7:
-            raise InputError(f"--classes {given.classes} must be from 2 to 10,000,000.")
-        if given.config_dir and not os.path.isdir(given.config_dir):
-            raise InputError(f"--config-dir {given.config_dir} is not a folder.")
-        hydra_errors.check_option_names(given.overrides)
-        # Whatever a user's code prints must not get into the JSON.
-        with overlaid_conf(arguments), contextlib.redirect_stdout(sys.stderr):
-            config = _config(given.overrides)
-            with importing_from(os.getcwd(), config):
-                missed, text = _plan(config, given)
-    except InputError as error:
-        return exits.refuse(error)
+    if given.classes is not None and not 2 <= given.classes <= 10**7:
+        raise InputError(f"--classes {given.classes} must be from 2 to 10,000,000.")
+    if given.config_dir and not os.path.isdir(given.config_dir):
+        raise InputError(f"--config-dir {given.config_dir} is not a folder.")
+    config = _config(given.overrides, given.config_dir)
+    # Whatever a user's code prints must not get into the JSON.
+    with contextlib.redirect_stdout(sys.stderr), importing_from(os.getcwd(), config):
+        missed, text = _plan(config, given)
     print(text)
     for each in missed:
         print(f"Requirement not met: {each}.", file=sys.stderr)
-    return outcome.REQUIREMENT_MISSED if missed else exits.FINISHED
+    return outcome.REQUIREMENT_MISSED if missed else outcome.FINISHED
 
 
-def _config(overrides: Sequence[str]) -> Config:
-    try:
-        with initialize_config_dir(str(CONF), version_base="1.3"):
-            return load_config(resolved_values(compose("config", list(overrides))))
-    except hydra_errors.ERRORS as error:
-        raise hydra_errors.explain(error) from error
+def _config(overrides: Sequence[str], config_dir: str | None = None) -> Config:
+    with composing(overrides, config_dir) as composed:
+        return load_config(resolved_values(composed))
 
 
 def _plan(config: Config, given: argparse.Namespace) -> tuple[list[str], str]:
@@ -68,7 +55,7 @@ def _plan(config: Config, given: argparse.Namespace) -> tuple[list[str], str]:
 
     def attempt(overrides: Sequence[str]) -> Any:
         with contextlib.suppress(InputError):
-            return dry_run.plan(_config([*given.overrides, *overrides]))
+            return dry_run.plan(_config([*given.overrides, *overrides], given.config_dir))
 
     verdict = layout.estimate.verdict
     remedies = advice.remedies(config, dry_run.layers, attempt) if verdict == "too_large" else []

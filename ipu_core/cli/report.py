@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import argparse
 import os
-import signal
 import sys
 from pathlib import Path
 from typing import Sequence
 
 from ipu_core.config import InputError
-from ipu_core.runs.storage import StorageError
+from ipu_core.runs import outcome
 from ipu_core.sweeps.manifest import Job, is_sweep
 from ipu_core.sweeps.report import tables
 from ipu_core.sweeps.report.comparison import compare
 from ipu_core.sweeps.report.files import FILES, write_report
 from ipu_core.sweeps.results import find_jobs, result_of
 from ipu_core.sweeps.text import printable
-from ipu_core.workflows import exits
 
 
 def report(arguments: Sequence[str]) -> int:
@@ -30,22 +28,7 @@ def report(arguments: Sequence[str]) -> int:
         "--output", "-o", type=_folder, help=f"a folder for {', '.join(FILES)} (default: DIR, if that is one sweep)"
     )
     parser.add_argument("--overwrite", action="store_true", help="replace a report that --output already has")
-    try:
-        _report(parser.parse_intermixed_args(arguments))
-    except InputError as error:
-        return exits.refuse(error)
-    except StorageError as error:
-        return exits.fail(error)
-    except BrokenPipeError:  # As under `| head`.
-        return exits.SIGNALLED + signal.SIGPIPE
-    return exits.FINISHED
-
-
-def _folder(text: str) -> Path:
-    return Path(os.path.abspath(os.path.expanduser(text)))
-
-
-def _report(options: argparse.Namespace) -> None:
+    options = parser.parse_intermixed_args(arguments)
     folders, output = options.folders, options.output
     jobs = {os.path.realpath(job.path): job for folder in folders for job in _jobs_in(folder)}
     if output:
@@ -59,6 +42,11 @@ def _report(options: argparse.Namespace) -> None:
     finally:  # A full disk need not cost the table.
         print(tables.as_json(comparison) if options.json else tables.as_terminal(comparison) + "\n")
     print(printable(note), file=sys.stderr if options.json else sys.stdout)
+    return outcome.FINISHED
+
+
+def _folder(text: str) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(text)))
 
 
 def _jobs_in(folder: Path) -> list[Job]:

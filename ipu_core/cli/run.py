@@ -8,7 +8,6 @@ from typing import Iterator, Sequence
 
 from ipu_core.config import InputError
 from ipu_core.portable import stand_ins
-from ipu_core.workflows import exits
 
 _HELP = """\
 usage: ipu-core run SCRIPT [args]
@@ -24,12 +23,12 @@ def run(arguments: Sequence[str]) -> int:
     first = arguments[0] if arguments else ""
     if first in ("-h", "--help"):
         print(_HELP, end="")
-        return exits.FINISHED
+        return 0
     if not first:
-        return exits.refuse(InputError("Give a program: ipu-core run SCRIPT [args], or ipu-core run -m MODULE [args]."))
+        raise InputError("Give a program: ipu-core run SCRIPT [args], or ipu-core run -m MODULE [args].")
     isolating = [letter for letter in _pythons_options(arguments) if letter in "EIS"]
     if isolating:
-        return exits.refuse(InputError(f"ipu-core run cannot take -{isolating[0]}, which would hide the stand-ins."))
+        raise InputError(f"ipu-core run cannot take -{isolating[0]}, which would hide the stand-ins.")
     sys.stdout.flush()
     sys.stderr.flush()
     os.execve(sys.executable, [sys.executable, *arguments], {**os.environ, "PYTHONPATH": stand_ins.python_path()})

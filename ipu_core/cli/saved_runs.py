@@ -1,19 +1,20 @@
-"""What `evaluate`, `predict` and `export` share: their arguments, their streams and their refusals."""
+"""What the commands that take a saved run share: their arguments and their streams."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
-import os
-import signal
 import sys
-from typing import Callable, Sequence, TextIO
+from pathlib import Path
+from typing import Iterator, Sequence, TextIO
 
 from ipu_core.config import InputError
 from ipu_core.runs.progress import ConsoleHandler, logging_to
-from ipu_core.runs.storage import StorageError
-from ipu_core.workflows import exits
-from ipu_core.workflows.reopen import add_run_arguments
+
+
+def add_run_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder")
+    parser.add_argument("--trust-code", action="store_true", help="let the run's config build code that is not ours")
 
 
 def new_parser(command: str, description: str) -> argparse.ArgumentParser:
@@ -25,23 +26,15 @@ def new_parser(command: str, description: str) -> argparse.ArgumentParser:
     return parser
 
 
-def execute(action: Callable[[argparse.Namespace, TextIO], int], options: argparse.Namespace) -> int:
-    """`action` is given standard output. Whatever else is printed, as by a user's code, goes to standard error."""
+@contextlib.contextmanager
+def reserved_stdout() -> Iterator[TextIO]:
+    """Give standard output, for the results. Whatever else is printed, as by a user's code, goes to standard error."""
     out = sys.stdout
     if hasattr(out, "reconfigure"):
         out.reconfigure(errors="backslashreplace")  # A class's name may not fit the locale.
-    try:
-        with contextlib.redirect_stdout(sys.stderr), logging_to(ConsoleHandler()):
-            code = action(options, out)
-        out.flush()
-        return code
-    except InputError as error:
-        return exits.refuse(error)
-    except StorageError as error:
-        return exits.fail(error)
-    except BrokenPipeError:  # As under `| head`. Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), out.fileno())
-        return exits.SIGNALLED + signal.SIGPIPE
+    with contextlib.redirect_stdout(sys.stderr), logging_to(ConsoleHandler()):
+        yield out
+    out.flush()
 
 
 def refuse_overrides(command: str, overrides: Sequence[str]) -> None:

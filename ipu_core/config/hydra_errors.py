@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import shlex
-from typing import Sequence
+from typing import Iterator, Sequence
 
 import yaml
 from hydra._internal.utils import get_args_parser
@@ -12,12 +13,21 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
-from . import InputError, groups
+from . import groups
+from .errors import InputError
 from .hydra_limits import check_nesting
 from .parse import unknown_key
 
-# What reading a config raises for a user's mistake. `explain` rewords each.
-ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError, RecursionError)
+
+@contextlib.contextmanager
+def explained() -> Iterator[None]:
+    """Turn what reading a config raises for a user's mistake into an InputError."""
+    try:
+        yield
+    except BrokenPipeError:  # As under `--help | head`, which is no mistake.
+        raise
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError, RecursionError) as error:
+        raise _explain(error) from error
 
 
 def with_overrides_together(arguments: Sequence[str]) -> list[str]:
@@ -46,7 +56,7 @@ def check_option_names(arguments: Sequence[str]) -> None:
                 raise InputError(groups.unknown_option(group, value, known))
 
 
-def explain(error: Exception) -> InputError:
+def _explain(error: Exception) -> InputError:
     message = str(error)
     if isinstance(error, RecursionError):
         return InputError("The config's defaults lists or interpolations include themselves, or nest too deeply.")

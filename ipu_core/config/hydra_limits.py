@@ -15,7 +15,7 @@ from hydra.core.override_parser.types import RangeSweep
 from omegaconf import Container, DictConfig, OmegaConf
 from omegaconf.errors import InterpolationResolutionError, OmegaConfBaseException
 
-from . import InputError
+from .errors import InputError
 from .limits import MOST_INTERPOLATIONS, MOST_JOBS, MOST_LEVELS, check_yaml
 from .patching import replaced
 
@@ -24,7 +24,7 @@ _resolve = Container._resolve_interpolation_from_parse_tree
 
 
 @contextlib.contextmanager
-def applied(arguments: Sequence[str]) -> Iterator[None]:
+def applied(to_resolve: bool = False) -> Iterator[None]:
     """Hydra reads each file with `OmegaConf.load`, and answers --resolve with `OmegaConf.resolve`.
 
     Their other uses, as by the user's own code, are left alone.
@@ -45,7 +45,7 @@ def applied(arguments: Sequence[str]) -> Iterator[None]:
         resolved(without_hydra(config), throw_on_missing=False)
         _resolve_in_place(config)
 
-    resolving = staticmethod(resolve if "--resolve" in arguments else _resolve_in_place)
+    resolving = staticmethod(resolve if to_resolve else _resolve_in_place)
     with replaced(ConfigRepository, "load_config", load_config), replaced(OmegaConf, "resolve", resolving):
         yield
 

@@ -106,7 +106,7 @@ def _parse_component(group: str, values: Mapping[str, Any], problems: list[str])
             arguments = {**_absent_values(rules), **arguments}
             for name in _present(rules, arguments, f"{group}.", problems):
                 _check(f"{group}.{name}", arguments[name], rules[name], problems)
-        elif group in TARGETS and target.startswith(_PACKAGE):
+        elif group in TARGETS and target.startswith(_PACKAGE) and target != f"{_PACKAGE}objects.{group}":
             problems.append(f"{group}._target_={target} is not one of ours: {', '.join(TARGETS[group])}.")
     return Component(group, target, arguments)
 

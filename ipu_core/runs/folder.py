@@ -94,13 +94,7 @@ class RunFolder:
                 os.fsync(self._metrics.fileno())
 
     def read_metrics(self) -> list[dict[str, Any]]:
-        """Without any line that a crash cut short."""
-        lines = []
-        for text in self._metrics_path.read_bytes().splitlines() if self._metrics_path.exists() else ():
-            with contextlib.suppress(ValueError, LookupError, TypeError):
-                line = json.loads(text)
-                lines += [line] if line["step"] > 0 else []
-        return lines
+        return read_metrics(self.path)
 
     def rewind_metrics(self, step: int) -> list[dict[str, Any]]:
         """Keep, and return, the lines up to `step`. Later ones go to another file, as their steps will be run again."""
@@ -134,6 +128,16 @@ class RunFolder:
         with contextlib.suppress(OSError):  # Any write that failed has been reported.
             if metrics:
                 metrics.close()
+
+
+def read_metrics(path: Path) -> list[dict[str, Any]]:
+    """The lines of a run's metrics, without any that a crash cut short."""
+    lines = []
+    for text in (path / METRICS).read_bytes().splitlines() if (path / METRICS).exists() else ():
+        with contextlib.suppress(ValueError, LookupError, TypeError):
+            line = json.loads(text)
+            lines += [line] if line["step"] > 0 else []
+    return lines
 
 
 def wait_until_free(path: Path) -> None:

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
+from ipu_core import objects
 from ipu_core.config import Config
 from ipu_core.config.schema import Require
 
@@ -51,6 +52,9 @@ def finished_code(require: Require, summary: Mapping[str, Any]) -> int:
 
 
 def resume_command(path: Path, config: Config) -> str:
+    given = [f"{name}=..." for name in objects.GROUPS if getattr(config, name).target == objects.target(name)]
+    if given:
+        return f"ipu_core.load({str(path)!r}, {', '.join(given)}).resume()"
     script = Path(sys.executable).with_name("ipu-core")
     if shutil.which(script.name) == str(script):
         command = [script.name]

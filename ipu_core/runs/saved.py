@@ -96,7 +96,7 @@ def check_trust(config: Config, trust_code: bool, typed: Collection[str] = ()) -
     if foreign and not trust_code:
         raise InputError(
             f"This run would import and run code that is not ipu-core's: {', '.join(foreign)}. "
-            "If you trust the run's config.yaml, add --trust-code."
+            "If you trust the run's config.yaml, add --trust-code (in Python, trust_code=True)."
         )
 
 

@@ -10,17 +10,16 @@ import multiprocessing
 import os
 import tempfile
 from pathlib import Path
-from typing import Any, Callable, ContextManager, Iterable, Iterator, Sequence
+from typing import Any, Callable, Iterable, Iterator, Sequence
 
 from ipu_core.config import Config, InputError, load_config
+from ipu_core.config.compose import importing_from
 from ipu_core.processes.signals import signals
 from ipu_core.runs.folder import check_unused
 
 from .manifest import Job, job_names
 from .processes import Processes
 from .text import printable
-
-Importing = Callable[[Config], ContextManager[None]]
 
 
 def check_settings(jobs: Sequence[Job], earlier: Iterable[Job]) -> dict[int, Config]:
@@ -38,7 +37,7 @@ def check_settings(jobs: Sequence[Job], earlier: Iterable[Job]) -> dict[int, Con
     return configs
 
 
-def check_by_preparing(processes: Processes, jobs: Sequence[Job], slots: int, importing: Importing) -> None:
+def check_by_preparing(processes: Processes, jobs: Sequence[Job], slots: int) -> None:
     """Load each data set once, and build on it each model and trainer that differs.
 
     Only a refusal makes a job impossible. One that raises or crashes here does so again when it runs, with a log.
@@ -50,7 +49,7 @@ def check_by_preparing(processes: Processes, jobs: Sequence[Job], slots: int, im
         while running or (waiting and not signals.received):
             while waiting and running < slots and not signals.received:
                 batch = waiting.pop(0)
-                processes.start(batch[0].number, functools.partial(_prepare_all, batch, Path(scratch), importing))
+                processes.start(batch[0].number, functools.partial(_prepare_all, batch, Path(scratch)))
                 running += 1
             if signals.received:
                 processes.signal(signals.received)
@@ -82,7 +81,7 @@ def _what_is_built(job: Job) -> Config:
     return dataclasses.replace(config, seed=0, optimizer=dataclasses.replace(config.optimizer, arguments=arguments))
 
 
-def _prepare_all(jobs: Sequence[Job], scratch: Path, importing: Importing) -> int:
+def _prepare_all(jobs: Sequence[Job], scratch: Path) -> int:
     import torch
 
     from ipu_core.assembly.components import build_data
@@ -93,10 +92,10 @@ def _prepare_all(jobs: Sequence[Job], scratch: Path, importing: Importing) -> in
             os.dup2(nowhere.fileno(), stream)
     config = load_config(jobs[0].values)
     with _noting_refusal(jobs, scratch), signals.stopping_at_once():
-        with importing(config):
+        with importing_from(os.getcwd(), config):
             data = build_data(config)
         for job in jobs:
-            process = multiprocessing.get_context("fork").Process(target=_prepare, args=(job, data, scratch, importing))
+            process = multiprocessing.get_context("fork").Process(target=_prepare, args=(job, data, scratch))
             process.start()
             try:
                 process.join()
@@ -105,11 +104,11 @@ def _prepare_all(jobs: Sequence[Job], scratch: Path, importing: Importing) -> in
     return 0
 
 
-def _prepare(job: Job, data: Any, scratch: Path, importing: Importing) -> None:
+def _prepare(job: Job, data: Any, scratch: Path) -> None:
     from ipu_core.training.run import prepare
 
     config = load_config(job.values)
-    with _noting_refusal([job], scratch), importing(config):
+    with _noting_refusal([job], scratch), importing_from(os.getcwd(), config):
         prepare(config, job.values, job.overridden, data=data)
 
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import os
 import pickle
-import re
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -18,29 +16,12 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, flag_override
 
 from ipu_core.config import InputError, hydra_errors, hydra_limits
-from ipu_core.config.parse import parse, parse_section
+from ipu_core.config.compose import resolved_values
+from ipu_core.config.parse import parse_section
 from ipu_core.config.schema import Sweep
-from ipu_core.config.smoke import shrunk_if_smoke
 
 from . import jobs
 from .manifest import Job
-
-
-def resolved_values(composed: DictConfig) -> dict[str, Any]:
-    return shrunk_if_smoke(hydra_limits.resolved(hydra_limits.without_hydra(composed)))
-
-
-def check_shown_keys() -> None:
-    """Warns of unknown keys in the config that --cfg has shown. Showing any config succeeds, finished or not."""
-    shown = HydraConfig.get()._get_parent()  # type: ignore[attr-defined]
-    values: Any = OmegaConf.to_container(shown)
-    values.pop("hydra", None)  # --cfg job has taken it out already.
-    try:
-        parse(shrunk_if_smoke(values))
-    except InputError as error:
-        for problem in error.problems:
-            if re.match(r"Unknown key |\S+ is not a key ", problem):
-                print(f"Warning: a run would be refused. {problem}", file=sys.stderr)
 
 
 def sweep_settings(config: DictConfig, launcher_is_ours: bool) -> Sweep:
@@ -76,21 +57,20 @@ def compose_job(context: HydraContext, main: DictConfig, number: int, overrides:
     job = Job(number, Path(os.path.abspath(main.hydra.sweep.dir), str(number)), overrides, {})
     config, before = None, HydraConfig.instance().cfg
     try:
-        config = context.config_loader.load_sweep_config(main, overrides)
-        with flag_override(config.hydra, ["struct", "readonly"], False):
-            config.hydra.job.id = config.hydra.job.num = number
+        with hydra_errors.explained():
+            config = context.config_loader.load_sweep_config(main, overrides)
+            with flag_override(config.hydra, ["struct", "readonly"], False):
+                config.hydra.job.id = config.hydra.job.num = number
+                HydraConfig.instance().set_config(config)
+            job.path = Path(os.path.abspath(os.path.join(str(config.hydra.sweep.dir), str(config.hydra.sweep.subdir))))
+            with flag_override(config.hydra.runtime, ["struct", "readonly"], False):
+                config.hydra.runtime.output_dir = str(job.path)
             HydraConfig.instance().set_config(config)
-        job.path = Path(os.path.abspath(os.path.join(str(config.hydra.sweep.dir), str(config.hydra.sweep.subdir))))
-        with flag_override(config.hydra.runtime, ["struct", "readonly"], False):
-            config.hydra.runtime.output_dir = str(job.path)
-        HydraConfig.instance().set_config(config)
-        job.values = resolved_values(config)
+            job.values = resolved_values(config)
         if job.path == Path(os.path.abspath(main.hydra.sweep.dir)):
             raise InputError("Its folder would be the sweep's own. Give another hydra.sweep.subdir.")
     except InputError as error:
         job.problems = list(error.problems)
-    except hydra_errors.ERRORS as error:
-        job.problems = list(hydra_errors.explain(error).problems)
     finally:
         HydraConfig.instance().cfg = before
     return job, config
@@ -103,7 +83,7 @@ def placing(job: Job, sweep_folder: Path) -> list[str]:
 
 
 def run_as_hydra_would(composed: bytes, job: Job, group: str) -> int:
-    """In a job's own process, so that Hydra's settings for a job, and its callbacks, still apply."""
+    """Run a job, in its own process, through Hydra's `run_job`, so that `hydra.job` and the callbacks apply."""
     config, cwd = pickle.loads(composed), os.getcwd()
     setup_globals()
     version.setbase("1.3")

@@ -1,9 +1,8 @@
-"""One job of a sweep, in whichever process a launcher gives it. It goes on from whatever its folder has."""
+"""Running one job of a sweep, in whichever process a launcher gives it. A job that has begun is resumed."""
 
 from __future__ import annotations
 
 import contextlib
-import logging
 import os
 import signal
 import time
@@ -14,20 +13,17 @@ from typing import Any, Iterator, Sequence
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import env_override
 
-from ipu_core import processes
 from ipu_core.config import InputError
-from ipu_core.config.compose import importing_from
-from ipu_core.config.resuming import changes_on_resume
-from ipu_core.imports import import_for_good
 from ipu_core.processes.signals import Interrupted, signals
 from ipu_core.runs import outcome
-from ipu_core.runs.folder import CONFIG, WEIGHTS, RunFolder, wait_until_free
+from ipu_core.runs.folder import CONFIG, wait_until_free
 from ipu_core.runs.progress import ConsoleHandler, logging_to
 from ipu_core.runs.saved import SavedRun, open_run
 from ipu_core.runs.storage import StorageError
-from ipu_core.workflows import exits
-from ipu_core.workflows import launch as launches
-from ipu_core.workflows.reopen import Reopened, lay_over
+from ipu_core.workflows.exits import show_error
+from ipu_core.workflows.launch import require_one_process
+from ipu_core.workflows.reopen import lay_over
+from ipu_core.workflows.train import resume_run, start_run
 
 from .manifest import Job, read_manifest
 from .progress import heading
@@ -35,71 +31,37 @@ from .results import record_failure
 
 _SECONDS_FOR_A_REQUEUE = 20.0  # From SIGTERM to the signal on which submitit requeues.
 
-_log = logging.getLogger(__name__)
-
 
 def saved_job(job: Job) -> SavedRun:
     return open_run(job.path) if (job.path / CONFIG).exists() else SavedRun(job.path, job.values, {})
 
 
 def work(job: Job, group: str, cwd: str, overrides: Sequence[str] = ()) -> int:
-    """Returns the exit code. The sweep has seen to it that the folder is the job's own, and trusted."""
+    """Returns the exit code. The sweep has already checked that the folder is the job's own, and trusted."""
     in_group = {"WANDB_RUN_GROUP": os.environ.get("WANDB_RUN_GROUP") or group}
     with env_override(in_group), logging_to(ConsoleHandler()):
         try:
             return _start_or_resume(job, cwd, overrides)
-        except InputError as error:
-            record_failure(job, " ".join(error.problems), exits.BAD_INPUT)
-            return exits.refuse(error)
-        except StorageError as error:
-            record_failure(job, str(error), exits.FAILED)
-            return exits.fail(error)
         except Exception as error:
-            record_failure(job, f"{type(error).__name__}: {error}", exits.FAILED, traceback.format_exc())
-            traceback.print_exc()
-            return exits.FAILED
+            code = show_error(error)
+            if isinstance(error, (InputError, StorageError)):
+                record_failure(job, str(error).replace("\n", " "), code)
+            else:
+                record_failure(job, f"{type(error).__name__}: {error}", code, traceback.format_exc())
+            return code
 
 
 def _start_or_resume(job: Job, cwd: str, overrides: Sequence[str]) -> int:
-    launches.require_one_process("A sweep's job")
+    require_one_process("A sweep's job")
     with signals.stopping_at_once():
         wait_until_free(job.path)  # The job of a sweep that was killed may still be writing its checkpoint.
     reopened = lay_over(saved_job(job), overrides, trust_code=True)
     if reopened.run.summary:
         return resume_run(reopened, cwd)
-
-    from ipu_core.training.run import run
-
-    with importing_from(cwd, reopened.config):
-        code = run(reopened.config, reopened.values, job.path, job.overridden | reopened.typed)
+    code = start_run(reopened.config, reopened.values, job.path, job.overridden | reopened.typed, cwd)
     if code == outcome.REQUIREMENT_MISSED and not (job.path / CONFIG).exists():
         record_failure(job, "It missed a requirement before training.", code)
     return code
-
-
-def is_complete(reopened: Reopened) -> bool:
-    """Whether a resume would have nothing to train. It refuses overrides that a resume cannot take."""
-    run, changes = reopened.run, changes_on_resume(reopened.original, reopened.config)
-    has_results = {"steps", "val_loss", "val_accuracy"} <= set(run.summary)
-    is_whole = run.summary.get("status") == "finished" and has_results and (run.path / WEIGHTS).exists()
-    return is_whole and all(key.startswith("require.") for key in changes)
-
-
-def resume_run(reopened: Reopened, cwd: str) -> int:
-    run, config = reopened.run, reopened.config
-    if is_complete(reopened):
-        _log.info(f"{run.path} has already finished its {run.summary['steps']:,} steps. To go on, raise its epochs.")
-        return outcome.finished_code(config.require, run.summary)
-    launches.check_replicas(config)
-
-    def go_on() -> int:
-        opened = contextlib.closing(RunFolder(run.path, None)) if processes.is_first() else contextlib.nullcontext()
-        with opened as folder, importing_from(cwd, config):
-            resuming = import_for_good("ipu_core.training.resume")
-            changes = changes_on_resume(reopened.original, config)
-            return resuming.resume(run.path, folder, run.summary, config, reopened.values, changes)
-
-    return launches.in_every_process(config, go_on)
 
 
 def work_for_launcher(sweep_folder: Path, in_sweeps_process: bool, composed: Any) -> int:
@@ -115,7 +77,7 @@ def work_for_launcher(sweep_folder: Path, in_sweeps_process: bool, composed: Any
         try:
             return work(job, sweep.group, settings.runtime.cwd)
         except Interrupted as stop:
-            return exits.SIGNALLED + stop.signal_number
+            return outcome.SIGNALLED + stop.signal_number
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Our place in Hydra's multirun, between its sweeper and its launcher. Jobs are checked and listed, and then run."""
+"""The Hydra launcher that every sweep goes through. It checks the jobs and lists them, and then has them run."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import logging
 import os
 import pickle
 import secrets
+import sys
 from pathlib import Path
 from typing import Any, Callable, Iterator, Sequence
 
@@ -21,12 +22,12 @@ from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig
 
 from ipu_core.config import InputError
-from ipu_core.config.compose import importing_from
 from ipu_core.config.patching import replaced
 from ipu_core.processes.signals import Interrupted, signals
+from ipu_core.runs import outcome
 from ipu_core.runs.folder import RunFolder
 from ipu_core.runs.progress import ConsoleHandler, logging_to
-from ipu_core.workflows import exits
+from ipu_core.workflows.exits import show_error
 
 from . import checking, hydra_jobs, jobs
 from .finish import conclude
@@ -67,7 +68,7 @@ class SweepLauncher(Launcher):
     """It runs the jobs in processes of its own, or hands them to the launcher that the user chose."""
 
     def __init__(self, announce: Callable[[], None]) -> None:
-        self.exit_code = exits.FINISHED
+        self.exit_code = outcome.FINISHED
         self._announce = announce
         self._sweep: Manifest | None = None
         self._codes: dict[int, int] = {}
@@ -100,13 +101,14 @@ class SweepLauncher(Launcher):
             if self._sweep is None:
                 raise
             if isinstance(error, InputError):
-                codes.append(exits.refuse(error))
+                codes.append(show_error(error))
             elif not isinstance(error, (Interrupted, _Stopped)):
-                codes.append(exits.fail(RuntimeError(f"The sweep ended early. {type(error).__name__}: {error}")))
+                print(f"Error: The sweep ended early. {type(error).__name__}: {error}", file=sys.stderr)
+                codes.append(outcome.FAILED)
         if self._sweep:
             self._processes.close()
             with logging_to(ConsoleHandler()):
-                self.exit_code = conclude(self._sweep, self._codes) or max(codes, default=exits.FINISHED)
+                self.exit_code = conclude(self._sweep, self._codes) or max(codes, default=outcome.FINISHED)
 
     def setup(self, *, hydra_context: HydraContext, task_function: Any, config: DictConfig) -> None:
         self._announce()
@@ -175,10 +177,9 @@ class SweepLauncher(Launcher):
         # Another launcher's jobs may run where the data and the devices are not this machine's.
         if configs and self._other is None:
             self._processes.preload([hydra_jobs.__name__, *imports_of(list(configs.values()))])
-            importing: Callable[..., Any] = functools.partial(importing_from, os.getcwd())
             preparable = [job for job in batch if not job.problems]
             if not (self._config.hydra.job.chdir or self._config.hydra.job.env_set):
-                checking.check_by_preparing(self._processes, preparable, self._settings.jobs, importing)
+                checking.check_by_preparing(self._processes, preparable, self._settings.jobs)
         return batch, composed
 
     def _judge(self, batch: Sequence[Job]) -> None:

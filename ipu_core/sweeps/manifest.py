@@ -10,6 +10,7 @@ from typing import Any, Sequence
 import yaml
 
 from ipu_core.config import InputError
+from ipu_core.config.compose import overridden_keys
 from ipu_core.config.limits import check_yaml
 from ipu_core.config.parse import parse_section
 from ipu_core.config.schema import Sweep
@@ -35,7 +36,7 @@ class Job:
 
     @property
     def overridden(self) -> set[str]:
-        return {override.partition("=")[0].lstrip("+") for override in self.overrides}
+        return overridden_keys(self.overrides)
 
 
 @dataclasses.dataclass

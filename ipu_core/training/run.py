@@ -94,7 +94,7 @@ def prepare(
         notes = [str(source)]
     elif checkpoint is None:
         resolved, notes = settle_pretrained(config, resolved, overridden)
-        config = load_config(resolved, processes=None)
+        config = load_config(resolved, processes=None) if notes else config  # With notes, the values changed.
     data = build_data(config) if data is None else data
     check_same_run(config, data, checkpoint.progress["step"] if checkpoint else 0)
     steps = Steps(config, len(data.train))

@@ -12,10 +12,8 @@ from ipu_core.config.checks import process_problems
 from ipu_core.processes.launch import TO_WORK_ALONE
 from ipu_core.runs.folder import check_unused
 
-from . import exits
 
-
-def launch() -> processes.Launch:
+def detect() -> processes.Launch:
     try:
         return processes.detect()
     except processes.LaunchError as error:
@@ -23,7 +21,7 @@ def launch() -> processes.Launch:
 
 
 def check_replicas(config: Config) -> None:
-    started = launch()
+    started = detect()
     problems = list(process_problems(config.ipu, started.size))
     if started.size > 1:
         problems = [f"{problem} {TO_WORK_ALONE}" for problem in problems]
@@ -37,15 +35,15 @@ def check_replicas(config: Config) -> None:
 
 
 def in_every_process(config: Config, work: Callable[[], int]) -> int:
-    if launch().launcher is None and config.distributed != "horovod":
+    if detect().launcher is None and config.distributed != "horovod":
         return work()
-    from ipu_core.training import distributed as together
+    from ipu_core.training import distributed
 
-    return together.in_every_process(config, work)
+    return distributed.in_every_process(config, work)
 
 
 def shared_folder(own: Path) -> Path:
-    """Process 0's. Hydra has made a folder in each process, whose name may hold the time at which that started."""
+    """Return process 0's folder. Hydra makes one in each process, and their names may hold different times."""
     group = processes.current()
     if group.size == 1:
         return own
@@ -58,17 +56,9 @@ def shared_folder(own: Path) -> Path:
     return first
 
 
-def in_one_process(what: str, work: Callable[[], int]) -> int:
-    try:
-        require_one_process(what)
-    except InputError as error:
-        return exits.refuse(error)
-    return work()
-
-
 def require_one_process(what: str) -> None:
-    """Each of several would repeat the others' work, and write to the same files."""
-    started = launch()
+    """Refuse a launcher of several processes, which would all do the same work and write the same files."""
+    started = detect()
     if started.size > 1:
         raise InputError(
             f"{what} works in one process, but {started.launcher} started {started.size}. Start it without the "

@@ -1,17 +1,16 @@
-"""What the commands that take a run share: opening it, laying overrides over its config, and the trust check."""
+"""Opening a saved run, laying overrides over its config, and checking that its code is trusted."""
 
 from __future__ import annotations
 
-import argparse
 import copy
 from pathlib import Path
 from typing import Any, NamedTuple, Sequence
 
-from hydra import compose, initialize_config_dir
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
+from ipu_core import objects
 from ipu_core.config import Config, InputError, groups, hydra_errors, load_config
-from ipu_core.config.compose import overlaid_conf
+from ipu_core.config.compose import composing
 from ipu_core.config.hydra_limits import resolved
 from ipu_core.runs.saved import SavedRun, check_trust, open_run
 
@@ -22,11 +21,6 @@ class Reopened(NamedTuple):
     config: Config  # With the overrides.
     values: dict[str, Any]  # The same, as config.yaml would hold it.
     typed: set[str]  # The groups and keys that the overrides name.
-
-
-def add_run_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder")
-    parser.add_argument("--trust-code", action="store_true", help="let the run's config build code that is not ours")
 
 
 def reopen(path: Path, overrides: Sequence[str], trust_code: bool) -> Reopened:
@@ -40,19 +34,17 @@ def lay_over(run: SavedRun, overrides: Sequence[str], trust_code: bool) -> Reope
     except InputError as error:
         raise InputError(*(f"In the run's config.yaml: {problem}" for problem in error.problems)) from error
     hydra_errors.check_option_names(overrides)
-    try:
+    with hydra_errors.explained():
         parsed = OverridesParser.create().parse_overrides(list(overrides))
         chosen = {each.key_or_group: each.input_line for each in parsed if groups.options(each.key_or_group)}
         values = {**copy.deepcopy(run.values), **_composed_groups(chosen)}
-    except hydra_errors.ERRORS as error:
-        raise hydra_errors.explain(error) from error
     for each in parsed:
         if each.is_sweep_override() or each.is_delete():
             raise InputError(f"{each.input_line} must set one value: a saved run cannot be swept, or lose a key.")
         if each.key_or_group not in chosen:
             _set(values, each.key_or_group, each.value())
     config = load_config(values, processes=None)
-    check_trust(config, trust_code, chosen)
+    check_trust(config, trust_code, [*chosen, *objects.groups_in(values)])
     return Reopened(run, original, config, values, {each.key_or_group for each in parsed})
 
 
@@ -63,8 +55,7 @@ def _composed_groups(chosen: dict[str, Any]) -> dict[str, Any]:
         raise InputError("debug is for a new run, and cannot be laid over a saved one.")
     if not chosen:
         return {}
-    with overlaid_conf(), initialize_config_dir(str(groups.CONF), version_base="1.3"):
-        composed = compose("config", list(chosen.values()))
+    with composing(list(chosen.values())) as composed:
         return {group: resolved(composed[group]) for group in chosen}
 
 

@@ -1,12 +1,9 @@
-"""What `train` answers without training, and that its shortcuts through Hydra change no answer."""
-
-import contextlib
+"""What `train` answers without training."""
 
 import pytest
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
 
-from ipu_core.cli import main
-from ipu_core.config import patching as hydra_shortcuts
-from ipu_core.config.groups import CONF
+from ipu_core.cli import main, train
 
 
 @pytest.fixture(autouse=True)
@@ -22,23 +19,11 @@ def answer(capsys, arguments):
     return (code, *capsys.readouterr())
 
 
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        "--help",
-        "--hydra-help",
-        "--cfg all experiment=vit_pretrain",
-        "+ipu.replcas=2",
-        "model=vitt",
-        "seed=0,1",
-        "-m seed=-1,-2",
-    ],
-)
-def test_the_answer_is_plain_hydras(arguments, capsys, monkeypatch):
-    quick = answer(capsys, arguments)
-    monkeypatch.setattr(hydra_shortcuts, "taken", contextlib.nullcontext)
-    assert answer(capsys, arguments) == quick
-    assert quick[1] or quick[2]
+def test_the_quick_help_is_plain_hydras(capsys, monkeypatch):
+    quick = answer(capsys, "--help")
+    monkeypatch.setattr(train, "_group_options", ConfigLoaderImpl.get_group_options)
+    assert answer(capsys, "--help") == quick
+    assert "model: cnn, " in quick[1]
 
 
 @pytest.mark.parametrize("arguments", ["hydra.mode=MULTIRUN", "experiment=swept"])
@@ -53,11 +38,6 @@ def test_the_bare_command_lists_the_commands(capsys):
     with pytest.raises(SystemExit, match="2"):
         main([])
     assert "resume: continue a run" in capsys.readouterr().err
-
-
-def test_no_shipped_file_sets_hydra_mode():
-    """The shortcut that skips Hydra's search for it depends on this."""
-    assert not [path for path in CONF.rglob("*.yaml") if "MULTIRUN" in path.read_text().upper()]
 
 
 @pytest.mark.parametrize(

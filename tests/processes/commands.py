@@ -4,13 +4,12 @@ An argument is a command as JSON: its `arguments`, the `code` that it must give 
 which is a process, a step, and a statement for it to run as that step begins. The last goes through `main`.
 """
 
-import importlib
 import json
 import sys
 from unittest import mock
 
 from ipu_core import processes
-from ipu_core.cli import main
+from ipu_core.cli.main import main, run_command
 from ipu_core.training.loop import Loop
 
 data_arrived = Loop.data_arrived
@@ -29,7 +28,7 @@ def faulty(rank, step, statement):
 for command in earlier:
     name, *arguments = command["arguments"]
     with faulty(*command["fault"]):
-        code = getattr(importlib.import_module(f"ipu_core.cli.{name}"), name)(arguments)
+        code = run_command(name, arguments)
     assert code == command["code"] or not processes.is_first(), (command, code)
     processes.current().barrier()
 with faulty(*last["fault"]):

@@ -10,8 +10,8 @@ from hydra import compose, initialize_config_dir
 from sweep_helpers import job, start
 
 from ipu_core.config import InputError, groups, load_config
+from ipu_core.config.compose import resolved_values
 from ipu_core.data import synthetic
-from ipu_core.sweeps.hydra_jobs import resolved_values
 
 HAS_TENSORFLOW = find_spec("tensorflow") is not None
 OPTIONS = {

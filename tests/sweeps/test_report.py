@@ -1,11 +1,14 @@
 """`ipu-core report`, on folders that are written here so that their scores are known."""
 
 import copy
+import html
 import json
+import re
 import shutil
 from html.parser import HTMLParser
 from pathlib import Path
 
+import matplotlib
 import numpy as np
 import pytest
 import yaml
@@ -98,6 +101,27 @@ def test_users_text_stays_text(tmp_path, capsys):
     ]
     markdown = (tmp_path / "report.md").read_text("utf-8")
     assert "<" not in markdown and r"a\|b \[c\](d)" in markdown
+
+
+@pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
+def test_charts_show_users_text_as_typed_and_take_any_score(tmp_path):
+    names = {"$\\oops{$": 1e-30, "$x^2$ 猫": 3e38, "</svg><b>": 2.0}
+    for number, (name, loss) in enumerate(names.items()):
+        write_run(tmp_path / str(number), loss, model={"_target_": "mine.Model", "$a_$": name})
+    with matplotlib.rc_context({"text.usetex": True}):
+        assert main(["report", str(tmp_path), "-o", str(tmp_path)]) == 0
+    page = (tmp_path / "report.html").read_text("utf-8")
+    chart = re.findall("<svg.*?</svg>", page, re.DOTALL)[-1]
+    shown = {html.unescape(each) for each in re.findall("<text[^>]*>([^<]*)</text>", chart)}
+    assert {*names, "model.$a_$", "val_loss"} <= shown
+    assert "<b>" not in page and "://" not in page
+    assert all(each.startswith("#") for each in re.findall(r'(?:href="|url\()(.)', page))
+
+
+def test_runs_made_from_objects_are_pooled_with_a_caution(tmp_path, capsys):
+    for seed in range(2):
+        write_run(tmp_path / str(seed), seed=seed, model={"_target_": "ipu_core.objects.model"})
+    assert "The model of these runs came from Python objects" in rows(capsys, tmp_path)[0]["cautions"][0]
 
 
 def test_a_damaged_run_is_listed_and_bad_arguments_are_refused(tmp_path, capsys):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 from typing import Iterator
 
+from ipu_core import objects
 from ipu_core.config.parse import spell
 from ipu_core.runs.code import recorded_code
 from ipu_core.sweeps.results import Result
@@ -19,6 +20,9 @@ def of_group(comparison: Comparison, group: Group) -> Iterator[str]:
     for seed, count in seeds.items():
         if count > 1:
             yield f"{count} runs have seed {seed}, so that seed weighs more and the spread may be too small."
+    given = " and ".join(objects.groups_in(finished[0].values)) if len(finished) > 1 else ""
+    if given:
+        yield f"The {given} of these runs came from Python objects, which may have differed between them."
     unrecorded = sum(not recorded_code(run.summary) for run in finished)
     if 0 < unrecorded < len(finished):
         yield f"{unrecorded} of the runs did not record their code, which may differ from the others'."

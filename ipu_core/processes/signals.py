@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
+import threading
 import time
-from typing import Iterator
+from typing import Any, ContextManager, Iterator
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _SECONDS_TO_INSIST = 1.0  # Launchers forward a signal that the process has already had.
@@ -28,18 +29,19 @@ class _Signals:
 
     @contextlib.contextmanager
     def noted(self) -> Iterator[None]:
-        previous = {number: signal.getsignal(number) for number in _SIGNALS}
-        self._process = os.getpid()
-        self.reclaim()
-        try:
+        """Note signals, for the run to act on. Only the main thread gets any, so in another this does nothing."""
+        if threading.current_thread() is not threading.main_thread():
             yield
+            return
+        self._process = os.getpid()
+        try:
+            with _handling(self._receive):
+                yield
         finally:
             self._first, self._process, self.stops_at_once = None, None, False
-            for number, handler in previous.items():
-                signal.signal(number, handler)
 
     def reclaim(self) -> None:
-        """From a library that has put in handlers of its own."""
+        """Install our handlers again, after a library has installed its own."""
         for number in _SIGNALS if self._process else ():
             signal.signal(number, self._receive)
 
@@ -55,18 +57,12 @@ class _Signals:
         finally:
             self.stops_at_once = False
 
-    @contextlib.contextmanager
-    def killing(self) -> Iterator[None]:
-        """For a wait in a library, during which no handler of Python's would run."""
-        previous = {number: signal.signal(number, signal.SIG_DFL) for number in _SIGNALS}
-        try:
-            yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
+    def killing(self) -> ContextManager[None]:
+        """Let signals kill the process, during a wait in a library in which no Python handler would run."""
+        return _handling(signal.SIG_DFL)
 
     def adopt(self, number: int) -> None:
-        """One that another process of the run has received."""
+        """Note a signal that another process of the run has received."""
         self._first = self._first or (number, time.monotonic())
 
     @property
@@ -87,6 +83,16 @@ class _Signals:
             self.raise_if_received()
         if is_first and os.isatty(2):
             os.write(2, b"\nStopping with a checkpoint. Ctrl-C again stops without one.\n")
+
+
+@contextlib.contextmanager
+def _handling(handler: Any) -> Iterator[None]:
+    previous = {number: signal.signal(number, handler) for number in _SIGNALS}
+    try:
+        yield
+    finally:
+        for number, before in previous.items():
+            signal.signal(number, before)
 
 
 signals = _Signals()

@@ -54,8 +54,10 @@ def rehearse_evaluation(task: Task, data: Data, rows: int) -> None:
             profiling.rehearse_inference(task, lambda batch: task(*task.evaluation_inputs(batch)), [batch])
         except backend.poptorch().Error as error:
             raise refusal(error) from error
-        except (AttributeError, RuntimeError, TypeError):
-            if not task.needs_lightning:  # Such a step may need its trainer, or what its hooks set up.
+        except Exception as error:
+            # A step may need its trainer, or what a hook or a module's own `train` sets up, and none of those has run.
+            has_own_train = any(type(each).train is not nn.Module.train for each in task.model.modules())
+            if isinstance(error, InputError) or not (task.needs_lightning or has_own_train):
                 raise
 
 

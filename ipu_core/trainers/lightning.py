@@ -36,6 +36,8 @@ _RESETS_MODES = pl.__version__.startswith(("2.0.", "2.1."))
 
 
 class LightningTrainer(TorchTrainer):
+    once_reset_modes = _RESETS_MODES
+
     def __init__(self, config: Config, data: Data, steps: Steps, weights: Mapping[str, Tensor] | None = None) -> None:
         self._strategy_class = backend.ipu_strategy()
         super().__init__(config, data, steps, weights)

@@ -7,6 +7,7 @@ import contextlib
 from typing import TYPE_CHECKING, Any, Generator, Iterator, Mapping, Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ipu_core import backend, processes
@@ -29,10 +30,13 @@ if TYPE_CHECKING:
 
 _EVALUATION = "evaluation/"
 _FIRST_REPLICA = "replica0/"
+_KEEPS_MODES = "keeps_modes"  # In the state of a run that leaves modules in evaluation mode.
 
 
 class TorchTrainer(abc.ABC):
     """A `Trainer`. Given `weights`, the model starts from those, and not from its seed or `model.pretrained`."""
+
+    once_reset_modes = True  # Whether an earlier release's trainer switched every module to training.
 
     def __init__(self, config: Config, data: Data, steps: Steps, weights: Mapping[str, Tensor] | None = None) -> None:
         ipu = config.ipu
@@ -81,11 +85,16 @@ class TorchTrainer(abc.ABC):
 
     def state_dict(self) -> Mapping[str, Tensor]:
         training = self._restored.tensors if self._restored else backend.device_state(self._executor, self.optimizer)
-        return merged_state({**training, **self._evaluation_state})
+        modes = {_KEEPS_MODES: torch.tensor(True)} if self.task.kept_in_evaluation else {}
+        return merged_state({**training, **self._evaluation_state, **modes})
 
     def load_state_dict(self, state: dict[str, Tensor], runtime: Mapping[str, Any]) -> None:
         if self._group.size > 1 and any(key.endswith("generator") and f"{key}1" not in state for key in state):
             raise InputError("This run's replicas share one random stream, so it can go on only in one process.")
+        if state.pop(_KEEPS_MODES, None) is None and self.once_reset_modes and self.task.kept_in_evaluation:
+            self.task.kept_in_evaluation.clear()
+            self.task.train()
+            self.notes["Modes"] = "Modules built in evaluation mode go on in training mode, as they began this run"
         # With another number of processes, the saved count need not divide this process's micro batches.
         fused = runtime.get("fused_micro_batches") if runtime.get("processes", 1) == self._group.size else None
         self._evaluation_state = {key: state.pop(key).clone() for key in list(state) if key.startswith(_EVALUATION)}

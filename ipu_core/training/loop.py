@@ -26,10 +26,11 @@ class Loop:
         """`progress` is that of the checkpoint to go on from."""
         self.steps = steps
         self.totals = Totals.restored(progress) if progress else Totals()
-        self.stops_early = False
+        # A stop that a signal overtook is still to be made. One that was made does not bind a resume.
+        self.stops_early = bool(progress and progress.get("stops_early") and progress["unscored"])
         self.is_signalled = False  # Whether any process had a signal by the end of the last call.
         self.has_stopped_all = False  # Whether every process's loop has raised the same error.
-        self._callbacks = callbacks
+        self.callbacks = callbacks
         self._error: BaseException | None = None
         self._wants_save = False
         self._can_save = True  # False during a call, and once the weights are spoilt.
@@ -141,7 +142,7 @@ class Loop:
         self._call_started += seconds
 
     def tell(self, event: str, *arguments: Any) -> None:
-        for callback in self._callbacks.values():
+        for callback in self.callbacks.values():
             getattr(callback, event)(self, *arguments)
 
     def save(self) -> None:
@@ -149,9 +150,9 @@ class Loop:
         if self._can_save and self._saved_at != self._position():
             self.flush_metrics()
             # As text, since checkpoint.json would turn an infinity into null.
-            states = {name: json.dumps(state) for name, each in self._callbacks.items() if (state := each.state_dict())}
+            states = {name: json.dumps(state) for name, each in self.callbacks.items() if (state := each.state_dict())}
             progress = {**dataclasses.asdict(self.totals), "unscored": self.awaits_scores, "callbacks": states}
-            self.tell("on_save", progress)
+            self.tell("on_save", {**progress, "stops_early": self.stops_early})
             processes.current().barrier()
             self._saved_at = self._position()
 

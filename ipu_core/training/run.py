@@ -159,7 +159,11 @@ def train(
                 with contextlib.suppress(StorageError):
                     folder.write(files.CURVES, draw_curves(folder.read_metrics()))
         final = summary.end(loop.results(), *ending)
-        loop.tell("on_end", final)
+        for callback in loop.callbacks.values():
+            try:
+                callback.on_end(loop, final)
+            except Exception as error:
+                final = summary.end(loop.results(), *own_ending(error))
         return final["exit_code"]
 
 
@@ -187,14 +191,11 @@ def _new_loop(
     callbacks: dict[str, Callback] = {"saturation": Saturation(), "divergence": Divergence()}
     if summary:
         callbacks["metrics"] = MetricsFile(summary.folder)
-        if config.logger.mode:
-            callbacks["wandb"] = WeightsAndBiases(config.logger, prepared.resolved, summary)
-    callbacks.update(
-        prepared.callbacks,
-        checkpoints=Checkpoints(config.checkpoint, prepared.trainer, summary),
-        signals=StopOnSignal(),
-        progress=ShowProgress(display),
-    )
+    callbacks.update(prepared.callbacks)
+    if summary and config.logger.mode:
+        callbacks["wandb"] = WeightsAndBiases(config.logger, prepared.resolved, summary)
+    callbacks["checkpoints"] = Checkpoints(config.checkpoint, prepared.trainer, summary)
+    callbacks.update(signals=StopOnSignal(), progress=ShowProgress(display))
     return Loop(prepared.steps, callbacks, progress), contextlib.closing(display)
 
 

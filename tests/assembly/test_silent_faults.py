@@ -1,15 +1,18 @@
 """A user's code that would give a wrong number, or fail late, is kept right, warned of, or refused at the start."""
 
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
-from helpers import Forward, Run, assert_close, batch, mlp, options
+from helpers import Forward, Run, assert_close, batch, mlp, options, resume
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.utils import prune
 
+from ipu_core.data.order import training_rows
 from ipu_core.portable import poptorch
 
 TRAINERS = ["trainer=poptorch", "trainer=lightning"]
@@ -70,6 +73,47 @@ def test_each_module_keeps_its_own_mode(trainer, model, train):
     assert torch.equal(run.weights["0.running_mean"], torch.zeros(4))
     assert run.weights["1.num_batches_tracked"] == 32
     assert ("Kept in evaluation mode, as the constructor left them: 0." in output) == (model == "frozen_norm")
+
+
+def all_in_evaluation():
+    return nn.Sequential(nn.BatchNorm1d(4), nn.Dropout(), plain()).eval()
+
+
+def test_a_resume_keeps_the_modes_that_the_run_began_with(train):
+    whole, begun = train("all_in_evaluation")[0], train("all_in_evaluation", "max_steps=5")[0]
+    assert resume(begun.folder, "max_steps=null", "--trust-code").code == 0
+    assert_close(begun.weights, whole.weights, 0)
+    assert whole.weights["0.num_batches_tracked"] == 0
+
+    with mock.patch.object(nn.Sequential, "eval", lambda self: self):  # As an earlier release trained it.
+        whole, begun = train("all_in_evaluation")[0], train("all_in_evaluation", "max_steps=5")[0]
+    assert resume(begun.folder, "max_steps=null", "--trust-code").code == 0
+    assert_close(begun.weights, whole.weights, 0)
+    assert whole.weights["0.num_batches_tracked"] == 32
+
+
+class Merging(nn.Linear):
+    """As LoRA layers do, it adds its adapter to its weight for evaluation."""
+
+    def __init__(self):
+        super().__init__(4, 2)
+        self.adapter, self.merged = nn.Parameter(torch.randn(2, 4)), False
+
+    def train(self, mode=True):
+        if self.merged == mode:
+            self.weight.data += -self.adapter.data if mode else self.adapter.data
+            self.merged = not mode
+        return super().train(mode)
+
+    def forward(self, x):
+        return F.linear(x, self.weight if self.merged else self.weight + self.adapter, self.bias)
+
+
+def test_tracing_the_evaluation_early_leaves_the_weights_alone(train):
+    run, _ = train("Merging", "max_steps=1")
+    torch.manual_seed(0)
+    x, y = torch.utils.data.default_collate([Rows("train")[row] for row in training_rows(32, 0, 0)[:2].tolist()])
+    assert run.column("train_loss") == pytest.approx([F.cross_entropy(Merging()(x), y).item()])
 
 
 GENERATOR = np.random.default_rng(0)
@@ -147,6 +191,30 @@ def test_what_is_the_same_at_each_call_is_no_cause_for_a_warning(caplog):
     assert caplog.messages == []
 
 
+@pytest.mark.parametrize("wrap", [nn.utils.weight_norm, nn.utils.spectral_norm, lambda m: prune.identity(m, "weight")])
+def test_a_weight_that_torch_recomputes_is_not_frozen(wrap, caplog):
+    poptorch.inferenceModel(wrap(plain()).eval())(torch.ones(1, 4))
+    assert caplog.messages == []
+
+
+def test_odd_attributes_do_not_stop_the_watch(caplog):
+    class Slotted:
+        __slots__ = ()
+
+        def __getattr__(self, name):
+            raise KeyError(name)
+
+    class Local(random.Random):
+        pass
+
+    labels = Holder()
+    vars(labels)[0] = "cat"
+    model = Forward(lambda m, x: F.adaptive_avg_pool1d(input=x, output_size=1) * m.local.random())
+    vars(model).update(labels=labels, slotted=Slotted(), local=Local())
+    poptorch.inferenceModel(model)(torch.ones(1, 2, 4))
+    assert ["draws from Forward.local" in each for each in caplog.messages] == [True]
+
+
 class Mixing:
     def __init__(self):
         self.step = 0
@@ -189,6 +257,22 @@ def test_a_validation_step_may_call_the_training_step(train):
     x, y = torch.utils.data.default_collate([Rows("val")[row] for row in range(32)])
     expected = F.cross_entropy(F.linear(x, run.weights["linear.weight"], run.weights["linear.bias"]), y)
     assert run.summary["val_loss"] == pytest.approx(expected.item(), abs=1e-6)
+
+
+class SetUpByAHook(Reusing):
+    def __init__(self):
+        super().__init__()
+        self.scales = {}
+
+    def on_validation_start(self):
+        self.scales["val"] = 1
+
+    def validation_step(self, batch, batch_idx):
+        return self.scales["val"] * self.training_step(batch, batch_idx)
+
+
+def test_a_validation_step_may_rely_on_its_hooks(train):
+    assert train("SetUpByAHook", "trainer=lightning", "max_steps=1")[0].code == 0
 
 
 class WithoutLoss(Reusing):

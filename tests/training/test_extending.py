@@ -6,11 +6,12 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 import torch
-from helpers import TINY_DATA, Run, assert_close, resume
+from helpers import TINY_DATA, Run, assert_close, resume, signal_at
 from hydra.utils import get_object
 
 from ipu_core.data.order import training_rows
 from ipu_core.formats import FORMATS
+from ipu_core.training.loop import Loop
 
 FILES = {
     "toy_data.py": """
@@ -91,6 +92,10 @@ class Misspelt(Callback):
     def on_call_ended(self, loop, lines):
         pass
 
+class FailingAtTheEnd(Callback):
+    def on_end(self, loop, summary):
+        raise OSError("The mail server is down.")
+
 class Unsaveable(Callback):
     def state_dict(self):
         return {"seen": {1}}
@@ -164,6 +169,20 @@ def test_a_requested_save_loses_no_scores_and_a_resume_restores_the_state(step, 
     assert resume(run.folder, "max_steps=7").code == 2  # A callback is code, which needs trust.
     assert resume(run.folder, "max_steps=7", "--trust-code").code == 0
     assert events()[0] == ("start", 6, {"calls": 6, "never": float("inf")})
+
+
+def test_a_requested_stop_outlasts_a_signal(tmp_path):
+    with signal_at(Loop, "data_arrived", 3):
+        run = Run(tmp_path / "run", *IMAGES, "+callbacks.notes.stop_at=3")
+    assert run.summary["status"] == "interrupted"
+    assert resume(run.folder, "--trust-code").code == 0
+    assert (run.summary["steps"], run.summary["stopped_early"], len(run.column("val_loss"))) == (3, True, 1)
+
+
+def test_an_error_at_the_end_fails_the_run_and_keeps_its_weights(tmp_path):
+    run = Run(tmp_path / "run", *IMAGES, "max_steps=1", "callbacks.notes._target_=toy_callback.FailingAtTheEnd")
+    assert (run.code, run.summary["status"], run.summary["error"]) == (1, "failed", "The mail server is down.")
+    assert run.weights
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,9 @@ def take_survey(
 def rehearse_inference(model: nn.Module, forward: Callable[..., Any], micro_batch: Sequence[Any]) -> None:
     """Trace `forward(*micro_batch)` in evaluation mode, for the errors of an inference executor."""
     with _undone(model), without_warnings():
-        calling = _Calling(model.eval(), forward)
+        for module in model.modules():
+            module.training = False  # Not eval(), since a module's own `train` may change its real weights.
+        calling = _Calling(model, forward)
         arguments = Arguments(inspect.signature(calling.forward), micro_batch, {}, 1, "1")
         any_pipeline = Options().deviceIterations(_MOST_STAGES).autoRoundNumIPUs(True)
         trace(calling, ModuleState(calling), arguments, any_pipeline, training=False)

@@ -66,12 +66,14 @@ class _Watch:
             value, name = waiting.pop()
             if id(value) not in self._seen:
                 self._seen[id(value)] = value
-                waiting += self._children(value, name)
+                with contextlib.suppress(Exception):  # This only advises, so an odd object must not stop the model.
+                    waiting += self._children(value, name)
 
     def _children(self, value: Any, name: str) -> list[tuple[Any, str]]:
         if isinstance(value, _GENERATORS):
             if not isinstance(value, random.SystemRandom):  # It has no state.
-                self.add(_RANDOM.format(name), lambda: pickle.dumps(value))
+                state = value.getstate if isinstance(value, random.Random) else functools.partial(pickle.dumps, value)
+                self.add(_RANDOM.format(name), state)
         elif isinstance(value, np.ndarray):
             if value.size <= _MOST_ITEMS:
                 self.add(_CHANGED.format(name), value.tobytes)
@@ -94,8 +96,13 @@ class _Watch:
         return []
 
     def _attributes(self, owner: Any, name: str, private: bool) -> list[tuple[Any, str]]:
-        keys = [key for key in vars(owner) if not key.startswith("_") or (private and key not in _TORCHS_OWN)]
-        return self._entries(vars(owner), {key: f"{name}.{key}" for key in keys if key != "training"})
+        skipped = {"training", *_TORCHS_OWN}
+        # Weight norm, spectral norm and pruning compute NAME from such a parameter in each forward pass.
+        skipped.update(
+            each.rpartition("_")[0] for each in vars(owner).get("_parameters", ()) if each.endswith(("_orig", "_v"))
+        )
+        keys = [key for key in vars(owner) if key not in skipped and (private or not str(key).startswith("_"))]
+        return self._entries(vars(owner), {key: f"{name}.{key}" for key in keys})
 
     def _reached_by(self, function: types.FunctionType) -> list[tuple[Any, str]]:
         code = function.__code__
@@ -115,7 +122,7 @@ class _Watch:
         """Watch the numbers and tensors among these entries of the table, and return the other entries."""
         others = []
         for key, name in names.items():
-            if isinstance(table[key], (*_NUMBERS, Tensor)):
+            if issubclass(type(table[key]), (*_NUMBERS, Tensor)):
                 self.add(_CHANGED.format(name), functools.partial(_identity, table, key))
             else:
                 others.append((table[key], name))

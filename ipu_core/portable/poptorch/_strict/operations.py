@@ -84,7 +84,8 @@ def refused_use(func: Callable[..., Any], args: Any, kwargs: dict[str, Any], res
         found = [name for name, applies in refused.items() if applies]
         return f"{func.__name__} with {' and '.join(found)}" if found else None
     if func in _ADAPTIVE_POOLS:
-        before, after = (tuple(each.shape[-_ADAPTIVE_POOLS[func] :]) for each in (args[0], result))
+        given = args[0] if args else kwargs["input"]
+        before, after = (tuple(each.shape[-_ADAPTIVE_POOLS[func] :]) for each in (given, result))
         if any(size % parts for size, parts in zip(before, after)):
             return f"{func.__name__} from {before} to {after}, which does not divide it"
     if func in (F.embedding, F.embedding_bag):

@@ -11,7 +11,7 @@ from ipu_core.backend import profiling
 from ipu_core.config import Config, InputError
 from ipu_core.config.parse import spell
 from ipu_core.config.schema import TENSORFLOW
-from ipu_core.pipeline import least_accumulation
+from ipu_core.pipeline import can_group, least_accumulation
 
 from .search import best_split
 from .split import split_layers
@@ -139,6 +139,6 @@ def _setting(config: Config, storage: Mapping[int, profiling.Storage]) -> profil
         off_chip=ipu.optimizer_state == "off_chip",
         shards=ipu.replicas if ipu.optimizer_sharding else 1,
         proportions=dict(enumerate(each_ipu)),
-        schedule="interleaved" if tensorflow and ipu.gradient_accumulation % (2 * ipu.stages) else "grouped",
+        schedule="interleaved" if tensorflow and not can_group(ipu.stages, ipu.gradient_accumulation) else "grouped",
         stashes_current=not tensorflow,
     )

@@ -14,6 +14,7 @@ from ipu_core.config import Config, InputError
 from ipu_core.data import ImageData
 from ipu_core.data.images.loading import Batches
 from ipu_core.models.keras import Staged
+from ipu_core.pipeline import can_group
 
 from .tensorflow_feed import Feed, Rows
 from .tensorflow_optimizer import Optimizer
@@ -172,7 +173,7 @@ class Loops:
                 infeed_queue=infeed,
                 outfeed_queue=outfeed,
                 optimizer_function=lambda rate, loss, *_: pipelining.OptimizerFunctionOutput(optimizer_at(rate), loss),
-                pipeline_schedule=schedules.Interleaved if count % (2 * layout.stages) else schedules.Grouped,
+                pipeline_schedule=schedules.Grouped if can_group(layout.stages, count) else schedules.Interleaved,
                 **accumulation,
             )
 

@@ -60,7 +60,7 @@ class Restless(Chain):
     def forward(self, images):
         self.calls += 1
         self.scales.append(random.random() + np.random.rand() + self.generator.random())
-        features, offset = self.stem(images.flatten(1)) * self.gains.to(self.offset.dtype), self.offset[0]
+        features, offset = self.stem(images.flatten(1)) * self.gains.to(self.offset), self.offset[0]
         for layer in self.layers:
             features = nn.functional.dropout(layer(features + offset), self.rate, self.training)
         return self.head(features) * sum(self.scales) / self.calls

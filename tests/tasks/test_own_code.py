@@ -278,7 +278,7 @@ def handing_on(**kwargs):
 def test_data_sets_as_people_write_them(target, sizes):
     data = build_data(SimpleNamespace(data=Component("data", f"{__name__}.{target}", {}), seed=0))
     assert (len(data.train), len(data.val)) == sizes
-    assert (data.classes, data.model_arguments["features"]) == (["0", "1"], 3)
+    assert (data.classes, data.model_arguments(())["features"]) == (["0", "1"], 3)
 
 
 def test_a_factory_need_not_take_the_offer_and_a_replaced_argument_is_named():

@@ -6,6 +6,7 @@ This module imports no ML framework, since the processes that decode images load
 from __future__ import annotations
 
 import abc
+import functools
 from typing import TYPE_CHECKING, Any, Collection, Generator, Mapping, NamedTuple, Protocol, Sequence, Tuple
 
 if TYPE_CHECKING:
@@ -55,12 +56,14 @@ class Trainer(Protocol):
 
 
 class Data(abc.ABC):
-    """Two splits, named "train" and "val", whose samples are read by row number."""
+    """The splits "train" and "val", and perhaps "test", whose samples are read by row number."""
 
     source: str  # Where it came from, for the plan.
     classes: Sequence[str]  # Empty if it names none.
     train: Any  # Each split has a length.
     val: Any
+    test: Any = None  # Scored once, when a run finishes.
+    target_kind: str | None = None  # That of the task for which it was read, if that made a difference.
 
     @abc.abstractmethod
     def batches(self, split: str, rows: np.ndarray, size: int, draw: Draw | None) -> Generator[Any, None, None]:
@@ -72,12 +75,36 @@ class Data(abc.ABC):
 
         return next(self.batches(split, np.arange(1), 1, None))
 
+    def targets(self, split: str) -> np.ndarray:
+        """The second part of every sample."""
+        import numpy as np
+
+        rows = np.arange(len(getattr(self, split)))
+        return np.concatenate([np.asarray(batch[1]) for batch in self.batches(split, rows, 1, None)])
+
+    @functools.cached_property
+    def fitted(self) -> dict[str, Any]:
+        """What a task has taken from the training split. The summary keeps it, and a reopened run puts it back."""
+        return {}
+
+    def target_scale(self) -> tuple[float, float]:
+        """The mean and deviation by which a regression's targets are standardised."""
+        if "target_scale" not in self.fitted:
+            values = self.targets("train").astype(float)
+            self.fitted["target_scale"] = [float(values.mean()), float(values.std()) or 1.0]
+        mean, deviation = self.fitted["target_scale"]
+        return mean, deviation
+
     def model_arguments(self, configured: Collection[str]) -> dict[str, Any]:
         """What to offer to the model's constructor. `configured` names the arguments that its config sets."""
         return {"classes": len(self.classes)} if self.classes and "classes" not in configured else {}
 
     def describe(self) -> dict[str, Any]:
         """Entries for the run's summary. A resume compares the "fingerprint" in its "data"."""
+        return {}
+
+    def files(self) -> Mapping[str, bytes]:
+        """What a new run's folder must hold for it to be reopened, by relative path."""
         return {}
 
     def plan_notes(self) -> Sequence[str]:

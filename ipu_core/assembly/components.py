@@ -34,7 +34,10 @@ def factory_of(component: Component) -> functools.partial[Any]:
     """The target with the config's arguments. Calling it lets the target's own errors reach the user unwrapped."""
     if component.is_ours:
         # Hydra would resolve any ${...} in their text, which may come from someone else's run.
-        return functools.partial(get_object(component.target), **copy.deepcopy(component.arguments))
+        target, arguments = get_object(component.target), copy.deepcopy(component.arguments)
+        if "run_folder" in _signature(target).parameters:
+            arguments["run_folder"] = component.run_folder
+        return functools.partial(target, **arguments)
     try:
         return instantiate({"_target_": component.target, **component.arguments}, _partial_=True, _convert_="all")
     except InstantiationException as error:
@@ -77,8 +80,10 @@ def build_with_offer(component: Component, offered: Mapping[str, Any]) -> Any:
 def build_data(config: Config) -> Data:
     """The target gives a `Data` or two Datasets, or is called for each with `split` or `train`."""
     component, factory = config.data, factory_of(config.data)
-    seed_generators(config.seed)
     parameters = _signature(factory.func).parameters
+    if component.is_ours and "target_kind" in parameters:
+        factory = functools.partial(factory, target_kind=target_kind(config))
+    seed_generators(config.seed)
     split, flag = (None if name in factory.keywords else parameters.get(name) for name in ("split", "train"))
     if split and (split.default is split.empty or split.default == "train"):
         made = tuple(_call(component, factory, split=name) for name in ("train", "val"))
@@ -94,6 +99,11 @@ def build_data(config: Config) -> Data:
             'which will be "train" and then "val", or return the pair (train, val).'
         )
     return UserData(made[0], made[1], component.target)
+
+
+def target_kind(config: Config) -> str | None:
+    """What the task takes a sample's target to be. None if it does not say."""
+    return getattr(factory_of(config.task).func, "target_kind", None)
 
 
 def seed_generators(seed: int) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from .data_keys import DATA_TARGETS
@@ -31,6 +32,7 @@ class Component:
     group: str
     target: str
     arguments: dict[str, Any]
+    run_folder: Path | None = dataclasses.field(default=None, compare=False)  # Of the run that is being reopened.
 
     @property
     def is_ours(self) -> bool:
@@ -222,3 +224,8 @@ class Config:
     def components(self) -> list[Component]:
         """All that is built from a `_target_`."""
         return [*(getattr(self, group) for group in TARGETS), *self.callbacks]
+
+    def reopening(self, folder: Path | None) -> Config:
+        """The same, with a model and data that may read what the run saved in its folder."""
+        model, data = (dataclasses.replace(each, run_folder=folder) for each in (self.model, self.data))
+        return dataclasses.replace(self, model=model, data=data)

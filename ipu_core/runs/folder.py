@@ -113,6 +113,9 @@ class RunFolder:
         self.write(SUMMARY, to_json({"format": FORMAT, **summary}, indent=2))
 
     def write(self, name: str, content: Content) -> None:
+        if "/" in name:
+            with storing(self.path / name):
+                (self.path / name).parent.mkdir(parents=True, exist_ok=True)
         replace_file(self.path / name, content)
 
     def close(self) -> None:

@@ -33,6 +33,9 @@ class Task(nn.Module, abc.ABC):
     """
 
     loss: nn.Module | None  # If the task has one, it can begin the last stage of a model that has no head.
+    # What our data sources are to give as targets: "class", "labels", "number", "next_token", "masked_token" or
+    # "token_class".
+    target_kind: str | None = None
     casts_inputs = False  # Whether `forward` hands the model its inputs in the compute format.
     needs_lightning = False  # Whether its steps are a LightningModule's, which may use their trainer.
     evaluation_rows: int | None = None  # The micro batch in evaluation, if not that of training.

@@ -23,6 +23,7 @@ class Classifier(Task):
     """Gives logits or, with labels, the micro batch's loss and accuracy, in float32."""
 
     loss: nn.Module
+    target_kind = "class"
 
     def __init__(self, model: nn.Module, data: Data, settings: TaskSettings) -> None:
         super().__init__(model, data, settings)

@@ -50,6 +50,7 @@ def resume(
         if threads and progress and _has_as_many_processes(progress):
             torch.set_num_threads(threads)
         config = _with_its_classes(_with_its_split(config, summary), summary) if checkpoint else config
+        config = config if checkpoint else config.reopening(None)  # It starts anew, and may have saved nothing.
         code = recorded_code(progress or {})
         try:
             prepared = prepare(config, resolved, summary.get("overridden", ()), checkpoint)

@@ -53,6 +53,7 @@ class Prepared(NamedTuple):
     plan: str
     setting: dict[str, Any]  # The part of the summary that training does not change.
     started: float
+    files: Mapping[str, bytes]  # For the run folder, by relative path.
 
 
 def run(config: Config, resolved: Mapping[str, Any], path: Path, overridden: Collection[str] = ()) -> int:
@@ -107,7 +108,9 @@ def prepare(
     callbacks = build_callbacks(config.callbacks)
     plan = describe_plan(config, str(device), data, steps, trainer, notes)
     setting = describe_setting(config, device, data, trainer)
-    return Prepared(config, resolved, steps, trainer, callbacks, plan, setting, started)
+    return Prepared(
+        config, resolved, steps, trainer, callbacks, plan, setting, started, {} if checkpoint else data.files()
+    )
 
 
 def misses_fit(prepared: Prepared) -> bool:
@@ -143,6 +146,8 @@ def train(
         ending: tuple[Any, ...] = ("finished",)
         try:
             with poplar_reporting(folder, config.ipu.report and not prepared.setting["emulated"]), display:
+                for name, content in prepared.files.items():
+                    folder.write(name, content)
                 summary.write(loop.results())
                 with storing(folder.path / files.WEIGHTS):
                     (folder.path / files.WEIGHTS).unlink(missing_ok=True)  # An earlier end's would pass for this one's.

@@ -91,6 +91,7 @@ def describe_setting(config: Config, device: Device, data: Data, trainer: Traine
         "device_iterations": config.ipu.device_iterations,
         "versions": {"python": platform.python_version(), "ipu_core": ipu_core.__version__, **libraries},
         "code": describe_code(config),
+        **({"fitted": data.fitted} if data.fitted else {}),
         **data.describe(),
     }
 

@@ -45,7 +45,8 @@ def lay_over(run: SavedRun, overrides: Sequence[str], trust_code: bool) -> Reope
             _set(values, each.key_or_group, each.value())
     config = load_config(values, processes=None)
     check_trust(config, trust_code, [*chosen, *objects.groups_in(values)])
-    return Reopened(run, original, config, values, {each.key_or_group for each in parsed})
+    typed = {each.key_or_group for each in parsed}
+    return Reopened(run, original.reopening(run.path), config.reopening(run.path), values, typed)
 
 
 def _composed_groups(chosen: dict[str, Any]) -> dict[str, Any]:
@@ -62,7 +63,9 @@ def _composed_groups(chosen: dict[str, Any]) -> dict[str, Any]:
 def _set(values: dict[str, Any], key: str, value: Any) -> None:
     *sections, name = key.split(".")
     for section in sections:
-        values = values.setdefault(section, {})
+        if values.get(section) is None:
+            values[section] = {}
+        values = values[section]
         if not isinstance(values, dict):
             raise InputError(f"{key} is not a key: {section} is a value.")
     values[name] = value

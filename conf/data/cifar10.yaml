@@ -6,7 +6,7 @@ std: [0.247, 0.243, 0.262]
 train_samples: null # Use only so many, balanced over the classes.
 val_samples: null
 split_seed: 0 # Chooses them.
-image_size: null # null keeps the images' own.
+image_size: null # A side, or [height,width]. null keeps the images' own.
 eval_resize: null # Resize the shorter side to this and cut out the centre. null keeps the whole picture.
 random_crop: null # Train on random resized crops of at least this share of the area.
 flip: false # Mirror half of the training images.

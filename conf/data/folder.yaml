@@ -17,7 +17,7 @@ std: 0.5
 train_samples: null # Use only so many, balanced over the classes.
 val_samples: null
 split_seed: 0 # Chooses them, and the validation share.
-image_size: null # null is 224, unless all the images are squares of one smaller size.
+image_size: null # A side, or [height,width]. null is 224, unless all the images are squares of one smaller size.
 eval_resize: null # Resize the shorter side to this and cut out the centre. null keeps the whole picture.
 random_crop: null # Train on random resized crops of at least this share of the area.
 flip: false # Mirror half of the training images.

@@ -3,7 +3,7 @@ _target_: ipu_core.data.synthetic
 train_samples: 1024
 val_samples: 256
 channels: 3
-image_size: 32
+image_size: 32 # Or [height,width].
 classes: 10
 # The model sees (pixel / 255 - mean) / std.
 mean: 0.5

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
+
 from ipu_core.config import Config
 from ipu_core.config.limits import check_memory
 from ipu_core.config.schema import VIT, Component
 from ipu_core.data import ImageData
+from ipu_core.image_sizes import sides
 from ipu_core.interfaces import Data
 from ipu_core.models.vit import default_patch_size
 
@@ -19,7 +22,7 @@ def check_footprint(config: Config, data: Data, on_cpu: bool, training: bool) ->
     rows = ipu.micro_batch * (
         ipu.gradient_accumulation * ipu.device_iterations if training else ipu.evaluation_iterations
     )
-    check_memory(rows * images.channels * images.image_size**2, "One call's images", "Use a smaller batch.")
+    check_memory(rows * math.prod(images.preprocessing.shape), "One call's images", "Use a smaller batch.")
     if config.model.is_ours:
         weights, activations = least_values(config.model, images)
         remedy = "Use a smaller model, data.image_size or ipu.micro_batch. `ipu-core plan` needs no such memory."
@@ -30,10 +33,11 @@ def check_footprint(config: Config, data: Data, on_cpu: bool, training: bool) ->
 def least_values(component: Component, data: ImageData) -> tuple[int, int]:
     """Of one of our models: its weights, and what one sample leaves for the backward pass."""
     size, model = data.image_size, component.arguments
+    lengths = sides(size)
     if component.target != VIT:
-        return 0, model.get("layers", 6) * size**2 * 4
+        return 0, model.get("layers", 6) * math.prod(lengths) * 4
     width, layers, patch = model["width"], model["layers"], model["patch_size"] or default_patch_size(size)
-    tokens = (size // patch) ** 2
+    tokens = math.prod(side // patch for side in lengths)
     weights = width * (layers * (4 * width + 2 * model["mlp_width"]) + data.channels * patch**2 + len(data.classes))
     in_a_layer = tokens * max(3 * width + model["heads"] * tokens, model["mlp_width"])
     return weights, (1 if model["freeze"] else layers) * in_a_layer

@@ -41,7 +41,7 @@ def _export(options: argparse.Namespace, out: TextIO) -> int:
     path, inputs = output.write(content), predictor.inputs
     lines = [
         f"Weights: {printable(source)}",
-        f"Input: {onnx_export.INPUT}, uint8 (batch, {inputs.channels}, {inputs.image_size}, {inputs.image_size})",
+        f"Input: {onnx_export.INPUT}, uint8 (batch, {', '.join(map(str, inputs.preprocessing.shape))})",
         f"Output: {onnx_export.OUTPUT}, float32 (batch, {len(inputs.classes)})",
         *([] if difference is None else [f"onnxruntime agrees with the model to {difference:.1g}"]),
         f"Wrote {printable(path)} ({len(content) / 1e6:.2f} MB)",

@@ -8,12 +8,18 @@ FOLDER = "ipu_core.data.folder"
 SYNTHETIC = "ipu_core.data.synthetic"
 
 _SIDE = whole(1, 4096)
+_IMAGE_SIZE = _SIDE | Rule("two such, as [height,width]", list_of(_SIDE, 2).accepts)
 _SOME_SHARE = number("above 0, up to 1", lambda value: 0 < value <= 1)
 _CLASS_NAMES = Rule(
     "a list of two or more names", lambda value: list_of(TEXT | whole(0)).accepts(value) and len(value) > 1
 )
 
-PREPROCESSING = {"channels": whole(1), "image_size": whole(1), "eval_resize": _SIDE | NULL, "background": whole(0, 255)}
+PREPROCESSING = {
+    "channels": whole(1),
+    "image_size": whole(1) | list_of(whole(1), 2),
+    "eval_resize": _SIDE | NULL,
+    "background": whole(0, 255),
+}
 
 _EVERY_SET = {
     "mean": number() | list_of(number()),
@@ -29,7 +35,7 @@ _STORED_SET = {
     "train_samples": (whole(1) | NULL).absent_means(None),
     "val_samples": (whole(1) | NULL).absent_means(None),
     "split_seed": whole(0, 2**32 - 1).absent_means(0),
-    "image_size": (_SIDE | NULL).absent_means(None),
+    "image_size": (_IMAGE_SIZE | NULL).absent_means(None),
 }
 
 DATA_TARGETS: dict[str, dict[str, Rule]] = {
@@ -50,7 +56,7 @@ DATA_TARGETS: dict[str, dict[str, Rule]] = {
         "train_samples": whole(1, 10**10),
         "val_samples": whole(1, 10**10),
         "channels": _SIDE,
-        "image_size": _SIDE,
+        "image_size": _IMAGE_SIZE,
         "classes": whole(2, 10**7),
         **_EVERY_SET,
     },

@@ -47,9 +47,9 @@ def describe_counts(classes: Sequence[str], train_labels: np.ndarray, val_labels
 def describe_images(preprocessing: Preprocessing | None, augmentation: Augmentation) -> list[str]:
     lines = []
     if preprocessing:
-        size, shorter = preprocessing.image_size, preprocessing.eval_resize
+        shorter = preprocessing.eval_resize
         how = f"the centre, once the shorter side is {shorter}" if shorter else "the whole picture, resized if need be"
-        lines.append(f"Images of {preprocessing.channels} x {size} x {size}: {how}")
+        lines.append(f"Images of {' x '.join(map(str, preprocessing.shape))}: {how}")
     if augmentation:
         used = {
             f"random crops of {augmentation.random_crop} to 1 of the area": augmentation.random_crop,

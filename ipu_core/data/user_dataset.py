@@ -12,6 +12,7 @@ from torch.utils.data import IterableDataset, Subset, default_collate
 from tqdm import tqdm
 
 from ipu_core.config import InputError
+from ipu_core.image_sizes import simplest
 from ipu_core.interfaces import Data, Draw
 
 _QUIET_SECONDS = 2
@@ -104,9 +105,9 @@ class UserData(Data):
     def model_arguments(self, configured: Collection[str]) -> dict[str, Any]:
         known: dict[str, Any] = {"classes": len(self.classes)} if self.classes else {}
         inputs = self.train.first[0] if isinstance(self.train.first, tuple) else None
-        is_image = isinstance(inputs, Tensor) and inputs.dim() == 4 and inputs.shape[2] == inputs.shape[3]
+        is_image = isinstance(inputs, Tensor) and inputs.dim() == 4
         if inputs is not None and is_image and inputs.is_floating_point():
-            known.update(channels=inputs.shape[1], image_size=inputs.shape[2])
+            known.update(channels=inputs.shape[1], image_size=simplest(inputs.shape[2:]))
         known.update(_stated(self.train.dataset, "model_arguments") or {})
         return {name: value for name, value in known.items() if name not in configured}
 

@@ -146,6 +146,6 @@ def _as_trained(data: ImageData, inputs: ImageData) -> ImageData:
             f"The run's are {some(inputs.classes, 20)}."
         )
     val, wanted = data.val, inputs.preprocessing
-    is_ready = not val.in_files and val.images.shape[2] == wanted.image_size and wanted.eval_resize is None
+    is_ready = not val.in_files and val.images.shape[1:] == wanted.shape and wanted.eval_resize is None
     val = Split(val.images, renumbered[val.labels], None if is_ready else wanted, workers=val.workers)
     return dataclasses.replace(inputs, val=val, source=data.source, record=data.record)

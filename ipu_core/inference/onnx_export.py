@@ -118,11 +118,13 @@ def _name_batch(graph: Any, batch: Any) -> None:
 
 def _metadata(predictor: Predictor) -> dict[str, str]:
     inputs = predictor.inputs
-    size, shorter = inputs.image_size, inputs.preprocessing.eval_resize
+    (_, height, width), shorter = inputs.preprocessing.shape, inputs.preprocessing.eval_resize
+    size = f"{height} x {width}" if height == width else f"{height} rows x {width} columns"
+    covering = "" if height == width else " (or more, if the cut would not fit)"
     fitting = (
-        f"resize the shorter side to {shorter} and cut out the central {size} x {size}"
+        f"resize the shorter side to {shorter}{covering} and cut out the central {size}"
         if shorter
-        else f"resize the whole picture to {size} x {size}"
+        else f"resize the whole picture to {size}"
     )
     colours = {1: "grey", 3: "RGB"}.get(inputs.channels, f"{inputs.channels} channels")
     return {

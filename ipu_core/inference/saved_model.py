@@ -94,7 +94,7 @@ class Predictor(nn.Module):
 
     def noise(self, count: int) -> np.ndarray:
         """Images to try the model on."""
-        shape = (count, self.inputs.channels, self.inputs.image_size, self.inputs.image_size)
+        shape = (count, *self.inputs.preprocessing.shape)
         return np.random.RandomState(count).randint(256, size=shape, dtype=np.uint8)
 
     def _check(self, name: str) -> None:

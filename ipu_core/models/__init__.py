@@ -1,7 +1,7 @@
 """Plain networks. They know nothing of placement, precision or Hydra.
 
-Each is built from the data's `channels`, `image_size` and `classes`, and has `layers`: the modules that
-`ipu.layers_per_ipu` counts, in the order they run. What runs after them is its `head`, if it has one.
+Each is built from the data's `channels`, `image_size` (a side, or height and width) and `classes`, and has `layers`:
+the modules that `ipu.layers_per_ipu` counts, in the order they run. What runs after them is its `head`, if it has one.
 """
 
 from .cnn import CNN

@@ -16,6 +16,7 @@ import yaml
 from torch import Tensor
 
 from ipu_core.config import InputError
+from ipu_core.config.data_keys import PREPROCESSING
 from ipu_core.config.schema import VIT
 
 from .hub import finder, local_folder
@@ -55,7 +56,7 @@ class Checkpoint:
     classes: list[str]
     normalization: dict[str, list[float]] | None  # `mean` and `std`, of pixels from 0 to 1.
     file: Path
-    image_size: int | None
+    image_size: int | list[int] | None
 
     def tensors(self) -> dict[str, Tensor]:
         """The weights, under our names."""
@@ -78,8 +79,9 @@ def open_checkpoint(name: str) -> Checkpoint:
     pixels = find("preprocessor_config.json") if settings else run_config
     with _reading(name, pixels):
         normalization = (_hugging_face_pixels if settings else _run_pixels)(pixels) if pixels else None
-        side = _json(settings).get("image_size", 224) if settings else _run_preprocessing(run_config).get("image_size")
-    return Checkpoint(name, architecture, classes, normalization, weights, side if isinstance(side, int) else None)
+        size = _json(settings).get("image_size", 224) if settings else _run_preprocessing(run_config).get("image_size")
+    size = size if PREPROCESSING["image_size"].accepts(size) else None
+    return Checkpoint(name, architecture, classes, normalization, weights, size)
 
 
 def _hugging_face_model(name: str, settings: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:

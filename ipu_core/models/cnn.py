@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from torch import Tensor, nn
 
+from ipu_core.image_sizes import ImageSize, sides
+
 from .sizes import require_image_size
 
 _WIDTH = 32
@@ -16,15 +18,15 @@ def _convolution_part(channels: int) -> nn.Module:
 class CNN(nn.Module):
     """Two convolutions and two linear layers. Returns log-probabilities."""
 
-    def __init__(self, channels: int, image_size: int, classes: int) -> None:
+    def __init__(self, channels: int, image_size: ImageSize, classes: int) -> None:
         super().__init__()
         require_image_size("cnn", image_size, least=17)
-        side = ((image_size - 2) // 3 - 2) // 3
+        height, width = (((side - 2) // 3 - 2) // 3 for side in sides(image_size))
         self.layers = nn.Sequential(
             _convolution_part(channels),
             _convolution_part(_WIDTH),
             nn.Flatten(),
-            nn.Linear(_WIDTH * side * side, 256),
+            nn.Linear(_WIDTH * height * width, 256),
             nn.ReLU(),
             nn.Linear(256, classes),
             nn.LogSoftmax(dim=1),

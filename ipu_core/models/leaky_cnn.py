@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ipu_core import backend
+from ipu_core.image_sizes import ImageSize, sides
 
 from .sizes import require_image_size
 
@@ -28,15 +29,15 @@ class LeakyRelu(nn.Module):
 class LeakyCNN(nn.Module):
     """Two convolutions and two linear layers, in six parts."""
 
-    def __init__(self, channels: int, image_size: int, classes: int) -> None:
+    def __init__(self, channels: int, image_size: ImageSize, classes: int) -> None:
         super().__init__()
         require_image_size("leaky_cnn", image_size, least=10)
-        side = ((image_size - 2) // 2 - 2) // 2
+        height, width = (((side - 2) // 2 - 2) // 2 for side in sides(image_size))
         self.layers = nn.Sequential(
             nn.Sequential(nn.Conv2d(channels, 32, 3), nn.MaxPool2d(2), LeakyRelu()),
             nn.Sequential(nn.Conv2d(32, 64, 3), nn.MaxPool2d(2), LeakyRelu()),
             nn.Flatten(),
-            nn.Linear(64 * side * side, 256),
+            nn.Linear(64 * height * width, 256),
             LeakyRelu(alpha=0.005),
             nn.Linear(256, classes),
         )

@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ipu_core.config import InputError
+from ipu_core.image_sizes import in_words, sides
 
 from .checkpoint import Checkpoint
-from .vit import ViT
+from .vit import ViT, patch_grid
 
 _PROJECTION, _POSITIONS = "embedding.projection.weight", "embedding.positions"
 _CLASSIFIER = ("head.classifier.weight", "head.classifier.bias")
@@ -44,7 +45,7 @@ def load_pretrained(model: ViT, checkpoint: Checkpoint, classes: Sequence[str]) 
             raise InputError(f"model.pretrained={checkpoint.name} {problem} tensor {needed[0]}{others}.")
     notes = [
         _fit_projection(theirs, ours, checkpoint.name),
-        _fit_positions(theirs, ours),
+        _fit_positions(theirs, model.embedding.grid, checkpoint),
         _fit_head(theirs, ours, checkpoint.classes, list(classes)),
     ]
     for name, value in ours.items():
@@ -69,16 +70,33 @@ def _fit_projection(theirs: dict[str, Tensor], ours: Mapping[str, Tensor], name:
     return f"grey images are read as {had} equal channels"
 
 
-def _fit_positions(theirs: dict[str, Tensor], ours: Mapping[str, Tensor]) -> str | None:
-    before, after = (math.isqrt(each[_POSITIONS].shape[1] - 1) for each in (theirs, ours))
+def _fit_positions(theirs: dict[str, Tensor], after: tuple[int, int], checkpoint: Checkpoint) -> str | None:
     class_token, patches = theirs[_POSITIONS][:, :1], theirs[_POSITIONS][:, 1:]
-    if before == after or patches.shape[1] != before**2:
+    patch = theirs[_PROJECTION].shape[-1]
+    before = _trained_grid(checkpoint, patch, patches.shape[1])
+    if before == after:
         return None
-    grid = patches.reshape(1, before, before, -1).permute(0, 3, 1, 2)
-    grid = F.interpolate(grid, size=(after, after), mode="bicubic", align_corners=False)
+    grid = patches.reshape(1, *before, -1).permute(0, 3, 1, 2)
+    grid = F.interpolate(grid, size=after, mode="bicubic", align_corners=False)
     theirs[_POSITIONS] = torch.cat([class_token, grid.flatten(2).transpose(1, 2)], dim=1)
-    patch = ours[_PROJECTION].shape[-1]
-    return f"positions resized to {after} x {after} patches; it was trained on images of {before * patch} pixels"
+    pixels = in_words([count * patch for count in before])
+    return f"positions resized to {after[0]} x {after[1]} patches; it was trained on images of {pixels} pixels"
+
+
+def _trained_grid(checkpoint: Checkpoint, patch: int, positions: int) -> tuple[int, int]:
+    """The rows and columns of patches that the positions stand for."""
+    height, width = sides(checkpoint.image_size or 1)
+    if height == width:
+        grids = [(math.isqrt(positions),) * 2]
+    else:  # We pad a picture up to whole patches, and Hugging Face drops what is left over.
+        grids = [patch_grid((height, width), patch)[0], (height // patch, width // patch)]
+    for rows, columns in grids:
+        if 0 < rows * columns == positions:
+            return rows, columns
+    raise InputError(
+        f"model.pretrained={checkpoint.name} has positions for {positions:,} patches, which do not fit its image "
+        f"size of {checkpoint.image_size} and patch size of {patch}."
+    )
 
 
 def _fit_head(theirs: dict[str, Tensor], ours: Mapping[str, Tensor], had: list[str], classes: list[str]) -> str:

@@ -9,6 +9,8 @@ from __future__ import annotations
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ipu_core.image_sizes import ImageSize, sides
+
 from .sizes import require_image_size
 
 _SECTION_WIDTHS = (16, 32, 64)
@@ -17,19 +19,19 @@ _SECTION_WIDTHS = (16, 32, 64)
 class SameConv2d(nn.Conv2d):
     """A convolution with TensorFlow's "same" padding: an odd pixel goes below and to the right."""
 
-    def __init__(self, in_channels: int, out_channels: int, kernel: int, stride: int, image_size: int) -> None:
-        total = max(kernel - (image_size % stride or stride), 0)
-        super().__init__(in_channels, out_channels, kernel, stride, padding=total // 2)
-        self.uneven = total % 2 == 1
+    def __init__(self, in_channels: int, out_channels: int, kernel: int, stride: int, image_size: ImageSize) -> None:
+        rows, columns = (max(kernel - (side % stride or stride), 0) for side in sides(image_size))
+        super().__init__(in_channels, out_channels, kernel, stride, padding=(rows // 2, columns // 2))
+        self.uneven = (0, columns % 2, 0, rows % 2)
 
     def forward(self, input: Tensor) -> Tensor:
-        return super().forward(F.pad(input, (0, 1, 0, 1)) if self.uneven else input)
+        return super().forward(F.pad(input, self.uneven) if any(self.uneven) else input)
 
 
 class ResidualBlock(nn.Module):
-    def __init__(self, in_channels: int, out_channels: int, stride: int, image_size: int) -> None:
+    def __init__(self, in_channels: int, out_channels: int, stride: int, image_size: ImageSize) -> None:
         super().__init__()
-        self.output_size = -(-image_size // stride)
+        self.output_size = [-(-side // stride) for side in sides(image_size)]
         self.norm = nn.BatchNorm2d(in_channels, eps=1e-3)
         self.conv1 = SameConv2d(in_channels, out_channels, 3, stride, image_size)
         self.conv2 = SameConv2d(out_channels, out_channels, 3, 1, self.output_size)
@@ -48,7 +50,7 @@ class PooledClassifier(nn.Linear):
 class ResNet(nn.Module):
     """Three sections of N blocks, for a depth of `layers` = 6N + 2."""
 
-    def __init__(self, channels: int, image_size: int, classes: int, layers: int = 8) -> None:
+    def __init__(self, channels: int, image_size: ImageSize, classes: int, layers: int = 8) -> None:
         super().__init__()
         if layers < 8 or layers % 6 != 2:
             raise ValueError(f"A ResNet's depth is 6N + 2 (8, 14, 20, ...), not {layers}")

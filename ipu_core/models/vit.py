@@ -2,33 +2,43 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from ipu_core.image_sizes import ImageSize, sides
 
 NORM_EPS = 1e-6
 _DEFAULT_PATCHES_PER_SIDE = 4
 _PRETRAINING_HEAD_BIAS = -10.0
 
 
-def default_patch_size(image_size: int) -> int:
-    return -(-image_size // _DEFAULT_PATCHES_PER_SIDE)
+def default_patch_size(image_size: ImageSize) -> int:
+    return -(-math.isqrt(math.prod(sides(image_size))) // _DEFAULT_PATCHES_PER_SIDE)
+
+
+def patch_grid(image_size: ImageSize, patch_size: int) -> tuple[tuple[int, int], tuple[int, int]]:
+    """The rows and columns of patches, and the padding below and to the right that makes the last ones whole."""
+    height, width = sides(image_size)
+    return (-(-height // patch_size), -(-width // patch_size)), (-height % patch_size, -width % patch_size)
 
 
 class PatchEmbedding(nn.Module):
-    def __init__(self, channels: int, image_size: int, patch_size: int, width: int, dropout: float) -> None:
+    def __init__(self, channels: int, image_size: ImageSize, patch_size: int, width: int, dropout: float) -> None:
         super().__init__()
         # Padding up to whole patches keeps the pixels that the convolution would leave out.
-        self.padding = -image_size % patch_size
-        patches = ((image_size + self.padding) // patch_size) ** 2
+        self.grid, self.padding = patch_grid(image_size, patch_size)
+        patches = math.prod(self.grid)
         self.projection = nn.Conv2d(channels, width, patch_size, stride=patch_size)
         self.class_token = nn.Parameter(torch.zeros(1, 1, width))
         self.positions = nn.Parameter(0.02 * torch.randn(1, patches + 1, width))
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, images: Tensor) -> Tensor:
-        if self.padding:
-            images = F.pad(images, (0, self.padding, 0, self.padding))
+        if any(self.padding):
+            images = F.pad(images, (0, self.padding[1], 0, self.padding[0]))
         patches = self.projection(images).flatten(2).transpose(1, 2)
         # Layers follow their input's dtype, but a bare float32 parameter would promote all that follows.
         class_token = self.class_token.to(patches.dtype).expand(patches.shape[0], -1, -1)
@@ -92,12 +102,12 @@ class ClassTokenHead(nn.Module):
 
 
 class ViT(nn.Module):
-    """Without a `patch_size`, the image is cut into 4 x 4 patches."""
+    """Without a `patch_size`, a square is cut into 4 x 4 patches, and another shape into about as many."""
 
     def __init__(
         self,
         channels: int,
-        image_size: int,
+        image_size: ImageSize,
         classes: int,
         layers: int = 4,
         width: int = 64,

@@ -88,7 +88,7 @@ class Program:
     def __init__(self, build: Callable[..., Any], micro_batch: int, data: ImageData) -> None:
         ipu = backend.tensorflow_ipu()
         self._micro_batch = micro_batch
-        images = tf.TensorSpec((micro_batch, data.channels, data.image_size, data.image_size), tf.uint8)
+        images = tf.TensorSpec((micro_batch, *data.preprocessing.shape), tf.uint8)
         self._feed = Feed([images, tf.TensorSpec((micro_batch,), tf.int32), tf.TensorSpec((), tf.float32)])
         self._outfeed = ipu.ipu_outfeed_queue.IPUOutfeedQueue()
 

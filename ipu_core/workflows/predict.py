@@ -55,7 +55,8 @@ def _results(
 ) -> Iterator[dict[str, Any]]:
     """One batch is in memory at a time."""
     inputs, images = predictor.inputs, _images(predictor, paths, on_error)
-    size = min(max(_BATCH_PIXELS // inputs.image_size**2, 1), _LARGEST_BATCH)
+    _, height, width = inputs.preprocessing.shape
+    size = min(max(_BATCH_PIXELS // (height * width), 1), _LARGEST_BATCH)
     while batch := list(itertools.islice(images, size)):
         files, pixels = zip(*batch)
         for file, row in zip(files, predictor.probabilities(np.stack(pixels))):

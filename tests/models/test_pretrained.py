@@ -15,6 +15,7 @@ from ipu_core.assembly.network import build_network, settle_pretrained
 from ipu_core.config import load_config
 from ipu_core.config.steps import Steps
 from ipu_core.data import synthetic
+from ipu_core.image_sizes import sides
 from ipu_core.models.checkpoint import open_checkpoint
 from ipu_core.models.pretrained import load_pretrained
 from ipu_core.trainers import PopTorchTrainer
@@ -58,11 +59,23 @@ def test_googles_checkpoint_gives_the_logits_of_transformers(transformers):
     assert_close(logits, transformers.ViTForImageClassification.from_pretrained(GOOGLE)(images).logits, 1e-4)
 
 
-@pytest.mark.parametrize(("channels", "size"), [(3, 20), (3, 35), (1, 10)])
+@pytest.mark.parametrize(("channels", "size"), [(3, 20), (3, 35), (1, 10), (3, [15, 35]), (3, [40, 10])])
 def test_a_checkpoint_is_fitted_to_the_datas_images_and_class_order(channels, size, theirs, tmp_path):
-    images = torch.randn(2, channels, size, size)
+    images = torch.randn(2, channels, *sides(size))
     model = ours(tmp_path / "vit", f"data.channels={channels}", f"data.image_size={size}")
     assert_close(model(images), theirs(images.expand(-1, 3, -1, -1), interpolate_pos_encoding=True).logits.flip(1))
+
+
+def test_an_oblong_checkpoint_keeps_or_resizes_its_own_grid(theirs, transformers, tmp_path):
+    theirs.config.image_size = [10, 40]  # As many patches as a square of 20.
+    oblong = transformers.ViTForImageClassification(theirs.config).eval()
+    oblong.load_state_dict(theirs.state_dict())
+    oblong.save_pretrained(tmp_path / "oblong")
+    images = torch.randn(2, 3, 10, 40)
+    assert_close(ours(tmp_path / "oblong", "data.image_size=[10,40]")(images), oblong(images).logits.flip(1))
+    grid = oblong.vit.embeddings.position_embeddings[0, 1:].T.reshape(1, -1, 2, 8)
+    expected = torch.nn.functional.interpolate(grid, (4, 4), mode="bicubic").reshape(-1, 16).T
+    assert_close(ours(tmp_path / "oblong").embedding.positions[0, 1:], expected)
 
 
 def test_a_checkpoint_without_a_classifier(theirs, transformers, tmp_path):
@@ -118,8 +131,9 @@ def test_a_head_is_not_kept_when_a_shared_class_has_moved(theirs, tmp_path):
 
 
 def test_a_run_of_ours_is_a_checkpoint(tmp_path):
-    first = Run(tmp_path / "first", *TINY, "data.mean=0.3", "model.head=tanh")
-    second = Run(tmp_path / "second", *TINY, f"model.pretrained={first.folder}", "model.head=tanh", "optimizer.lr=0")
+    common = [*TINY, "model.head=tanh", "data.image_size=[12,21]"]
+    first = Run(tmp_path / "first", *common, "data.mean=0.3")
+    second = Run(tmp_path / "second", *common, f"model.pretrained={first.folder}", "optimizer.lr=0")
     assert second.summary["val_loss"] == first.summary["val_loss"]
 
 

@@ -25,7 +25,7 @@ def both(folder, *overrides):
     [
         "model=cnn optimizer=sgd optimizer.lr=0.003 optimizer.weight_decay=0.1 optimizer.max_grad_norm=2",
         "model=cnn ipu=pipeline2 ipu.gradient_accumulation=6 ipu.replicas=2 optimizer=plain_sgd ipu.reduction=sum",
-        "model=resnet data.image_size=9 ipu.gradient_accumulation=3 ipu.replicas=2 ipu.device_iterations=2 "
+        "model=resnet data.image_size=[9,10] ipu.gradient_accumulation=3 ipu.replicas=2 ipu.device_iterations=2 "
         "optimizer=sgd optimizer.lr=0.003 precision.loss_scale=8 schedule.warmup_steps=3",
         f"{' '.join(TINY_VIT)} ipu=pipeline2 ipu.replicas=2 optimizer=adamw optimizer.eps=1e-4 mixup_alpha=0.5 "
         "model.head=tanh model.patch_size=6",

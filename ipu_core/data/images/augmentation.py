@@ -33,23 +33,26 @@ class Augmentation:
         if self.random_crop is None:
             image = preprocessing.fit(image)
         else:
-            size = preprocessing.image_size
-            image = image.crop(crop_box(*image.size, self.random_crop, random))
-            image = image.resize((size, size), Image.Resampling.BILINEAR)
+            _, height, width = preprocessing.shape
+            image = image.crop(crop_box(*image.size, self.random_crop, random, width / height))
+            image = image.resize((width, height), Image.Resampling.BILINEAR)
         if self.flip and random.random() < 0.5:
             image = ImageOps.mirror(image)
         return apply_policy(image, random) if self.auto_augment else image
 
 
-def crop_box(width: int, height: int, least_area: float, random: Random) -> tuple[int, int, int, int]:
-    """Inception's crop: a uniform share of the area, with a log-uniform aspect ratio from 3:4 to 4:3."""
+def crop_box(
+    width: int, height: int, least_area: float, random: Random, aspect: float = 1
+) -> tuple[int, int, int, int]:
+    """Inception's crop: a uniform share of the area, with a log-uniform aspect ratio of 3/4 to 4/3 times `aspect`."""
     for _ in range(_CROP_ATTEMPTS):
         area = width * height * (least_area + (1 - least_area) * random.random())
-        ratio = _WIDEST ** (2 * random.random() - 1)
+        ratio = aspect * _WIDEST ** (2 * random.random() - 1)
         across, down = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
         if 0 < across <= width and 0 < down <= height:
             left, top = int(random.random() * (width - across + 1)), int(random.random() * (height - down + 1))
             return left, top, left + across, top + down
-    across, down = min(width, round(height * _WIDEST)), min(height, round(width * _WIDEST))
+    across = min(width, max(1, round(height * _WIDEST * aspect)))
+    down = min(height, max(1, round(width * _WIDEST / aspect)))
     left, top = (width - across) // 2, (height - down) // 2
     return left, top, left + across, top + down

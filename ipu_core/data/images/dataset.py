@@ -9,6 +9,7 @@ from typing import Any, Collection, Sequence
 import numpy as np
 
 from ipu_core.config import InputError
+from ipu_core.image_sizes import ImageSize
 from ipu_core.interfaces import Data, Draw
 
 from .augmentation import Augmentation
@@ -63,14 +64,14 @@ class ImageData(Data):
 
     @property
     def preprocessing(self) -> Preprocessing:
-        return self.train.preprocessing or Preprocessing(*self.train.images.shape[1:3])
+        return self.train.preprocessing or Preprocessing.keeping(self.train.images)
 
     @property
     def channels(self) -> int:
         return self.preprocessing.channels
 
     @property
-    def image_size(self) -> int:
+    def image_size(self) -> ImageSize:
         return self.preprocessing.image_size
 
     def batches(self, split: str, rows: np.ndarray, size: int, draw: Draw | None) -> Batches:
@@ -78,7 +79,7 @@ class ImageData(Data):
 
     def example(self, split: str) -> Any:
         """Blank, since a dry run has no samples."""
-        return np.zeros((1, self.channels, self.image_size, self.image_size), np.uint8), np.zeros(1, np.int64)
+        return np.zeros((1, *self.preprocessing.shape), np.uint8), np.zeros(1, np.int64)
 
     def model_arguments(self, configured: Collection[str]) -> dict[str, Any]:
         """These replace any that the config sets."""

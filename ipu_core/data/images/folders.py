@@ -15,6 +15,7 @@ from ipu_core.data.cache import cache_file
 from ipu_core.data.classes import join_spellings, settle_classes
 from ipu_core.data.notes import some
 from ipu_core.data.order import held_out
+from ipu_core.image_sizes import ImageSize
 
 from .checking import check_files
 from .csv_layout import list_tables, tables_in
@@ -41,7 +42,7 @@ def folder(
     val_share: float | None = None,
     split_seed: int = 0,
     channels: int = 3,
-    image_size: int | None = None,
+    image_size: ImageSize | None = None,
     background: int = 255,
     full_check: bool = False,
     skip_unusable: bool = False,

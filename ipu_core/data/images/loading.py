@@ -62,7 +62,7 @@ def _prepare(
 ) -> np.ndarray:
     if preprocessing is None and not augmentation:
         return sources
-    fitting = preprocessing or Preprocessing(*sources.shape[1:3])
+    fitting = preprocessing or Preprocessing.keeping(sources)
 
     def finish(image: Image.Image, seed: str) -> np.ndarray:
         return channels_first(augmentation.apply(image, fitting, Random(seed)) if augmentation else fitting.fit(image))

@@ -8,6 +8,7 @@ from typing import Any, Mapping, Sequence, Union
 from ipu_core.config import InputError
 from ipu_core.data.notes import describe_counts, describe_images
 from ipu_core.data.order import balanced_rows
+from ipu_core.image_sizes import ImageSize
 
 from .augmentation import Augmentation
 from .dataset import ImageData, Split, fingerprint
@@ -30,7 +31,7 @@ def assemble(
     train_samples: int | None = None,
     val_samples: int | None = None,
     split_seed: int = 0,
-    image_size: int | None = None,
+    image_size: ImageSize | None = None,
     eval_resize: int | None = None,
     random_crop: float | None = None,
     flip: bool = False,
@@ -38,7 +39,7 @@ def assemble(
     workers: int | str = "auto",
 ) -> ImageData:
     """Splits in files come with their preprocessing, and with a fingerprint in `record`."""
-    stored = train.preprocessing or Preprocessing(*train.images.shape[1:3])
+    stored = train.preprocessing or Preprocessing.keeping(train.images)
     wanted = dataclasses.replace(stored, image_size=image_size or stored.image_size, eval_resize=eval_resize)
     preprocessing = wanted if train.in_files or wanted != stored else None
     augmentation = Augmentation(random_crop, flip, auto_augment)

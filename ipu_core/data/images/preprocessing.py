@@ -11,6 +11,7 @@ from PIL import Image
 
 from ipu_core.config import InputError
 from ipu_core.config.data_keys import PREPROCESSING
+from ipu_core.image_sizes import ImageSize, in_words, sides, simplest
 
 from .decoding import as_shown, open_image, reading
 
@@ -21,20 +22,33 @@ _OVERSAMPLING = 2
 @dataclasses.dataclass(frozen=True)
 class Preprocessing:
     channels: int
-    image_size: int
-    # The shorter side goes to this size, and the centre is cut out. None squeezes the whole picture into the square.
+    image_size: ImageSize
+    # The shorter side goes to this size, and the centre is cut out. None squeezes the whole picture in.
     eval_resize: int | None = None
     background: int = 255  # The grey that shows through transparent pixels.
 
     def __post_init__(self) -> None:
-        if self.eval_resize is not None and self.eval_resize < self.image_size:
+        object.__setattr__(self, "image_size", simplest(self.image_size))
+        least = min(sides(self.image_size))
+        if self.eval_resize is not None and self.eval_resize < least:
             raise InputError(
-                f"data.eval_resize={self.eval_resize} is less than the {self.image_size} pixels to be cut from it. "
-                f"Use {self.image_size} or more, or null."
+                f"data.eval_resize={self.eval_resize} is less than the {in_words(self.image_size)} pixels to be cut "
+                f"from it. Use {least} or more, or null."
             )
 
+    @classmethod
+    def keeping(cls, images: np.ndarray) -> Preprocessing:
+        """The one that leaves these images (sample, channel, height, width) as they are."""
+        return cls(images.shape[1], images.shape[2:])
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Channels, height and width."""
+        return (self.channels, *sides(self.image_size))
+
     def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        size = self.image_size
+        return {**dataclasses.asdict(self), "image_size": list(size) if isinstance(size, tuple) else size}
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> Preprocessing:
@@ -52,24 +66,28 @@ class Preprocessing:
         """The whole picture, fine enough for a part of it to be enlarged by `zoom`."""
         if self.channels not in (1, 3):
             raise InputError(f"Image files give 1 or 3 channels, but the model takes {self.channels}.")
-        side = max(self.eval_resize or 0, self.image_size * zoom)
+        side = max(self.eval_resize or 0, max(sides(self.image_size)) * zoom)  # It may yet be turned upright.
         with reading(path) as (file, _):
             image = open_image(file)
             image.draft(None, (int(_OVERSAMPLING * side),) * 2)
             return as_shown(image, self.channels, self.background)
 
     def fit(self, image: Image.Image) -> Image.Image:
-        size = self.image_size
+        height, width = sides(self.image_size)
+        size = (width, height)
         if self.eval_resize is None:
-            return image if image.size == (size, size) else image.resize((size, size), Image.Resampling.BILINEAR)
+            return image if image.size == size else image.resize(size, Image.Resampling.BILINEAR)
+        across, down = (side * self.eval_resize // min(image.size) for side in image.size)
+        if across < width or down < height:  # The cut is more oblong than the picture, which must grow to cover it.
+            across = max(width, image.width * height // image.height)
+            down = max(height, image.height * width // image.width)
         # Only the part that is kept is resized, so a long thin picture costs no more than a square one.
         edges = []
-        for side in image.size:
-            resized = side * self.eval_resize // min(image.size)
-            start = round((resized - size) / 2)
-            edges.append((start * side / resized, (start + size) * side / resized))
+        for side, resized, kept in zip(image.size, (across, down), size):
+            start = round((resized - kept) / 2)
+            edges.append((start * side / resized, (start + kept) * side / resized))
         (left, right), (top, bottom) = edges
-        return image.resize((size, size), Image.Resampling.BILINEAR, box=(left, top, right, bottom))
+        return image.resize(size, Image.Resampling.BILINEAR, box=(left, top, right, bottom))
 
 
 def channels_first(image: Image.Image) -> np.ndarray:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 
 from ipu_core.config.limits import check_memory
+from ipu_core.image_sizes import ImageSize, sides
 
 from .dataset import ImageData, Split
 from .options import Pixels, assemble
@@ -16,15 +18,15 @@ def synthetic(
     train_samples: int,
     val_samples: int,
     channels: int,
-    image_size: int,
+    image_size: ImageSize,
     classes: int,
     mean: Pixels,
     std: Pixels,
     **keys: Any,
 ) -> ImageData:
     """Each class is a fixed pattern under noise. Like any data set, it is the same for every seed."""
-    shape = (channels, image_size, image_size)
-    pixels = channels * image_size**2
+    shape = (channels, *sides(image_size))
+    pixels = math.prod(shape)
     needed = (classes + 2 * max(train_samples, val_samples)) * pixels + 8 * (train_samples + val_samples)
     check_memory(needed, "The synthetic data", "Lower data.train_samples, val_samples, image_size or classes.")
     patterns = np.random.RandomState(0).randint(128, size=(classes, *shape), dtype=np.uint8)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import tensorflow as tf
 
+from ipu_core.image_sizes import ImageSize, sides
+
 from .layers import BatchNorm, Chain, Staged, conv, dense, in_float32
 
 _WIDTH = 32
@@ -15,8 +17,9 @@ def _convolution_part(name: str, channels: int) -> Chain:
 
 
 class CNN(Staged):
-    def __init__(self, channels: int, image_size: int, classes: int) -> None:
-        features = _WIDTH * (((image_size - 2) // 3 - 2) // 3) ** 2
+    def __init__(self, channels: int, image_size: ImageSize, classes: int) -> None:
+        height, width = (((side - 2) // 3 - 2) // 3 for side in sides(image_size))
+        features = _WIDTH * height * width
         layers = [
             _convolution_part("layers.0", channels),
             _convolution_part("layers.1", _WIDTH),

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import tensorflow as tf
 
+from ipu_core.image_sizes import ImageSize
+
 from .layers import BatchNorm, Chain, Part, Staged, conv, dense
 
 _SECTION_WIDTHS = (16, 32, 64)
@@ -24,7 +26,7 @@ class ResidualBlock(Part):
 
 
 class ResNet(Staged):
-    def __init__(self, channels: int, image_size: int, classes: int, layers: int = 8) -> None:
+    def __init__(self, channels: int, image_size: ImageSize, classes: int, layers: int = 8) -> None:
         widths = [width for width in _SECTION_WIDTHS for _ in range((layers - 2) // 6)]
         super().__init__(
             "resnet",

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from ipu_core.models.vit import NORM_EPS, default_patch_size
+from ipu_core.image_sizes import ImageSize
+from ipu_core.models.vit import NORM_EPS, default_patch_size, patch_grid
 
 from .layers import Chain, Dropout, LayerNorm, Part, Staged, conv, dense, in_float32, keras
 
@@ -12,18 +13,18 @@ from .layers import Chain, Dropout, LayerNorm, Part, Staged, conv, dense, in_flo
 class PatchEmbedding(Part):
     own = (("class_token", "class_token"), ("positions", "positions"))
 
-    def __init__(self, channels: int, image_size: int, patch_size: int, width: int, dropout: float) -> None:
+    def __init__(self, channels: int, image_size: ImageSize, patch_size: int, width: int, dropout: float) -> None:
         super().__init__("embedding")
-        self.padding = -image_size % patch_size
-        patches = ((image_size + self.padding) // patch_size) ** 2
+        (rows, columns), (self.below, self.right) = patch_grid(image_size, patch_size)
+        patches = rows * columns
         self.projection = conv("embedding.projection", channels, width, patch_size, patch_size)
         self.class_token = self.weight("class_token", (1, 1, width), "zeros")
         self.positions = self.weight("positions", (1, patches + 1, width), keras.initializers.RandomNormal(stddev=0.02))
         self.dropout = Dropout("dropout", dropout)
 
     def call(self, images: tf.Tensor, training: bool = False) -> tf.Tensor:
-        if self.padding:
-            images = tf.pad(images, [(0, 0), (0, self.padding), (0, self.padding), (0, 0)])
+        if self.below or self.right:
+            images = tf.pad(images, [(0, 0), (0, self.below), (0, self.right), (0, 0)])
         _, length, width = self.positions.shape
         patches = tf.reshape(self.projection(images), (-1, length - 1, width))
         class_token = tf.tile(tf.cast(self.class_token, patches.dtype), (tf.shape(patches)[0], 1, 1))
@@ -60,7 +61,7 @@ class ViT(Staged):
     def __init__(
         self,
         channels: int,
-        image_size: int,
+        image_size: ImageSize,
         classes: int,
         layers: int = 4,
         width: int = 64,

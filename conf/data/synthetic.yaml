@@ -2,9 +2,10 @@
 _target_: ipu_core.data.synthetic
 train_samples: 1024
 val_samples: 256
+test_samples: null
 channels: 3
 image_size: 32 # Or [height,width].
-classes: 10
+classes: 10 # For task=regression, the targets run from 0 to one less than this.
 # The model sees (pixel / 255 - mean) / std.
 mean: 0.5
 std: 0.25

@@ -8,7 +8,7 @@ from typing import Any, Collection, Mapping, NamedTuple
 from torch import Tensor, nn
 
 from ipu_core.config import Config, InputError, groups
-from ipu_core.config.schema import TARGETS, VIT, Component
+from ipu_core.config.schema import CNN, TARGETS, VIT, Component
 from ipu_core.interfaces import Data
 from ipu_core.models.checkpoint import Checkpoint, open_checkpoint
 from ipu_core.models.hub import local_folder
@@ -36,6 +36,8 @@ def build_network(component: Component, seed: int, data: Data, weights: Mapping[
             arguments = fitted_arguments(arguments, checkpoint)
         own = {name: value for name, value in arguments.items() if name not in _LOADING_KEYS}
         component = dataclasses.replace(component, arguments=own)
+    if component.target == CNN and data.target_kind not in (None, "class"):  # Its outputs must not sum to 1.
+        component = dataclasses.replace(component, arguments={"log_softmax": False})
     seed_generators(seed)
     model: Any = build_with_offer(component, data.model_arguments(component.arguments))
     if not isinstance(model, nn.Module):

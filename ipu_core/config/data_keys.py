@@ -55,6 +55,7 @@ DATA_TARGETS: dict[str, dict[str, Rule]] = {
     SYNTHETIC: {
         "train_samples": whole(1, 10**10),
         "val_samples": whole(1, 10**10),
+        "test_samples": (whole(1, 10**10) | NULL).absent_means(None),
         "channels": _SIDE,
         "image_size": _IMAGE_SIZE,
         "classes": whole(2, 10**7),

@@ -58,6 +58,7 @@ TENSORFLOW = "ipu_core.trainers.TensorFlowTrainer"
 LIGHTNING = "ipu_core.trainers.LightningTrainer"
 CLASSIFICATION = "ipu_core.trainers.Classifier"
 OWN_OPTIMIZER = "ipu_core.optimizers.own"
+CNN = "ipu_core.models.CNN"
 VIT = "ipu_core.models.ViT"
 
 _SIZE = whole(1, 2**18)
@@ -71,7 +72,7 @@ _CLIPPING = {"max_grad_norm": (POSITIVE | NULL).absent_means(None)}
 # The keys of each of our own `_target_`s, by group. Anyone else's target checks its own arguments.
 TARGETS: dict[str, dict[str, dict[str, Rule]]] = {
     "model": {
-        "ipu_core.models.CNN": {},
+        CNN: {},
         "ipu_core.models.LeakyCNN": {},
         "ipu_core.models.ResNet": {"layers": whole(1, 2000)},
         VIT: {

@@ -22,7 +22,11 @@ def some(names: Iterable[str], most: int = 5) -> str:
 
 
 def describe_counts(classes: Sequence[str], train_labels: np.ndarray, val_labels: np.ndarray) -> list[str]:
-    train, val = (np.bincount(labels, minlength=len(classes)) for labels in (train_labels, val_labels))
+    """The labels are class numbers, or for each sample a row of flags."""
+    train, val = (
+        np.bincount(labels, minlength=len(classes)) if labels.ndim == 1 else labels.sum(axis=0)
+        for labels in (train_labels, val_labels)
+    )
 
     def listing(labels: Iterable[int]) -> str:
         return ", ".join(f"{printable(classes[label])} ({train[label]:,} / {val[label]:,})" for label in labels)
@@ -41,7 +45,16 @@ def describe_counts(classes: Sequence[str], train_labels: np.ndarray, val_labels
     for name, counts in (("training", train), ("validation", val)):
         if counts.any() and not counts.all():
             lines.append(f"Warning: no {name} samples of {some(itertools.compress(classes, counts == 0))}")
+    if train_labels.ndim > 1 and len(train_labels):
+        each = train_labels.sum(axis=1)
+        lines.append(f"A training sample has {each.mean():.2g} labels on average, and {np.sum(each == 0):,} have none")
     return lines
+
+
+def describe_numbers(train: np.ndarray) -> list[str]:
+    if not len(train):
+        return []
+    return [f"Training targets from {train.min():g} to {train.max():g}, with a mean of {train.mean(dtype=float):g}"]
 
 
 def describe_images(preprocessing: Preprocessing | None, augmentation: Augmentation) -> list[str]:

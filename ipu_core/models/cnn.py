@@ -16,9 +16,9 @@ def _convolution_part(channels: int) -> nn.Module:
 
 
 class CNN(nn.Module):
-    """Two convolutions and two linear layers. Returns log-probabilities."""
+    """Two convolutions and two linear layers. Returns log-probabilities, unless `log_softmax` is off."""
 
-    def __init__(self, channels: int, image_size: ImageSize, classes: int) -> None:
+    def __init__(self, channels: int, image_size: ImageSize, classes: int, log_softmax: bool = True) -> None:
         super().__init__()
         require_image_size("cnn", image_size, least=17)
         height, width = (((side - 2) // 3 - 2) // 3 for side in sides(image_size))
@@ -29,7 +29,7 @@ class CNN(nn.Module):
             nn.Linear(_WIDTH * height * width, 256),
             nn.ReLU(),
             nn.Linear(256, classes),
-            nn.LogSoftmax(dim=1),
+            nn.LogSoftmax(dim=1) if log_softmax else nn.Identity(),
         )
 
     def forward(self, images: Tensor) -> Tensor:

@@ -109,7 +109,7 @@ def _fit_head(theirs: dict[str, Tensor], ours: Mapping[str, Tensor], had: list[s
     if our_head != their_head or moved:
         # From zero, the first updates do not disturb the layers below.
         theirs.update({name: torch.zeros_like(ours[name]) if name in _CLASSIFIER else ours[name] for name in our_head})
-        return f"a new head for {len(classes):,} classes"
+        return f"a new head for {len(classes):,} classes" if classes else "a new head"
     if had == classes:
         return "its own head"
     if sorted(had) != sorted(classes):

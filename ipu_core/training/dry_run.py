@@ -15,13 +15,14 @@ from ipu_core import backend
 from ipu_core.assembly import placement
 from ipu_core.assembly import survey as planning
 from ipu_core.assembly.assemble import assemble
-from ipu_core.assembly.components import build_data
+from ipu_core.assembly.components import build_data, target_kind
 from ipu_core.assembly.network import build_network
 from ipu_core.config import Config, InputError
 from ipu_core.config.data_keys import DATA_TARGETS, FOLDER
 from ipu_core.config.data_sizes import USUAL_SIZES, Sizes
 from ipu_core.config.schema import TENSORFLOW, VIT, Component
 from ipu_core.data import ImageData, Preprocessing, Split
+from ipu_core.data.images.options import image_target_kind
 from ipu_core.interfaces import Data
 from ipu_core.planner import Layout, Layouts, split_layers
 
@@ -68,9 +69,10 @@ class DryRun:
             except OSError as error:
                 raise InputError(f"Only {target} knows the shape of its samples, and it failed: {error}") from error
         channels, size, count, _ = _sizes(config)
+        kind = image_target_kind(target_kind(config))
         if target == FOLDER:
             count = classes or len(given["classes"] or ()) or count
-            if not classes and not given["classes"]:
+            if not classes and not given["classes"] and kind != "number":
                 self.notes.append(f"Assumed: {count:,} classes, as the folder is not read. Set them with --classes N.")
             if not given["image_size"]:
                 self.notes.append(f"Assumed: images of {size} pixels. Set them with data.image_size.")
@@ -78,7 +80,10 @@ class DryRun:
             given.get("channels", channels), given["image_size"] or size, given["eval_resize"]
         )
         empty = Split(np.empty(0, object), np.empty(0, np.int64), preprocessing)
-        return ImageData(empty, empty, list(map(str, range(count))), given["mean"], given["std"], target)
+        names = [] if kind == "number" else list(map(str, range(count)))
+        data = ImageData(empty, empty, names, given["mean"], given["std"], target, target_kind=kind)
+        data.fitted["target_scale"] = [0.0, 1.0]
+        return data
 
 
 def _sizes(config: Config) -> Sizes:

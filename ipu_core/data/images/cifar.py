@@ -48,7 +48,7 @@ _NEEDED = (
 _log = logging.getLogger(__name__)
 
 
-def cifar10(root: str | None, mean: Pixels, std: Pixels, **keys: Any) -> ImageData:
+def cifar10(root: str | None, mean: Pixels, std: Pixels, target_kind: str | None = None, **keys: Any) -> ImageData:
     path = Path(os.path.abspath(os.path.expanduser(root))) if root else _cached_archive()
     notes: list[str] = []
     found = _archive_or_batches(path)
@@ -65,7 +65,8 @@ def cifar10(root: str | None, mean: Pixels, std: Pixels, **keys: Any) -> ImageDa
         notes.append(
             "Warning: the whole of CIFAR-10 has 50,000 training and 10,000 test images, and this copy does not"
         )
-    return assemble(train, val, CLASSES, mean, std, f"cifar10 ({printable(found or path)})", notes, **keys)
+    source = f"cifar10 ({printable(found or path)})"
+    return assemble(train, val, CLASSES, mean, std, source, notes, target_kind=target_kind, **keys)
 
 
 def _cached_archive() -> Path:

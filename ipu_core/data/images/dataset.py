@@ -20,7 +20,7 @@ from .preprocessing import Preprocessing
 @dataclasses.dataclass(frozen=True)
 class Split:
     images: np.ndarray  # uint8: sample, channel, height, width. Or, in one dimension, the paths of files.
-    labels: np.ndarray
+    labels: np.ndarray  # For each sample a class number, a row of flags (one for each class), or a float.
     preprocessing: Preprocessing | None = None  # None hands the images on as they are. Files need one.
     augmentation: Augmentation = Augmentation()
     workers: int | str = "auto"
@@ -32,6 +32,10 @@ class Split:
     @property
     def in_files(self) -> bool:
         return self.images.ndim == 1
+
+    def targets(self, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """The labels as a task takes them."""
+        return self.labels[rows].astype(np.int64 if self.labels.dtype.kind in "iu" else np.float32)
 
     def take(self, rows: np.ndarray) -> Split:
         contents = None if self.contents is None else self.contents[rows]
@@ -50,6 +54,8 @@ class ImageData(Data):
     source: str  # Where it came from, for the plan.
     notes: Sequence[str] = ()  # More lines for the plan.
     record: dict[str, Any] = dataclasses.field(default_factory=dict)  # For summary.json. It always has a fingerprint.
+    test: Split | None = None
+    target_kind: str = "class"  # Or "labels" or "number".
 
     def __post_init__(self) -> None:
         for name, values in (("mean", self.mean), ("std", self.std)):
@@ -79,11 +85,17 @@ class ImageData(Data):
 
     def example(self, split: str) -> Any:
         """Blank, since a dry run has no samples."""
-        return np.zeros((1, *self.preprocessing.shape), np.uint8), np.zeros(1, np.int64)
+        shape = (1, len(self.classes)) if self.target_kind == "labels" else (1,)
+        target = np.zeros(shape, np.int64 if self.target_kind == "class" else np.float32)
+        return np.zeros((1, *self.preprocessing.shape), np.uint8), target
+
+    def targets(self, split: str) -> np.ndarray:
+        return getattr(self, split).targets()
 
     def model_arguments(self, configured: Collection[str]) -> dict[str, Any]:
         """These replace any that the config sets."""
-        return {"channels": self.channels, "image_size": self.image_size, "classes": len(self.classes)}
+        outputs = 1 if self.target_kind == "number" else len(self.classes)
+        return {"channels": self.channels, "image_size": self.image_size, "classes": outputs}
 
     def describe(self) -> dict[str, Any]:
         pixels = {name: np.asarray(getattr(self, name)).tolist() for name in ("mean", "std")}

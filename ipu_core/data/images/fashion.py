@@ -44,18 +44,22 @@ _SHA256 = {
 _TORCHVISION_FOLDERS = ("raw", "FashionMNIST/raw")
 
 
-def fashion_mini(mean: Pixels, std: Pixels, **keys: Any) -> ImageData:
+def fashion_mini(mean: Pixels, std: Pixels, target_kind: str | None = None, **keys: Any) -> ImageData:
     with np.load(EMBEDDED, allow_pickle=False) as arrays:
         train, val = (Split(arrays[f"{name}_images"], arrays[f"{name}_labels"]) for name in ("train", "val"))
-    return assemble(train, val, CLASSES, mean, std, "fashion_mini (embedded)", **keys)
+    return assemble(train, val, CLASSES, mean, std, "fashion_mini (embedded)", target_kind=target_kind, **keys)
 
 
-def fashion_mnist(root: str | None, mean: Pixels, std: Pixels, **keys: Any) -> ImageData:
+def fashion_mnist(
+    root: str | None, mean: Pixels, std: Pixels, target_kind: str | None = None, **keys: Any
+) -> ImageData:
     files = _files_at_root(Path(os.path.expanduser(root))) if root else _files_in(_DEBIAN) or _cached_files()
     train, val = _read_split(*files[:2]), _read_split(*files[2:])
     if train.images.shape[1:] != val.images.shape[1:]:
         raise InputError(f"The images in {files[0]} and {files[2]} differ in size.")
-    return assemble(train, val, CLASSES, mean, std, f"fashion_mnist ({files[0].parent})", **keys)
+    return assemble(
+        train, val, CLASSES, mean, std, f"fashion_mnist ({files[0].parent})", target_kind=target_kind, **keys
+    )
 
 
 def _file_in(folder: Path, name: str) -> Path | None:

@@ -26,14 +26,14 @@ _ROWS_PER_JOB = 64
 
 
 def batches(split: Split, rows: np.ndarray, batch_size: int, draw: Draw | None = None) -> Batches:
-    """Images (uint8: sample, channel, height, width) and int64 labels for consecutive runs of `rows`.
+    """Images (uint8: sample, channel, height, width) and targets for consecutive runs of `rows`.
 
     The last batch may be short. `draw` turns augmentation on, and with the row it fixes a sample's pixels.
     """
     rows = np.asarray(rows)
     runs = [rows[start : start + batch_size] for start in range(0, len(rows), batch_size)]
     if is_plain(split, draw):
-        yield from ((split.images[run], split.labels[run].astype(np.int64)) for run in runs)
+        yield from ((split.images[run], split.targets(run)) for run in runs)
         return
 
     def pieces(run: np.ndarray) -> list[np.ndarray]:
@@ -48,7 +48,7 @@ def batches(split: Split, rows: np.ndarray, batch_size: int, draw: Draw | None =
     two_batches = 2 * math.ceil(batch_size / _ROWS_PER_JOB)
     with contextlib.closing(results(_prepare, jobs(), worker_count(split.workers), two_batches)) as prepared:
         for run in runs:
-            yield np.concatenate([next(prepared) for _ in pieces(run)]), split.labels[run].astype(np.int64)
+            yield np.concatenate([next(prepared) for _ in pieces(run)]), split.targets(run)
 
 
 def is_plain(split: Split, draw: Draw | None) -> bool:

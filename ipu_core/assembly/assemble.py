@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from ipu_core.config import Config, InputError
-from ipu_core.config.schema import OWN_OPTIMIZER
+from ipu_core.config.schema import OWN_OPTIMIZER, TRANSFORMERS
 from ipu_core.formats import format_for
 from ipu_core.interfaces import Data
 from ipu_core.tasks.base import Task, TaskSettings
@@ -25,7 +25,8 @@ _DEPEND_ON_MODE = (nn.modules.dropout._DropoutNd, nn.modules.batchnorm._NormBase
 def assemble(model: nn.Module, data: Data, config: Config) -> tuple[Task, Any]:
     task = _task(model, data, config)
     precision.cast_weights(model, config.precision)
-    if not task.casts_inputs:
+    # A `transformers` model casts its input back to the format of its weights.
+    if not task.casts_inputs or config.model.target in TRANSFORMERS:
         precision.cast_activations(model, config.precision)
     if task.pixels is None:
         refuse_integers_in_float_layers(model)

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, Collection, Mapping, NamedTuple
+from typing import Any, Collection, Dict, List, Mapping, NamedTuple, Optional
 
 from torch import Tensor, nn
 
 from ipu_core.config import Config, InputError, groups
-from ipu_core.config.schema import CNN, TARGETS, VIT, Component
+from ipu_core.config.data_sizes import USUAL_SIZES
+from ipu_core.config.schema import CNN, HF, TARGETS, TRANSFORMERS, VIT, Component
 from ipu_core.interfaces import Data
-from ipu_core.models.checkpoint import Checkpoint, open_checkpoint
+from ipu_core.models import hf
+from ipu_core.models.checkpoint import open_checkpoint
+from ipu_core.models.hf.images import preprocessor
 from ipu_core.models.hub import local_folder
 from ipu_core.models.pretrained import fitted_arguments, load_pretrained
 
-from .components import build_with_offer, seed_generators
+from .components import build, build_with_offer, seed_generators
 
 # Keys of the `model` group that the ViT itself knows nothing of.
 _LOADING_KEYS = ("pretrained", "normalization")
+_Normalization = Optional[Dict[str, List[float]]]
 _USUAL_NORMALIZATION = {"mean": [0.5], "std": [0.5]}
 
 
@@ -26,12 +30,21 @@ class Network(NamedTuple):
     notes: list[str]  # How pretrained weights were adapted, for the plan.
 
 
-def build_network(component: Component, seed: int, data: Data, weights: Mapping[str, Tensor] | None = None) -> Network:
-    """Seeded, pretrained and frozen as the config says. Given a run's `weights`, it fetches nothing."""
-    checkpoint = None
+def build_network(
+    component: Component, seed: int, data: Data, weights: Mapping[str, Tensor] | None = None, shapes_only: bool = False
+) -> Network:
+    """Seeded, pretrained and frozen as the config says. Given a run's `weights`, or `shapes_only`, it fetches none."""
+    checkpoint, needs_weights = None, weights is None and not shapes_only
+    if component.target in TRANSFORMERS:
+        seed_generators(seed)
+        request = hf.Request(data.target_kind, data.classes, data.model_arguments(()), needs_weights)
+        network = Network(*build(component, request))
+        if weights is not None:
+            _load(network.model, weights)
+        return network
     if component.target == VIT:
         arguments = component.arguments
-        if arguments["pretrained"] and weights is None:
+        if arguments["pretrained"] and needs_weights:
             checkpoint = open_checkpoint(arguments["pretrained"])
             arguments = fitted_arguments(arguments, checkpoint)
         own = {name: value for name, value in arguments.items() if name not in _LOADING_KEYS}
@@ -65,25 +78,43 @@ def settle_pretrained(
 
     Returns that config, and notes for the plan. `overridden` names the keys set on the command line.
     """
-    name = config.model.arguments["pretrained"] if config.model.target == VIT else None
+    arguments = config.model.arguments
+    name = arguments["pretrained"] if config.model.target in (VIT, HF) else None
     if not name:
         return dict(resolved), []
-    checkpoint = open_checkpoint(name)
-    model = {**resolved["model"], **fitted_arguments(config.model.arguments, checkpoint)}
-    data, notes = dict(resolved["data"]), [str(checkpoint.file)]
+    model, data = dict(resolved["model"]), dict(resolved["data"])
+    model["pretrained"] = str(local_folder(name) or name)
+    has_pixels = "image_size" in TARGETS["data"].get(data["_target_"], ())
+    if config.model.target == VIT:
+        checkpoint = open_checkpoint(name)
+        model = {**model, **fitted_arguments(arguments, checkpoint), "pretrained": model["pretrained"]}
+        normalization, image_size, notes = checkpoint.normalization, checkpoint.image_size, [str(checkpoint.file)]
+    elif has_pixels:
+        normalization, image_size = preprocessor(name, arguments["trust_remote_code"])
+        normalization, notes = _for_grey(normalization, data), []
+    else:
+        return {**resolved, "model": model}, []
     if model["normalization"] == "auto":
-        notes += [_settle_pixels(data, key, checkpoint, overridden) for key in ("mean", "std")]
-    if data["_target_"] in TARGETS["data"] and data["image_size"] is None and checkpoint.image_size:
-        data["image_size"] = checkpoint.image_size
-        notes.append(f"data.image_size={checkpoint.image_size} is the checkpoint's")
-    model.update(pretrained=str(local_folder(name) or name), normalization="data")
+        notes += [_settle_pixels(data, key, normalization, overridden) for key in ("mean", "std")]
+    if has_pixels and data["image_size"] is None and image_size:
+        data["image_size"] = image_size
+        notes.append(f"data.image_size={image_size} is the checkpoint's")
+    model["normalization"] = "data"
     return {**resolved, "model": model, "data": data}, notes
 
 
-def _settle_pixels(data: dict[str, Any], key: str, checkpoint: Checkpoint, overridden: Collection[str]) -> str:
-    values = (checkpoint.normalization or _USUAL_NORMALIZATION)[key]
+def _for_grey(normalization: _Normalization, data: Mapping[str, Any]) -> _Normalization:
+    """Grey images take the mean of the colours' values."""
+    usual = USUAL_SIZES.get(data["_target_"])
+    if not normalization or data.get("channels", usual and usual.channels) != 1:
+        return normalization
+    return {key: [round(sum(values) / len(values), 6)] for key, values in normalization.items()}
+
+
+def _settle_pixels(data: dict[str, Any], key: str, normalization: _Normalization, overridden: Collection[str]) -> str:
+    values = (normalization or _USUAL_NORMALIZATION)[key]
     theirs = values[0] if len(set(values)) == 1 else values
-    whose = "the checkpoint's" if checkpoint.normalization else "the usual one, as the checkpoint states none"
+    whose = "the checkpoint's" if normalization else "the usual one, as the checkpoint states none"
     target = data["_target_"]
     if key not in TARGETS["data"].get(target, ()):
         return f"pixels are left to {target}; a {key} of {theirs} is {whose}"

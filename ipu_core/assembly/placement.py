@@ -11,6 +11,7 @@ from torch import nn
 from ipu_core import backend
 from ipu_core.config import InputError
 from ipu_core.config.schema import Ipu, Precision
+from ipu_core.models.structure import is_transformers, structure, with_hidden_states
 from ipu_core.planner import Layout
 from ipu_core.tasks.base import Task
 
@@ -49,9 +50,9 @@ def _set_training_options(options: Any, ipu: Ipu) -> None:
 
 
 def count_layers(model: nn.Module, ipu: Ipu) -> int:
-    layers = getattr(model, "layers", None)
-    if isinstance(layers, (nn.Sequential, nn.ModuleList)):
-        return len(layers)
+    found = structure(model)
+    if found:
+        return len(found.layers)
     if ipu.stages > 1 or ipu.recomputation != "stages":
         setting = f"ipu.stages={ipu.stages}" if ipu.stages > 1 else f"ipu.recomputation={ipu.recomputation}"
         raise InputError(
@@ -63,10 +64,8 @@ def count_layers(model: nn.Module, ipu: Ipu) -> int:
 
 def stage_starts(task: Task) -> list[Any]:
     """The modules at which an IPU's share can begin: each layer, and then the head, which is None if there is none."""
-    model: Any = task.model
-    if not isinstance(getattr(model, "layers", None), (nn.Sequential, nn.ModuleList)):
-        return []
-    return [*model.layers, getattr(model, "head", task.loss)]
+    found = structure(task.model)
+    return [*found.layers, task.loss if found.head is None else found.head] if found else []
 
 
 def first_modules(task: Task, layers_per_ipu: list[int]) -> list[nn.Module]:
@@ -93,7 +92,7 @@ def place(task: Task, layout: Layout, recomputation: str) -> None:
 
 
 def check_recomputation(model: Any, recomputation: str) -> None:
-    if recomputation == "half_layers" and not all(hasattr(layer, "halfway") for layer in model.layers):
+    if recomputation == "half_layers" and not all(hasattr(layer, "halfway") for layer in _layers(model)):
         raise InputError(
             "ipu.recomputation=half_layers needs layers with a `halfway` module, as a ViT's have. "
             "Use ipu.recomputation=layers."
@@ -105,12 +104,25 @@ def _mark_recomputation(model: Any, recomputation: str, layers_per_ipu: list[int
     if recomputation == "stages":
         return
     check_recomputation(model, recomputation)
-    kept = list(model.layers)
+    layers = _layers(model)
+    kept = list(layers)
     if recomputation == "half_layers":
         firsts = itertools.accumulate([0, *layers_per_ipu])
-        kept += [model.layers[first + count // 2].halfway for first, count in zip(firsts, layers_per_ipu) if count]
+        kept += [layers[first + count // 2].halfway for first, count in zip(firsts, layers_per_ipu) if count]
     for module in kept:
-        module.register_forward_hook(_checkpoint)
+        if is_transformers(model):
+            module.register_forward_hook(_checkpoint_hidden_states, prepend=True)  # Before the head begins.
+        else:
+            module.register_forward_hook(_checkpoint)
+
+
+def _layers(model: nn.Module) -> list[Any]:
+    found = structure(model)
+    return found.layers if found else []
+
+
+def _checkpoint_hidden_states(module: nn.Module, inputs: Any, output: Any) -> Any:
+    return with_hidden_states(output, backend.poptorch().recomputationCheckpoint)
 
 
 def _checkpoint(module: nn.Module, inputs: Any, output: Any) -> Any:

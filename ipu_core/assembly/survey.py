@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from typing import Any, Mapping, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from ipu_core import backend
 from ipu_core.backend import profiling
 from ipu_core.config import Config, InputError
 from ipu_core.interfaces import Data
+from ipu_core.models.structure import is_transformers
 from ipu_core.planner import Layout, Layouts, split_layers
 from ipu_core.planner.layouts import AFTER_LAYER, HALFWAY
 from ipu_core.tasks.base import Task
@@ -35,10 +37,23 @@ def lay_out(task: Task, optimizer: Any, config: Config, data: Data) -> Layout:
     try:
         surveyed = survey(task, optimizer, config, data)
     except Exception as error:
+        if is_transformers(task.model):
+            raise untraceable(error) from error
         return Layout(even, note=f"The model could not be analysed: {reason(error)}")
     layout = Layouts(*surveyed, config, layers).choose()
     refuse_breaches(layout)
     return layout
+
+
+def untraceable(error: Exception) -> InputError:
+    """For a library's model, whose traceback would tell the user nothing beyond the line at fault."""
+    if isinstance(error, InputError):
+        return error
+    if isinstance(error, backend.portable_poptorch.Error):
+        return refusal(error)
+    frames = [each for each in traceback.extract_tb(error.__traceback__) if "transformers" in each.filename]
+    where = f" At {frames[-1].filename}:{frames[-1].lineno}." if frames else ""
+    return InputError(f"The model cannot be compiled: {reason(error)[:300]}{where}")
 
 
 def refuse_breaches(layout: Layout) -> None:

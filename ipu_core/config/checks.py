@@ -9,7 +9,7 @@ from ipu_core.pipeline import least_accumulation
 
 from .errors import InputError
 from .parse import parse
-from .schema import CLASSIFICATION, TENSORFLOW, VIT, Component, Config, Ipu, Logger
+from .schema import CLASSIFICATION, HF, TENSORFLOW, VIT, Component, Config, Ipu, Logger
 from .smoke import shrunk_if_smoke
 from .tensorflow_checks import tensorflow_problems
 
@@ -94,6 +94,12 @@ def _model_problems(model: Component) -> Iterator[str]:
             )
         if model.arguments["pretrained"] and model.arguments["init"] != "torch":
             yield f"model.init={model.arguments['init']} would be overwritten by model.pretrained. Use model=vit_b16."
+    if model.target == HF:
+        if not model.arguments["pretrained"]:
+            yield "model=hf needs model.pretrained: a name on the Hugging Face Hub, or a folder."
+        lora = model.arguments["lora"]
+        for name in (name for name, value in lora.items() if value is not None and not lora.get("rank")):
+            yield f"model.lora.{name} needs model.lora.rank."
 
 
 def _ipu_problems(ipu: Ipu) -> Iterator[str]:

@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
 import math
 import re
 from pathlib import Path
 from typing import Any, Iterator, Sequence
 
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_repository import ConfigRepository
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import RangeSweep
+from hydra.core.override_parser.types import Override, OverrideType, RangeSweep
 from omegaconf import Container, DictConfig, OmegaConf
 from omegaconf.errors import InterpolationResolutionError, OmegaConfBaseException
 
 from .errors import InputError
 from .limits import MOST_INTERPOLATIONS, MOST_JOBS, MOST_LEVELS, check_yaml
 from .patching import replaced
+from .schema import TRANSFORMERS
 
 _load_config, _load, _resolve_in_place = ConfigRepository.load_config, OmegaConf.load, OmegaConf.resolve
 _resolve = Container._resolve_interpolation_from_parse_tree
+_apply_overrides = ConfigLoaderImpl._apply_overrides_to_config
 
 
 @contextlib.contextmanager
@@ -46,8 +50,18 @@ def applied(to_resolve: bool = False) -> Iterator[None]:
         _resolve_in_place(config)
 
     resolving = staticmethod(resolve if to_resolve else _resolve_in_place)
-    with replaced(ConfigRepository, "load_config", load_config), replaced(OmegaConf, "resolve", resolving):
-        yield
+    with replaced(ConfigRepository, "load_config", load_config), replaced(OmegaConf, "resolve", resolving):  # noqa: SIM117
+        with replaced(ConfigLoaderImpl, "_apply_overrides_to_config", staticmethod(apply_overrides)):
+            yield
+
+
+def apply_overrides(overrides: list[Override], config: DictConfig) -> None:
+    """`model.config.KEY` needs no +, since only the architecture knows its keys, and it refuses any other."""
+    for each in overrides:
+        is_open = each.key_or_group.startswith("model.config.") and not each.is_delete()
+        if is_open and OmegaConf.select(config, "model._target_") in TRANSFORMERS:
+            each = dataclasses.replace(each, type=OverrideType.FORCE_ADD)
+        _apply_overrides([each], config)
 
 
 def without_hydra(config: DictConfig) -> DictConfig:

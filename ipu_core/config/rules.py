@@ -52,6 +52,14 @@ def list_of(item: Rule, length: int | None = None) -> Rule:
     return Rule(f"a list{f' of {length}' if length else ''} in which each is {item.description}", accepts)
 
 
+def group_of(rules: dict[str, Rule]) -> Rule:
+    def accepts(value: Any) -> bool:
+        return isinstance(value, dict) and all(name in rules and rules[name].accepts(value[name]) for name in value)
+
+    described = "; ".join(f"{name} is {rule.description}" for name, rule in rules.items())
+    return Rule(f"a group of keys in which {described}", accepts)
+
+
 NULL = Rule("null", lambda value: value is None)
 FLAG = Rule("true or false", lambda value: isinstance(value, bool))
 TEXT = Rule("text", lambda value: isinstance(value, str) and value != "")

@@ -17,6 +17,7 @@ from .rules import (
     SHARE,
     TEXT,
     Rule,
+    group_of,
     key,
     list_of,
     number,
@@ -60,6 +61,8 @@ CLASSIFICATION = "ipu_core.trainers.Classifier"
 OWN_OPTIMIZER = "ipu_core.optimizers.own"
 CNN = "ipu_core.models.CNN"
 VIT = "ipu_core.models.ViT"
+HF = "ipu_core.models.hf.pretrained"
+TRANSFORMERS = (HF, "ipu_core.models.hf.bert", "ipu_core.models.hf.gpt2")
 
 _SIZE = whole(1, 2**18)
 _BATCH = whole(1, 2**20)
@@ -68,6 +71,13 @@ _PROPORTION = number("above 0 and at most 1", lambda value: 0 < value <= 1)
 _UPDATE = {"lr": NOT_NEGATIVE, "weight_decay": NOT_NEGATIVE, "decay_1d": FLAG.absent_means(True)}
 _MOMENTS = {"betas": list_of(BELOW_ONE, 2), "eps": POSITIVE}
 _CLIPPING = {"max_grad_norm": (POSITIVE | NULL).absent_means(None)}
+_ARCHITECTURE = Rule("a group of keys", lambda value: isinstance(value, dict))  # The library checks them.
+_LORA = {
+    "rank": whole(1, 4096) | NULL,
+    "alpha": POSITIVE | NULL,
+    "dropout": BELOW_ONE | NULL,
+    "targets": list_of(TEXT) | NULL,
+}
 
 # The keys of each of our own `_target_`s, by group. Anyone else's target checks its own arguments.
 TARGETS: dict[str, dict[str, dict[str, Rule]]] = {
@@ -90,6 +100,16 @@ TARGETS: dict[str, dict[str, dict[str, Rule]]] = {
             "pretrained": (TEXT | NULL).absent_means(None),
             "normalization": one_of("auto", "data").absent_means("auto"),
         },
+        HF: {
+            "pretrained": TEXT | NULL,
+            "layers": whole(1, 256) | NULL,
+            "config": _ARCHITECTURE,
+            "freeze": FLAG,
+            "lora": group_of(_LORA),
+            "trust_remote_code": FLAG,
+            "normalization": one_of("auto", "data"),
+        },
+        **{target: {"layers": whole(1, 256), "config": _ARCHITECTURE} for target in TRANSFORMERS[1:]},
     },
     "data": DATA_TARGETS,
     "task": {CLASSIFICATION: {}},

@@ -78,7 +78,7 @@ def open_checkpoint(name: str) -> Checkpoint:
         raise InputError(f"model.pretrained={name} has no {_SAFETENSORS} or {_PICKLE}.")
     pixels = find("preprocessor_config.json") if settings else run_config
     with _reading(name, pixels):
-        normalization = (_hugging_face_pixels if settings else _run_pixels)(pixels) if pixels else None
+        normalization = None if not pixels else hugging_face_pixels(_json(pixels)) if settings else _run_pixels(pixels)
         size = _json(settings).get("image_size", 224) if settings else _run_preprocessing(run_config).get("image_size")
     size = size if PREPROCESSING["image_size"].accepts(size) else None
     return Checkpoint(name, architecture, classes, normalization, weights, size)
@@ -93,8 +93,8 @@ def _hugging_face_model(name: str, settings: dict[str, Any]) -> tuple[dict[str, 
     return architecture, [str(labels[number]) for number in sorted(labels, key=int)]
 
 
-def _hugging_face_pixels(path: Path) -> dict[str, list[float]]:
-    settings = _json(path)
+def hugging_face_pixels(settings: dict[str, Any]) -> dict[str, list[float]]:
+    """From a preprocessor_config.json."""
     top = 255 * settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 255
     mean, std = (settings.get(f"image_{name}", 0.5) for name in ("mean", "std"))
     if not settings.get("do_normalize", True):

@@ -14,6 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from ipu_core.config import Config, InputError
 from ipu_core.config.limits import check_yaml
+from ipu_core.config.schema import HF
 
 from . import checkpoints
 from .folder import CONFIG, FORMAT, SUMMARY, WEIGHTS
@@ -86,8 +87,9 @@ def weights_at(path: Path) -> tuple[Path, Path]:
 
 
 def foreign_targets(config: Config) -> list[str]:
-    """List the `_target_`s that are not ours. Ours take only plain values, so none can hide in their arguments."""
-    return [str(each) for each in config.components if not each.is_ours]
+    """List the code that is not ours. Our `_target_`s take only plain values, so none can hide in their arguments."""
+    is_remote = config.model.target == HF and config.model.arguments["trust_remote_code"]
+    return [str(each) for each in config.components if not each.is_ours] + ["model.trust_remote_code=true"] * is_remote
 
 
 def check_trust(config: Config, trust_code: bool, typed: Collection[str] = ()) -> None:

@@ -22,6 +22,7 @@ from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig
 
 from ipu_core.config import InputError
+from ipu_core.config.hydra_limits import apply_overrides
 from ipu_core.config.patching import replaced
 from ipu_core.processes.signals import Interrupted, signals
 from ipu_core.runs import outcome
@@ -40,7 +41,7 @@ _OURS = "ipu_core.cli.launcher.SweepLauncher"
 _BASIC = "hydra._internal.core_plugins.basic_launcher.BasicLauncher"
 _JOBS_BETWEEN_LINES = 100
 _hydras_launcher = Plugins.instantiate_launcher
-_hydras_load, _hydras_apply = ConfigLoaderImpl.load_configuration, ConfigLoaderImpl._apply_overrides_to_config
+_hydras_load = ConfigLoaderImpl.load_configuration
 
 _log = logging.getLogger(__name__)
 
@@ -55,7 +56,7 @@ def _load(loader: ConfigLoaderImpl, config_name: Any, overrides: Any, run_mode: 
     def apply(overrides: Sequence[Any], config: DictConfig) -> None:
         for each in overrides:
             try:
-                _hydras_apply([each], config)
+                apply_overrides([each], config)
             except ConfigCompositionException:
                 if run_mode != RunMode.MULTIRUN or each.key_or_group.startswith(("hydra", "sweep.")):
                     raise

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 from typing import Iterator
 
 import numpy as np
@@ -20,7 +19,7 @@ from ipu_core.assembly.network import build_network
 from ipu_core.config import Config, InputError
 from ipu_core.config.data_keys import DATA_TARGETS, FOLDER
 from ipu_core.config.data_sizes import USUAL_SIZES, Sizes
-from ipu_core.config.schema import TENSORFLOW, VIT, Component
+from ipu_core.config.schema import TENSORFLOW, Component
 from ipu_core.data import ImageData, Preprocessing, Split
 from ipu_core.data.images.options import image_target_kind
 from ipu_core.interfaces import Data
@@ -98,15 +97,13 @@ def _train_samples(config: Config, data: Data) -> int | None:
 
 
 def _without_weights(component: Component, seed: int, data: Data) -> nn.Module:
-    if component.target == VIT:
-        component = dataclasses.replace(component, arguments={**component.arguments, "pretrained": None})
     with contextlib.suppress(Exception), torch.device("meta"):
-        model = build_network(component, seed, data).model
+        model = build_network(component, seed, data, shapes_only=True).model
         if not any(isinstance(value, Tensor) for module in model.modules() for value in vars(module).values()):
             return model
     # Its constructor needs real values, or keeps some outside its parameters and buffers.
     with _dropping_parameters():
-        return build_network(component, seed, data).model
+        return build_network(component, seed, data, shapes_only=True).model
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ from ipu_core.config import Config, load_config
 from ipu_core.config.schema import TENSORFLOW
 from ipu_core.config.steps import Steps
 from ipu_core.interfaces import Callback, Data, FloatingPointTrap, Trainer
+from ipu_core.models.hf import model_files
 from ipu_core.processes import ProcessFailed
 from ipu_core.processes.signals import Interrupted, signals
 from ipu_core.runs import folder as files
@@ -108,9 +109,8 @@ def prepare(
     callbacks = build_callbacks(config.callbacks)
     plan = describe_plan(config, str(device), data, steps, trainer, notes)
     setting = describe_setting(config, device, data, trainer)
-    return Prepared(
-        config, resolved, steps, trainer, callbacks, plan, setting, started, {} if checkpoint else data.files()
-    )
+    kept = {} if checkpoint else {**data.files(), **model_files(trainer.model)}
+    return Prepared(config, resolved, steps, trainer, callbacks, plan, setting, started, kept)
 
 
 def misses_fit(prepared: Prepared) -> bool:

@@ -41,7 +41,7 @@ def join_spellings(names: Collection[str], given: Sequence[str]) -> tuple[dict[s
                 "class. To keep them apart, list all the classes in data.classes"
             )
     lookalikes = _grouped(
-        set(classes.values()) - listed, lambda name: _loosely(unicodedata.normalize("NFKC", as_seen(name)))
+        set(classes.values()) - listed, lambda name: loosely(unicodedata.normalize("NFKC", as_seen(name)))
     )
     for alike in (alike for alike in lookalikes.values() if len(alike) > 1):
         warnings.append(f"Warning: {some(map(ascii, alike))} look alike, but are separate classes")
@@ -61,11 +61,11 @@ def settle_classes(train: Sequence[str], val: Sequence[str], given: Sequence[str
     repeated = [name for name, count in collections.Counter(classes).items() if count > 1]
     if repeated:
         raise InputError(f"data.classes has {some(repeated)} more than once.")
-    spellings = {_loosely(name): name for name in classes}
+    spellings = {loosely(name): name for name in classes}
     for split, names in (("training", train), ("validation", val)):
         unknown = sorted(set(names) - set(classes))
         if unknown:
-            hints = (f"{n} (is it {spellings[_loosely(n)]}?)" if _loosely(n) in spellings else n for n in unknown)
+            hints = (f"{n} (is it {spellings[loosely(n)]}?)" if loosely(n) in spellings else n for n in unknown)
             raise InputError(
                 f"The {split} images of {source} have classes that are not among "
                 f"{'those given' if given else 'the training classes'}: {some(hints, 10)}. "
@@ -80,8 +80,8 @@ def _found_classes(names: set[str], source: str) -> list[str]:
             f"{source} has only one class, {some(names)}. data.root must be the folder that holds the class folders, "
             "or data.csv must give the labels."
         )
-    spellings = collections.Counter(map(_loosely, names))
-    alike = sorted((name for name in names if spellings[_loosely(name)] > 1), key=lambda name: (_loosely(name), name))
+    spellings = collections.Counter(map(loosely, names))
+    alike = sorted((name for name in names if spellings[loosely(name)] > 1), key=lambda name: (loosely(name), name))
     if alike:
         raise InputError(
             f"{source} has classes whose names are nearly the same: {some(alike, 10)}. Give each class one spelling, "
@@ -90,5 +90,5 @@ def _found_classes(names: set[str], source: str) -> list[str]:
     return sorted(names, key=int) if all(re.fullmatch(r"-?\d+", name) for name in names) else sorted(names)
 
 
-def _loosely(name: str) -> str:
+def loosely(name: str) -> str:
     return re.sub(r"[\s_]+", " ", name.casefold()).lstrip("0")

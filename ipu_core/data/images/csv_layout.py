@@ -16,14 +16,11 @@ from ipu_core.config import InputError
 from ipu_core.config.printing import printable
 from ipu_core.data.classes import as_seen
 from ipu_core.data.notes import some
+from ipu_core.data.spelling import MISSING, SPLITS, WHOLE_AS_FLOAT
 
-from .layout import SPLITS, Listing, class_name
+from .layout import Listing, class_name
 from .listing import contents, has_picture_extension
 from .table import Row, read_table
-
-# What spreadsheets, R and pandas write for a missing value.
-_MISSING = re.compile(r"|NA|N/A|n/a|NaN|nan|NULL|null|<NA>|#N/A|#[A-Z/0]+[!?]")
-_WHOLE_AS_FLOAT = re.compile(r"(-?\d+)[.,]0+")
 
 
 def tables_in(root: str) -> dict[str, str]:
@@ -55,7 +52,7 @@ def list_tables(
         for row in rows:
             place = f"{table}, line {row.line}"
             split = default_split if row.split is None else SPLITS.get(row.split.lower())
-            whole = _WHOLE_AS_FLOAT.fullmatch(row.label)
+            whole = WHOLE_AS_FLOAT.fullmatch(row.label)
             label = class_name(whole[1] if whole and row.label not in classes else row.label)
             path = find(row.file)
             fault = _fault(row, path, split, printable(label) in classes, root)
@@ -74,7 +71,7 @@ def _fault(row: Row, path: str | None, split: str | None, known_label: bool, roo
         return "the row names no file"
     if re.search("[\r\n]", row.label + row.file):
         return "a cell runs over several lines, so a closing quote may be missing"
-    if _MISSING.fullmatch(as_seen(row.label)) and not known_label:
+    if MISSING.fullmatch(as_seen(row.label)) and not known_label:
         advice = f". If {row.label} is a class, list it in data.classes" if as_seen(row.label) else ""
         return f"{row.file} has no label{advice}"
     if split is None:

@@ -10,14 +10,9 @@ import unicodedata
 from ipu_core.config import InputError
 from ipu_core.config.printing import printable
 from ipu_core.data.notes import some
+from ipu_core.data.spelling import SPLITS
 
 from .listing import contents, files_under, is_picture
-
-SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
 
 
 @dataclasses.dataclass

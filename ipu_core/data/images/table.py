@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import codecs
-import csv
-import io
 import itertools
 import re
 from pathlib import Path
-from typing import Iterator, NamedTuple
+from typing import NamedTuple
 
 from ipu_core.config import InputError
 from ipu_core.data.notes import some
+from ipu_core.data.spelling import DELIMITERS, SAVE_AS_UTF8, encoding_of, filled_rows
 
 from .listing import has_picture_extension
 
-_DELIMITERS = ",;\t|"
 _MOST_TITLE_ROWS = 20
 # Headings, without case, spaces or punctuation. The first pattern that fits any column decides.
 _HEADINGS = {
@@ -43,7 +40,7 @@ def read_table(path: Path, file_column: str | None, label_column: str | None) ->
     chosen = {"file": file_column, "label": label_column, "split": None}
     delimiter, header_line, header, columns = _find_header(text, chosen, path)
     rows = []
-    for line, cells in _rows(text, delimiter):
+    for line, cells in filled_rows(text, delimiter):
         if line > header_line and cells != header:  # Files that were joined repeat their headings.
             padded = cells + [""] * len(header)
             split = padded[columns["split"]] if "split" in columns else None
@@ -55,29 +52,20 @@ def read_table(path: Path, file_column: str | None, label_column: str | None) ->
 def _read_text(path: Path) -> str:
     try:
         content = path.read_bytes()
-        text = content.decode("utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+        text = content.decode(encoding_of(content))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     except UnicodeError:
         text = "\0"
     if "\0" in text:
-        raise InputError(f'{path} is not text in UTF-8 or UTF-16. In a spreadsheet, save it as "CSV UTF-8".')
+        raise InputError(f"{path} is not text in UTF-8 or UTF-16. {SAVE_AS_UTF8}")
     return text
 
 
-def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """Those that are not blank, without their trailing empty cells."""
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    for row in reader:
-        cells = [cell.strip() for cell in row]
-        while cells and not cells[-1]:
-            cells.pop()
-        if cells:
-            yield reader.line_num, cells
-
-
 def _find_header(text: str, chosen: dict[str, str | None], path: Path) -> tuple[str, int, list[str], dict[str, int]]:
-    tops = {delimiter: list(itertools.islice(_rows(text, delimiter), _MOST_TITLE_ROWS)) for delimiter in _DELIMITERS}
+    tops = {
+        delimiter: list(itertools.islice(filled_rows(text, delimiter), _MOST_TITLE_ROWS)) for delimiter in DELIMITERS
+    }
     for delimiter, rows in tops.items():
         for line, cells in rows:
             if any(map(has_picture_extension, cells)):

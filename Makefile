@@ -60,7 +60,8 @@ lint: setup
 $(SDK_VENV)/.installed:
 	rm -rf $(SDK_VENV)
 	micromamba create --quiet --yes --prefix ./$(SDK_VENV) --channel conda-forge python=3.8 'pytorch=2.0.*=cpu*' 'numpy<2' pip
-	$(SDK_VENV)/bin/pip install --quiet 'pytorch-lightning==2.0.*' transformers==4.46.3 peft==0.13.2 pytest pytest-xdist
+	$(SDK_VENV)/bin/pip install --quiet 'pytorch-lightning==2.0.*' transformers==4.46.3 peft==0.13.2 pyarrow==17.0.0 scikit-learn==1.3.2 \
+		pytest pytest-xdist
 	touch $@
 
 # conda-forge builds Horovod for no newer torch, and for no older Python. Its MPICH brings mpirun.

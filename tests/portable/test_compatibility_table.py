@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import pickle
 import re
 from pathlib import Path
 
@@ -56,9 +57,9 @@ def test_every_public_name_is_listed_and_every_listed_name_is_there():
     classes = {f"Options.{part}": type(getattr(options, part)) for part in parts}
     classes.update({name: getattr(poptorch, name) for name in ("Options", "TensorLocationSettings", "PoplarExecutor")})
     for prefix, cls in classes.items():
-        shared = () if prefix in ("Options", "PoplarExecutor") else ("toDict", "options")
+        shared = () if prefix in ("Options", "PoplarExecutor") else dir(poptorch.options.Settings)
         public |= {f"{prefix}.{name}" for name in dir(cls) if not name.startswith("_") and name not in shared}
-    assert public - set(statuses()) == set()
+    assert public - set(statuses()) - {f"Options.{part}" for part in parts} == set()
 
     assert set(statuses().values()) == {"Emulated", "Recorded", "Refused", "Absent"}
     for name, status in statuses().items():
@@ -78,7 +79,7 @@ def test_every_row_has_a_test_that_exists_or_a_reason():
 
 def call(function, given):
     required = [each for each in inspect.signature(function).parameters.values() if each.default is each.empty]
-    return function(*(given(each) for each in required if each.kind is each.POSITIONAL_OR_KEYWORD))
+    return function(*(given(each) for each in required if each.kind is not each.VAR_KEYWORD))
 
 
 @pytest.mark.parametrize("name", named("Refused"))
@@ -93,6 +94,7 @@ def test_recorded_options_are_kept_and_change_no_result():
     options, location = poptorch.Options(), poptorch.TensorLocationSettings()
     by_type = {
         "bool": True,
+        "list[str]": ["text"],
         "int": 32,
         "str": "text",
         "dict[str, float]": {"IPU0": 0.3},
@@ -100,13 +102,14 @@ def test_recorded_options_are_kept_and_change_no_result():
         "MeanReductionStrategy": poptorch.MeanReductionStrategy.Running,
         "TensorLocationSettings": location,
     }
+    options.showCompilationProgressBar(False)
     setters = [name for name in named("Recorded") if "." in name]
     assert setters
     for name in setters:
-        before = repr((options, location))
+        before = pickle.dumps((options, location))
         setter = look_up(name, Options=options, TensorLocationSettings=location)
         assert call(setter, lambda parameter: by_type[parameter.annotation.partition(" |")[0]]) is setter.__self__
-        assert repr((options, location)) != before, name
+        assert pickle.dumps((options, location)) != before, name
 
     model, data = mlp(), batch(4)
     executors = [poptorch.trainingModel(copy.deepcopy(model), each) for each in (options, None)]

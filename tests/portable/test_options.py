@@ -3,6 +3,7 @@ import json
 import logging
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from helpers import Forward, mlp
@@ -59,8 +60,9 @@ def test_random_seed_seeds_the_host_too():
 def test_hardware_settings_are_recorded():
     options = poptorch.Options().setAvailableMemoryProportion({"IPU0": 0.3})
     options.TensorLocations.setOptimizerLocation(poptorch.TensorLocationSettings().useOnChipStorage(False))
-    assert options.hardware == {"available_memory_proportion": {"IPU0": 0.3}}
-    assert options.TensorLocations.hardware == {"optimizer": {"on_chip": False}}
+    assert options.available_memory_proportion == {0: 0.3}
+    assert options.TensorLocations.location_optimizer == {"onChip": 0}
+    assert poptorch.TensorLocationSettings().useOnChipStorage().useOnChipStorage(None).toDict() == {}
 
 
 def test_training_over_processes_that_were_never_started_is_refused():
@@ -72,26 +74,88 @@ def test_training_over_processes_that_were_never_started_is_refused():
 
 def test_defaults():
     options = poptorch.Options()
-    expected = dict(
-        device_iterations=1,
+    assert options.defaultOutputMode() and not options.exists("random_seed")
+    with pytest.raises(AssertionError, match="output mode"):
+        options.toDict()
+    assert options.outputMode(poptorch.OutputMode.All).toDict() == dict(
+        execution_mode=0,
+        instrumentWithHardwareCycleCounter=False,
+        rearrangeAnchorsOnHost=False,
         replication_factor=1,
-        gradient_accumulation=1,
-        accumulation_and_replication_reduction_type=poptorch.ReductionType.Mean,
-        mean_reduction_strategy=poptorch.MeanReductionStrategy.Post,
-        output_mode=poptorch.OutputMode.Default,
-        random_seed=None,
-        stochastic_rounding=False,
-        partials_type=torch.float,
-        floating_point_exceptions=False,
-        automatic_loss_scaling=False,
+        input_group_size=1,
+        input_cgt=1,
         broadcast_buffers=True,
+        device_iterations=1,
+        log_dir=".",
+        max_repeat_logs=4,
         auto_round_num_ipus=False,
-        connection_type=poptorch.ConnectionType.Always,
-        processId=0,
-        numProcesses=1,
+        anchored_tensors={},
+        output_mode=2,
+        output_return_period=1,
+        connection_type=0,
+        sync_pattern=0,
+        available_memory_proportion={},
+        gradient_accumulation=1,
+        accumulation_and_replication_reduction_type=1,
+        meanAccumulationAndReplicationReductionStrategy=1,
+        num_distributed_processes=1,
+        distributed_process_id=0,
+        ipuof_configs={},
     )
-    assert {name: options.toDict()[name] for name in expected} == expected
-    assert options.defaultOutputMode() and isinstance(options.execution_strategy, poptorch.PipelinedExecution)
+
+
+def test_options_are_also_a_dictionary():
+    options = poptorch.Options()
+    options.set(device_iterations=3, connection_type=1)
+    options.createOrSet(ipu_version=21)
+    assert (options("device_iterations"), options.ipu_version) == (3, 21)
+    assert options.connection_type is poptorch.ConnectionType.OnDemand
+    options.deleteIfExists("ipu_version")
+    assert not options.exists("ipu_version") and options.Training.update({"a": 1})["gradient_accumulation"] == 1
+    assert "device_iterations=3" in repr(options) and "Training=_TrainingOptions(gradient_acc" in repr(options)
+    with pytest.raises(AttributeError, match="_private"):
+        options._private = 1
+
+
+def test_setters_leave_the_sdks_popart_keys_in_a_copy_of_its_own():
+    original = poptorch.Options()
+    options = original.clone().enableStableNorm(True).enableExecutableCaching("cache").enableProfiling("here")
+    options.Precision.setPartialsType(torch.half).enableStochasticRounding(True)
+    options.Training.setAutomaticLossScaling(True)
+    assert options._popart.options == {
+        **original._Popart.options,
+        "enableStableNorm": True,
+        "cachePath": "cache",
+        "enableEngineCaching": True,
+        "engineOptions": {"debug.allowOutOfMemory": "true", "autoReport.directory": "here", "autoReport.all": "true"},
+        "partialsTypeMatMuls": "half",
+        "convolutionOptions": {"partialsType": "half"},
+        "enableStochasticRounding": True,
+        "automaticLossScalingSettings.enabled": True,
+    }
+    assert len(original._Popart.options) == 2
+
+
+@pytest.mark.lax
+@pytest.mark.parametrize(
+    ("call", "error"),
+    [
+        (lambda options: options.deviceIterations(np.int64(2)), AssertionError),
+        (lambda options: options.TensorLocations.numIOTiles(0), AssertionError),
+        (lambda options: options.inputReplicaGrouping(2, poptorch.CommGroupType.Consecutive), ValueError),
+        (lambda options: options.Precision.runningStatisticsAlwaysFloat(1), ValueError),
+        (lambda _: poptorch.TensorLocationSettings().useOnChipStorage(1), AssertionError),
+        (lambda _: poptorch.Phase("a", "b").ipus(0, 1), AssertionError),
+        (lambda _: poptorch.Phase("a", poptorch.Stage("b")), AssertionError),
+        (lambda _: poptorch.SerialPhasedExecution(), AssertionError),
+    ],
+)
+def test_what_only_the_sdk_refuses_warns_and_is_an_error_in_strict_mode(call, error, caplog, monkeypatch):
+    call(poptorch.Options())
+    assert "would fail on Graphcore's SDK" in caplog.text
+    monkeypatch.setenv("IPU_CORE_STRICT", "1")
+    with pytest.raises(error):
+        call(poptorch.Options())
 
 
 def test_bookkeeping_reads_back_is_typed_and_survives_pickling():
@@ -100,7 +164,7 @@ def test_bookkeeping_reads_back_is_typed_and_survives_pickling():
     options = pickle.loads(pickle.dumps(options))
     assert (options.sync_pattern, options.max_repeat_logs, options.model_name, options.log_dir) == (
         1,
-        None,
+        2**64 - 1,
         "a",
         "logs",
     )
@@ -150,7 +214,7 @@ def test_files_accumulate_and_bad_syntax_is_located(tmp_path):
     (tmp_path / "b").write_text("outputMode(poptorch.OutputMode.Sum)\ndeviceIterations(3)")
     (tmp_path / "bad").write_text("deviceIterations(9)\nreplicationFactor(2")
     options = poptorch.Options().loadFromFile(tmp_path / "a").loadFromFile(str(tmp_path / "b"))
-    with pytest.raises(poptorch.ConfigFileError, match="bad, line 2"):
+    with pytest.raises(poptorch.ConfigFileError, match="line 2 of bad"):
         options.loadFromFile(tmp_path / "bad")
     assert (options.Training.gradient_accumulation, options.device_iterations, options.output_mode) == (8, 3, 3)
 
@@ -163,7 +227,7 @@ def test_the_environment_sets_every_new_object(monkeypatch):
     options = poptorch.Options().from_json('{"deviceIterations": 6}')
     assert (options.Training.gradient_accumulation, options.output_mode, options.output_return_period) == (4, 1, 2)
     assert (options.device_iterations, options.model_name, options.Precision.partials_type) == (6, "a.b", torch.half)
-    assert (options.cache_path, options.ipu_model) == ("cache", True)
+    assert (options._Popart.options["cachePath"], options.ipu_model) == ("cache", True)
     for text in ("{", "[1]", '{"__init__": []}'):
         monkeypatch.setenv("POPTORCH_DEFAULT_OPTIONS", text)
         with pytest.raises(poptorch.ConfigFileError, match="POPTORCH_DEFAULT_OPTIONS"):
@@ -202,3 +266,16 @@ def test_settings_that_would_change_an_ipus_results_say_that_they_do_not_here(ca
     poptorch.Options()._Popart.set("accumulationFactor", 4).set("lstmOptions", {"partialsType": "half"})
     poptorch.MultiConv().partialsTypes(torch.half)
     assert caplog.text.count("has no effect here") == 3
+
+
+def test_popart_keys_that_tune_hardware_are_silent_and_the_others_warn(caplog):
+    options = poptorch.Options()
+    options._Popart.set("outlineThreshold", 10.0).set("accumulateOuterFragmentSettings.schedule", 3)
+    assert caplog.text == ""
+    options._Popart.set("enableStochasticRoundin", True)
+    assert "Unknown PopART option" in caplog.text and "Did you mean enableStochasticRounding" in caplog.text
+    options._Popart.setEngineOptions({"prng.enableStochasticRounding": "true"})
+    assert "prng.enableStochasticRounding has no effect" in caplog.text
+    options.Precision.setPartialsType(torch.half)
+    options.Training.setConvolutionDithering(True)
+    assert "back to float partials" in caplog.text and options.Precision.convolution_partials_type == torch.float

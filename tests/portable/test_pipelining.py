@@ -57,7 +57,7 @@ def test_minimum_depth(ipus, strategy, stages):
 def test_sharded_and_phased_execution_have_no_minimum():
     run(chain(0, 1, 0), poptorch.ShardedExecution())
     run(chain(0, 1), poptorch.SerialPhasedExecution("0", "1"))
-    parallel = poptorch.ParallelPhasedExecution(poptorch.Phase("0", "1"), poptorch.Phase("2"))
+    parallel = poptorch.ParallelPhasedExecution([poptorch.Stage("0"), poptorch.Stage("1")], poptorch.Phase("2"))
     parallel.phase(0).ipus(0, 2)
     parallel.phase(1).ipus(3)
     run(chain(None, None, None), parallel)
@@ -149,4 +149,8 @@ def test_phases_take_their_settings():
     strategy.phase(0).ipus(1)
     strategy.setTensorsLiveness(poptorch.Liveness.OffChipAfterFwd).useSeparateBackwardPhase()
     assert [strategy.stage(name)._ipu for name in "abc"] == [1, 1, None]
-    assert strategy.hardware == {"tensors_liveness": 1, "separate_backward_phase": True}
+    settings = {"execution_mode": 2, "tensors_liveness": 1, "separate_backward_phase": True}
+    assert strategy.backendOptions() == {**settings, "serial_phases_execution": True}
+    parallel = poptorch.ParallelPhasedExecution("a").sendTensorsOffChipAfterFwd().useSeparateBackwardPhase()
+    assert parallel.backendOptions() == {**settings, "serial_phases_execution": False}
+    assert [stage.blocks for stage in strategy.phase(0).stages] == [("a", "b")]

@@ -140,9 +140,9 @@ def test_the_hardware_settings_reach_poptorch(monkeypatch):
     small = "model.width=12 model.mlp_width=8 ipu.gradient_accumulation=7 schedule=cosine ipu.executable_cache=cache"
     trainer = trainer_of("experiment=vit_pretrain", *small.split(), "precision=fp32", "ipu.layers_per_ipu=[3,3,3,3]")
     options = trainer.training_options
-    assert options.hardware["available_memory_proportion"] == {f"IPU{number}": 0.3 for number in range(4)}
-    assert options.hardware["cache_path"] == trainer.inference_options.hardware["cache_path"] == "cache"
-    assert options.TensorLocations.hardware["optimizer"] == {"on_chip": False, "replicated_tensor_sharding": True}
+    assert options.available_memory_proportion == dict.fromkeys(range(4), 0.3)
+    assert options._Popart.options["cachePath"] == trainer.inference_options._Popart.options["cachePath"] == "cache"
+    assert options.TensorLocations.location_optimizer == {"onChip": 0, "useReplicatedTensorSharding": 1}
 
     events = []
     monkeypatch.setattr(poptorch, "recomputationCheckpoint", lambda tensor: events.append("kept") or tensor)

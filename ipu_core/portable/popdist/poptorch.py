@@ -6,13 +6,13 @@ import os
 from typing import NoReturn
 
 from .. import popdist, poptorch
-from ..poptorch._option_groups import DistributedOptions
+from ..poptorch._option_groups import _DistributedOptions
 
 
-class _LaunchersDistribution(DistributedOptions):
+class _LaunchersDistribution(_DistributedOptions):
     def __init__(self) -> None:
-        super(DistributedOptions, self).__init__(
-            processId=popdist.getInstanceIndex(), numProcesses=popdist.getNumInstances()
+        super(_DistributedOptions, self).__init__(
+            num_distributed_processes=popdist.getNumInstances(), distributed_process_id=popdist.getInstanceIndex()
         )
 
     def configureProcessId(self, process_id: int, num_processes: int) -> NoReturn:
@@ -27,7 +27,8 @@ class Options(poptorch.Options):
             raise RuntimeError(
                 f"ipus_per_replica is {ipus_per_replica}, but the launcher gave each replica {launched}."
             )
-        self._set(replication_factor=popdist.getNumLocalReplicas(), Distributed=_LaunchersDistribution())
+        self._set(replication_factor=popdist.getNumLocalReplicas())
+        self._distributed = _LaunchersDistribution()
 
     def replicationFactor(self, replication_factor: int) -> NoReturn:
         _refuse("replicationFactor")

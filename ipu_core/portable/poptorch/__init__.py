@@ -25,6 +25,7 @@ from .enums import (
     ReductionType,
     SharingStrategy,
     SyncPattern,
+    VariableRetrievalMode,
 )
 from .ops import (
     CPU,
@@ -106,6 +107,7 @@ __all__ = [
     "SyncPattern",
     "TensorLocationSettings",
     "UnrecoverableError",
+    "VariableRetrievalMode",
     "cond",
     "custom_op",
     "dynamic_slice",

@@ -63,7 +63,7 @@ class PoplarExecutor(DeviceCopy, HardwareMethods):
         self._saved_optimizer_state: dict[str, Tensor] | None = None
         if training:
             self._optimizer = optimizer or optim.SGD(model.parameters(), lr=0.01)
-            check_optimizer(self._optimizer, options.relax_optimizer_checks)
+            check_optimizer(self._optimizer, options._relax_optimizer_checks)
             _wrapping.wrap(self)
 
     @property
@@ -150,7 +150,7 @@ class PoplarExecutor(DeviceCopy, HardwareMethods):
         if not self._training:
             raise Error("Only a training model has an optimiser.")
         if optimizer is not self._optimizer:
-            check_optimizer(optimizer, self._options.relax_optimizer_checks)
+            check_optimizer(optimizer, self._options._relax_optimizer_checks)
         updater = self._compiled and self._compiled.program.updater
         if updater:
             updater.settings.update(OptimizerSettings(optimizer))

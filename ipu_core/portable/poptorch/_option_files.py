@@ -27,7 +27,9 @@ def apply_file(options: Any, path: str | os.PathLike[str]) -> None:
             try:  # The blank lines give a traceback the right line of the file.
                 calls.append(compile("\n" * (number - 1) + f"options.{line}", os.fspath(path), "exec"))
             except SyntaxError as error:
-                raise ConfigFileError(f"{path}, line {number}: {error.msg} in {line!r}") from None
+                raise ConfigFileError(
+                    f"SyntaxError at line {number} of {Path(path).name}: {error.msg}, in {line!r} ({path})"
+                ) from None
     for call in calls:
         exec(call, {"options": options, "poptorch": sys.modules[__package__ or ""], "torch": torch})
 
@@ -40,7 +42,7 @@ def apply_json(options: Any, text: str, source: str) -> None:
     if not isinstance(calls, dict):
         raise ConfigFileError(f'{source} must be an object, such as {{"deviceIterations": 4}}.')
     for name, arguments in calls.items():
-        if any(part.startswith("_") and part != "_Popart" for part in name.split(".")):
+        if any(part.startswith("_") and part not in ("_Popart", "_popart") for part in name.split(".")):
             raise ConfigFileError(f"{source} names {name}, which is not a setter.")
         setter = functools.reduce(getattr, name.split("."), options)
         setter(*map(_named_value, arguments if isinstance(arguments, list) else [arguments]))

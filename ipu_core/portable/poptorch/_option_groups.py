@@ -1,4 +1,4 @@
-"""The parts of `poptorch.Options`, such as `Training` and `Precision`."""
+"""The parts of `poptorch.Options`, such as `Training` and `Precision`. The classes have the SDK's documented names."""
 
 from __future__ import annotations
 
@@ -7,137 +7,198 @@ from typing import Any
 
 import torch
 
+from .. import strict
 from ._logging import logger
-from ._settings import Settings
+from ._popart_options import PARTIALS, _PopartOptions
+from ._settings import Settings, member_of, of_type
 from .enums import MeanReductionStrategy, ReductionType
 
 
-class TrainingOptions(Settings):
-    def __init__(self) -> None:
+class _TrainingOptions(Settings):
+    def __init__(self, popart_options: _PopartOptions) -> None:
+        self._popart = popart_options
         super().__init__(
             gradient_accumulation=1,
             accumulation_and_replication_reduction_type=ReductionType.Mean,
-            mean_reduction_strategy=MeanReductionStrategy.Post,
-            automatic_loss_scaling=False,
-            hardware={},
+            meanAccumulationAndReplicationReductionStrategy=MeanReductionStrategy.Post,
         )
 
-    def gradientAccumulation(self, gradient_accumulation: int) -> TrainingOptions:
+    @property
+    def automatic_loss_scaling(self) -> bool:
+        return self._popart._flag("automaticLossScalingSettings.enabled")
+
+    def gradientAccumulation(self, gradient_accumulation: int) -> _TrainingOptions:
         return self._set(gradient_accumulation=gradient_accumulation)
 
-    def accumulationAndReplicationReductionType(self, reduction_type: ReductionType) -> TrainingOptions:
+    def accumulationAndReplicationReductionType(self, reduction_type: ReductionType) -> _TrainingOptions:
         if reduction_type is not ReductionType.Mean and reduction_type is not ReductionType.Sum:
-            raise ValueError(f"The reduction must be ReductionType.Mean or .Sum, not {reduction_type!r}")
+            raise ValueError(
+                "accumulationAndReplicationReductionType takes poptorch.ReductionType.Mean or "
+                f"poptorch.ReductionType.Sum, not {reduction_type!r}"
+            )
         return self._set(accumulation_and_replication_reduction_type=reduction_type)
 
     def setMeanAccumulationAndReplicationReductionStrategy(
         self, mean_reduction_strategy: MeanReductionStrategy
-    ) -> TrainingOptions:
-        return self._set(mean_reduction_strategy=mean_reduction_strategy)
+    ) -> _TrainingOptions:
+        strategy = member_of(MeanReductionStrategy, "mean_reduction_strategy", mean_reduction_strategy)
+        return self._set(meanAccumulationAndReplicationReductionStrategy=strategy)
 
-    def setAutomaticLossScaling(self, enabled: bool) -> TrainingOptions:
-        return self._set(automatic_loss_scaling=enabled)
-
-    def setConvolutionDithering(self, enabled: bool) -> TrainingOptions:
-        return self._record(convolution_dithering=enabled)
-
-
-class PrecisionOptions(Settings):
-    def __init__(self) -> None:
-        super().__init__(
-            stochastic_rounding=False,
-            partials_type=torch.float,
-            convolution_partials_type=None,  # None follows `partials_type`. Only `_Popart` sets them apart.
-            floating_point_exceptions=False,
-        )
-
-    def enableStochasticRounding(self, enabled: bool) -> PrecisionOptions:
-        return self._set(stochastic_rounding=enabled)
-
-    def enableFloatingPointExceptions(self, enabled: bool) -> PrecisionOptions:
-        return self._set(floating_point_exceptions=enabled)
-
-    def setPartialsType(self, dtype: torch.dtype) -> PrecisionOptions:
-        if dtype not in (torch.float, torch.half):
-            raise ValueError(f"Partials must be torch.float or torch.half, not {dtype!r}")
-        return self._set(partials_type=dtype, convolution_partials_type=None)
-
-    def halfFloatCasting(self, half_float_casting: Any) -> PrecisionOptions:
-        logger.warning("Precision.halfFloatCasting is deprecated and does nothing.")
+    def setAutomaticLossScaling(self, enabled: bool) -> _TrainingOptions:
+        self._popart.set("automaticLossScalingSettings.enabled", enabled)
         return self
 
-    def runningStatisticsAlwaysFloat(self, value: bool) -> PrecisionOptions:
+    def setConvolutionDithering(self, enabled: bool) -> _TrainingOptions:
+        had_half_partials = self._popart.options.get("convolutionOptions", {}).get("partialsType") == "half"
+        self._popart.set("convolutionOptions", {"enableConvDithering": enabled})
+        if had_half_partials:
+            logger.warning(
+                "setConvolutionDithering replaces all of convolutionOptions, as it does in the SDK, so convolutions "
+                "are back to float partials. Call Precision.setPartialsType() last to keep half ones."
+            )
+        return self
+
+
+class _PrecisionOptions(Settings):
+    def __init__(self, popart_options: _PopartOptions) -> None:
+        self._popart = popart_options
+        super().__init__()
+
+    @property
+    def stochastic_rounding(self) -> bool:
+        return self._popart._flag("enableStochasticRounding")
+
+    @property
+    def floating_point_exceptions(self) -> bool:
+        return self._popart._flag("enableFloatingPointChecks")
+
+    @property
+    def partials_type(self) -> torch.dtype:
+        """That of matrix products."""
+        return PARTIALS[self._popart.options.get("partialsTypeMatMuls", "float")]
+
+    @property
+    def convolution_partials_type(self) -> torch.dtype:
+        return PARTIALS[self._popart.options.get("convolutionOptions", {}).get("partialsType", "float")]
+
+    def enableStochasticRounding(self, enabled: bool) -> _PrecisionOptions:
+        self._popart.set("enableStochasticRounding", enabled)
+        return self
+
+    def enableFloatingPointExceptions(self, enabled: bool) -> _PrecisionOptions:
+        self._popart.set("enableFloatingPointChecks", of_type(bool, "enableFloatingPointExceptions", enabled))
+        return self
+
+    def setPartialsType(self, dtype: torch.dtype) -> _PrecisionOptions:
+        if dtype not in PARTIALS.values():
+            raise ValueError(f"Partials must be torch.float or torch.half in setPartialsType, not {dtype!r}")
+        name = "half" if dtype == torch.half else "float"
+        self._popart.set("partialsTypeMatMuls", name).set("convolutionOptions", {"partialsType": name})
+        return self
+
+    def halfFloatCasting(self, half_float_casting: Any) -> _PrecisionOptions:
+        logger.warning("Precision.halfFloatCasting is deprecated and does nothing: a mix is always promoted.")
+        return self
+
+    def runningStatisticsAlwaysFloat(self, value: bool) -> _PrecisionOptions:
+        if not isinstance(value, bool):
+            strict.breach("option type", ValueError(f"runningStatisticsAlwaysFloat takes a bool, not {value!r}"))
         logger.warning("Precision.runningStatisticsAlwaysFloat is deprecated and does nothing.")
         return self
 
 
-class DistributedOptions(Settings):
+class _DistributedOptions(Settings):
     def __init__(self) -> None:
-        super().__init__(processId=0, numProcesses=1)
+        super().__init__(num_distributed_processes=1, distributed_process_id=0, ipuof_configs={})
         self.setEnvVarNames("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK")
 
-    def configureProcessId(self, process_id: int, num_processes: int) -> DistributedOptions:
-        return self._set(processId=process_id, numProcesses=num_processes)
+    @property
+    def processId(self) -> int:
+        return self.distributed_process_id
 
-    def setEnvVarNames(self, var_num_processes: str, var_process_id: str) -> DistributedOptions:
+    @property
+    def numProcesses(self) -> int:
+        return self.num_distributed_processes
+
+    def configureProcessId(self, process_id: int, num_processes: int) -> _DistributedOptions:
+        return self._set(distributed_process_id=process_id, num_distributed_processes=num_processes)
+
+    def setEnvVarNames(self, var_num_processes: str, var_process_id: str) -> _DistributedOptions:
         return self.configureProcessId(
             int(os.environ.get(var_process_id, 0)), int(os.environ.get(var_num_processes, 1))
         )
 
-    def disable(self) -> DistributedOptions:
+    def disable(self) -> _DistributedOptions:
         return self.configureProcessId(0, 1)
 
 
 class TensorLocationSettings(Settings):
     """Where a kind of tensor is kept. It changes memory use on an IPU, never a result."""
 
-    def __init__(self) -> None:
-        super().__init__(hardware={})
-
-    def useOnChipStorage(self, use: bool = True) -> TensorLocationSettings:
-        return self._record(on_chip=use)
+    def useOnChipStorage(self, use: bool | None = True) -> TensorLocationSettings:
+        """None leaves it to the compiler."""
+        if use is not None:
+            return self._switch("onChip", use)
+        self.deleteIfExists("onChip")
+        return self
 
     def useReplicatedTensorSharding(self, use: bool = True) -> TensorLocationSettings:
-        return self._record(replicated_tensor_sharding=use)
+        return self._switch("useReplicatedTensorSharding", use)
 
     def useIOTilesToLoad(self, use: bool = True) -> TensorLocationSettings:
-        return self._record(io_tiles_to_load=use)
+        return self._switch("useIOTilesToLoad", use)
 
     def useIOTilesToStore(self, use: bool = True) -> TensorLocationSettings:
-        return self._record(io_tiles_to_store=use)
+        return self._switch("useIOTilesToStore", use)
 
     def minElementsForOffChip(self, min_elements: int) -> TensorLocationSettings:
-        return self._record(min_elements_for_off_chip=min_elements)
+        return self._set(minElementsForOffChip=_recorded(int, "minElementsForOffChip", min_elements))
 
     def minElementsForReplicatedTensorSharding(self, min_elements: int) -> TensorLocationSettings:
-        return self._record(min_elements_for_replicated_tensor_sharding=min_elements)
+        name = "minElementsForReplicatedTensorSharding"
+        return self._set(**{name: _recorded(int, name, min_elements)})
+
+    def _switch(self, name: str, use: bool) -> TensorLocationSettings:
+        return self._set(**{name: int(_recorded(bool, name, use))})
 
 
-class TensorLocationOptions(Settings):
-    def __init__(self) -> None:
-        super().__init__(hardware={})
+class _TensorLocationOptions(Settings):
+    def numIOTiles(self, num_tiles: int) -> _TensorLocationOptions:
+        num_tiles = of_type(int, "numIOTiles", num_tiles)
+        if num_tiles % 2 or not 32 <= num_tiles <= 192:
+            error = AssertionError(f"numIOTiles must be an even number from 32 to 192, not {num_tiles}")
+            if num_tiles:
+                raise error
+            strict.breach("no IO tiles", error)
+        return self._set(numIOTiles=num_tiles)
 
-    def numIOTiles(self, num_tiles: int) -> TensorLocationOptions:
-        if num_tiles != 0 and (num_tiles % 2 or not 32 <= num_tiles <= 192):
-            raise AssertionError(f"numIOTiles must be 0, or even and from 32 to 192, not {num_tiles}")
-        return self._record(io_tiles=num_tiles)
+    def setActivationLocation(self, location: TensorLocationSettings) -> _TensorLocationOptions:
+        return self._locate("location_activation", location)
 
-    def setActivationLocation(self, location: TensorLocationSettings) -> TensorLocationOptions:
-        return self._record(activations=location.hardware)
+    def setWeightLocation(self, location: TensorLocationSettings) -> _TensorLocationOptions:
+        return self._locate("location_weight", location)
 
-    def setWeightLocation(self, location: TensorLocationSettings) -> TensorLocationOptions:
-        return self._record(weights=location.hardware)
+    def setOptimizerLocation(self, location: TensorLocationSettings) -> _TensorLocationOptions:
+        return self._locate("location_optimizer", location)
 
-    def setOptimizerLocation(self, location: TensorLocationSettings) -> TensorLocationOptions:
-        return self._record(optimizer=location.hardware)
+    def setAccumulatorLocation(self, location: TensorLocationSettings) -> _TensorLocationOptions:
+        return self._locate("location_accumulator", location)
 
-    def setAccumulatorLocation(self, location: TensorLocationSettings) -> TensorLocationOptions:
-        return self._record(accumulators=location.hardware)
+    def _locate(self, name: str, location: TensorLocationSettings) -> _TensorLocationOptions:
+        return self._set(**{name: of_type(TensorLocationSettings, name, location).toDict()})
 
 
-class JitOptions(Settings):
-    def traceModel(self, trace_model: bool) -> JitOptions:
+class _JitOptions(Settings):
+    def traceModel(self, trace_model: bool) -> _JitOptions:
         if trace_model:
             raise ValueError("Jit.traceModel(True) is no longer supported: PopTorch does not use torch.jit.trace.")
         logger.warning("Jit.traceModel is deprecated and does nothing.")
         return self
+
+
+def _recorded(kind: type, name: str, value: Any) -> Any:
+    """A value of another type changes no result here, so only strict mode refuses it."""
+    if not isinstance(value, kind):
+        error = AssertionError(f"Option {name} must be of type {kind.__name__}, but got {value!r}")
+        strict.breach("option type", error)
+    return kind(value or 0)

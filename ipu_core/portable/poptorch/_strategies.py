@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Sequence, Union
+from collections import Counter
+from typing import Any, NamedTuple, Sequence, Union
 
+from .. import strict
 from .enums import AutoStage, Liveness
 from .poptorch_core import Error
 
@@ -23,6 +25,8 @@ class Stage:
         self._ipu: int | None = None
 
     def ipu(self, ipu: int) -> Stage:
+        if not isinstance(ipu, int):
+            strict.breach("IPU of a stage", AssertionError(f"A stage's IPU must be an int, but got {ipu!r}"))
         self._ipu = ipu
         return self
 
@@ -37,20 +41,25 @@ def _as_stage(stage: StageLike) -> Stage:
 
 
 class Phase:
-    """Stages that run at the same time in phased execution."""
+    """Stages that run at the same time in phased execution. Bare ids are the blocks of one stage."""
 
-    def __init__(self, *stages: StageLike) -> None:
-        self.stages = [_as_stage(stage) for stage in stages]
-        self._only_block_ids = all(isinstance(stage, str) for stage in stages)
+    def __init__(self, *arg: StageLike) -> None:
+        self._only_block_ids = bool(arg) and all(isinstance(each, str) for each in arg)
+        if not self._only_block_ids and not all(isinstance(each, Stage) for each in arg):
+            strict.breach("mixed phase", AssertionError(f"A Phase takes only block IDs or only Stages, not {arg!r}"))
+        self.stages = [_as_stage(each) for each in ([arg] if self._only_block_ids else arg)]  # type: ignore[arg-type]
 
     def stage(self, idx: int) -> Stage:
         return self.stages[idx]
 
     def ipus(self, *ipus: int) -> Phase:
-        if self._only_block_ids and len(ipus) == 1:  # Bare ids may be meant as the blocks of one stage.
-            ipus *= len(self.stages)
         if len(ipus) != len(self.stages):
-            raise AssertionError(f"This phase has {len(self.stages)} stages, but got {len(ipus)} IPUs")
+            error = AssertionError(f"This phase contains {len(self.stages)} stages, but got {len(ipus)} IPUs")
+            blocks = [block for stage in self.stages for block in stage.blocks]
+            if not self._only_block_ids or len(ipus) != len(blocks):
+                raise error
+            strict.breach("IPUs for the blocks of a phase", error)
+            self.stages = [Stage(block) for block in blocks]
         for stage, ipu in zip(self.stages, ipus):
             stage.ipu(ipu)
         return self
@@ -59,58 +68,77 @@ class Phase:
 class ExecutionStrategy:
     """Stages that are listed, or else made from the blocks as they run."""
 
-    def __init__(self, stages: Sequence[Stage], auto_stage: AutoStage | None = None) -> None:
-        self._stages = list(stages)
-        self._auto_stage = auto_stage
-        self._stage_numbers: dict[str, int] = {}
-        for number, stage in enumerate(stages):
-            for block_id in stage.blocks:
-                if block_id in self._stage_numbers:
-                    raise AssertionError(f"Block {block_id!r} is listed twice in the execution strategy")
-                self._stage_numbers[block_id] = number
+    _mode = ""
+    _auto_stage: AutoStage | None = None
+    _stages: list[Stage]
+
+    def __init__(self) -> None:
+        blocks = [block for stage in self._stages for block in stage.blocks]
+        twice = [block for block, count in Counter(blocks).items() if count > 1]
+        if twice:
+            raise AssertionError(f"Block {twice[0]!r} is listed twice: it cannot be in more than one stage")
+
+    @property
+    def _is_pipeline(self) -> bool:
+        return self._mode == "Pipelined"
 
     def stage(self, block_id: str) -> Stage:
-        if block_id not in self._stage_numbers:
-            raise AssertionError(
-                f"Block {block_id!r} is not in the execution strategy, which lists {list(self._stage_numbers)}"
-            )
-        return self._stages[self._stage_numbers[block_id]]
+        for stage in self._stages:
+            if block_id in stage.blocks:
+                return stage
+        listed = [block for stage in self._stages for block in stage.blocks]
+        raise AssertionError(f"Unknown block: {block_id!r} is not in the execution strategy, which lists {listed}")
+
+    def backendOptions(self) -> dict[str, Any]:
+        return {"execution_mode": ("Pipelined", "Sharded", "Phased").index(self._mode)}
 
     def _locate(self, block_id: str, ipu_id: int | None, blocks_before: int) -> Location:
         if self._auto_stage is AutoStage.SameAsIpu:
             if ipu_id is None:
-                raise AssertionError(f"Block {block_id!r} needs an ipu_id under AutoStage.SameAsIpu")
+                raise AssertionError(f"Block {block_id!r} needs an ipu_id under poptorch.AutoStage.SameAsIpu")
             return Location(ipu_id, ipu_id)
         if self._auto_stage is AutoStage.AutoIncrement:
             number, choices = blocks_before + 1, [ipu_id]
         else:
-            choices = [self.stage(block_id)._ipu, ipu_id]
-            number = self._stage_numbers[block_id]
+            stage = self.stage(block_id)
+            number, choices = self._stages.index(stage), [stage._ipu, ipu_id]
         return Location(number, next((ipu for ipu in choices if ipu is not None), number))
 
 
-class _StagedExecution(ExecutionStrategy):
+class PipelinedExecution(ExecutionStrategy):
+    """Stages work on different micro batches at once, so there must be enough to fill them."""
+
+    _mode = "Pipelined"
+
     def __init__(self, *args: StageLike | AutoStage) -> None:
-        stages = [_as_stage(arg) for arg in args if not isinstance(arg, AutoStage)]
+        self._stages = [_as_stage(arg) for arg in args if not isinstance(arg, AutoStage)]
         automatic = [arg for arg in args if isinstance(arg, AutoStage)]
         if automatic and len(args) > 1:
             raise AssertionError("Give either one AutoStage or a list of stages, not both")
-        super().__init__(stages, None if stages else next(iter(automatic), AutoStage.SameAsIpu))
+        self._auto_stage = None if self._stages else next(iter(automatic), AutoStage.SameAsIpu)
+        super().__init__()
 
 
-class PipelinedExecution(_StagedExecution):
-    """Stages work on different micro batches at once, so there must be enough to fill them."""
-
-
-class ShardedExecution(_StagedExecution):
+class ShardedExecution(PipelinedExecution):
     """Stages run one after another."""
+
+    _mode = "Sharded"
 
 
 class _PhasedExecution(ExecutionStrategy):
+    _mode = "Phased"
+
     def __init__(self, *phases: Phase | StageLike) -> None:
+        if not phases:
+            strict.breach("no phases", AssertionError("There is no AutoStage for phased execution: list the phases"))
         self._phases = [self._as_phase(phase) for phase in phases]
-        super().__init__([stage for phase in self._phases for stage in phase.stages])
-        self.hardware: dict[str, object] = {}  # Settings that cannot change a result.
+        self._separate_backward_phase = False
+        self._tensors_liveness = Liveness.AlwaysLive
+        super().__init__()
+
+    @property
+    def _stages(self) -> list[Stage]:  # type: ignore[override]
+        return [stage for phase in self._phases for stage in phase.stages]
 
     @staticmethod
     def _as_phase(phase: Phase | StageLike) -> Phase:
@@ -119,11 +147,21 @@ class _PhasedExecution(ExecutionStrategy):
         return Phase(phase) if isinstance(phase, (str, Stage)) else Phase(*phase)
 
     def phase(self, phase: int) -> Phase:
+        if phase < 0:
+            strict.breach("negative phase", AssertionError(f"Phases are numbered from 0, so there is no {phase}"))
         return self._phases[phase]
 
     def useSeparateBackwardPhase(self, use: bool = True) -> _PhasedExecution:
-        self.hardware["separate_backward_phase"] = use
+        self._separate_backward_phase = use
         return self
+
+    def backendOptions(self) -> dict[str, Any]:
+        return {
+            **super().backendOptions(),
+            "separate_backward_phase": self._separate_backward_phase,
+            "tensors_liveness": self._tensors_liveness.value,
+            "serial_phases_execution": isinstance(self, SerialPhasedExecution),
+        }
 
 
 class SerialPhasedExecution(_PhasedExecution):
@@ -132,12 +170,16 @@ class SerialPhasedExecution(_PhasedExecution):
     def setTensorsLiveness(self, liveness: Liveness) -> SerialPhasedExecution:
         if not isinstance(liveness, Liveness):
             raise AssertionError(f"The liveness must be a poptorch.Liveness, but got {liveness!r}")
-        self.hardware["tensors_liveness"] = liveness
+        self._tensors_liveness = liveness
         return self
 
 
 class ParallelPhasedExecution(_PhasedExecution):
     """Even and odd phases alternate between even and odd IPUs."""
+
+    def sendTensorsOffChipAfterFwd(self, off_chip: bool = True) -> ParallelPhasedExecution:
+        self._tensors_liveness = Liveness.OffChipAfterFwd if off_chip else Liveness.AlwaysLive
+        return self
 
     def _locate(self, block_id: str, ipu_id: int | None, blocks_before: int) -> Location:
         location = super()._locate(block_id, ipu_id, blocks_before)

@@ -20,6 +20,7 @@ class ReductionType(enum.IntEnum):
 class MeanReductionStrategy(enum.IntEnum):
     Running = 0
     Post = 1
+    PostAndLoss = 2
 
 
 class DataLoaderMode(enum.IntEnum):
@@ -53,6 +54,11 @@ class CommGroupType(enum.IntEnum):
     NoGrouping = 3
 
 
+class VariableRetrievalMode(enum.IntEnum):
+    OnePerGroup = 0
+    AllReplicas = 2
+
+
 class SyncPattern(enum.IntEnum):
     Full = 0
     SinglePipeline = 1
@@ -74,6 +80,7 @@ class MultiConvPlanType(enum.IntEnum):
 class HalfFloatCastingBehavior(enum.IntEnum):
     FloatDowncastToHalf = 0
     HalfUpcastToFloat = 1
+    Default = 2
 
 
 class MatMulSerializationMode(enum.Enum):

@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import copy
 import os
-from typing import Any, ClassVar, NamedTuple, Sequence
+from typing import Any, ClassVar, Sequence
 
 import torch
 
+from .. import strict
 from . import _option_files
+from ._annotations import Attribute
 from ._logging import logger
 from ._option_files import ConfigFileError
 from ._option_groups import (
-    DistributedOptions,
-    JitOptions,
-    PrecisionOptions,
-    TensorLocationOptions,
     TensorLocationSettings,
-    TrainingOptions,
+    _DistributedOptions,
+    _JitOptions,
+    _PrecisionOptions,
+    _recorded,
+    _TensorLocationOptions,
+    _TrainingOptions,
 )
-from ._popart_options import PopartOptions
-from ._settings import Settings
+from ._popart_options import _PopartOptions
+from ._settings import Settings, member_of, of_type
 from ._strategies import (
     ExecutionStrategy,
     ParallelPhasedExecution,
@@ -33,6 +36,8 @@ from ._strategies import (
 from .enums import CommGroupType, ConnectionType, OutputMode, SyncPattern
 
 __all__ = [
+    "Attribute",
+    "BlockId",
     "ConfigFileError",
     "Options",
     "ParallelPhasedExecution",
@@ -45,51 +50,44 @@ __all__ = [
 ]
 
 
-class Anchor(NamedTuple):
-    tensor: str
-    output_mode: OutputMode | None  # None follows the model's.
-    output_return_period: int
+BlockId = str
+
+_PARTS = ("Distributed", "Jit", "Precision", "TensorLocations", "Training", "_Popart")
+_PROFILING = ("debug.allowOutOfMemory", "autoReport.directory", "autoReport.all")
 
 
 class Options(Settings):
-    """How a model runs. Setters chain, and values read back under snake_case names.
+    """How a model runs. Setters chain, and values read back under the SDK's names."""
 
-    Options that only tune the hardware are recorded in `hardware`.
-    """
-
-    _RECORDED: ClassVar[dict[str, Any]] = {
-        "available_memory_proportion": {},
-        "log_cycle_count": False,
-        "log_dir": ".",
-        "model_name": "",
-        "relax_optimizer_checks": False,
-        "sync_pattern": SyncPattern.Full,
-    }
+    _UNSET: ClassVar[dict[str, Any]] = {"model_name": "", "random_seed": None}
 
     def __init__(self) -> None:
+        self._popart = _PopartOptions()
+        self._training = _TrainingOptions(self._popart)
+        self._precision = _PrecisionOptions(self._popart)
+        self._distributed = _DistributedOptions()
+        self._tensor_locations = _TensorLocationOptions()
+        self._jit = _JitOptions()
+        self._execution_strategy: ExecutionStrategy = PipelinedExecution()
+        self._source_location_excludes = ["install/poptorch", "site-packages/torch", "site-packages/poptorch"]
+        self._relax_optimizer_checks = False
+        self._show_compilation_progress_bar = True
+        self._module_namescope_enabled = True
         super().__init__(
-            device_iterations=1,
             replication_factor=1,
-            output_mode=OutputMode.Default,
-            output_return_period=1,
-            random_seed=None,
-            broadcast_buffers=True,
-            execution_strategy=PipelinedExecution(),
-            auto_round_num_ipus=False,
-            connection_type=ConnectionType.Always,
-            ipu_model="1" in map(os.environ.get, ("POPTORCH_IPU_MODEL", "POPTORCH_SMALL_IPU_MODEL")),
             input_group_size=1,
             input_cgt=CommGroupType.Consecutive,
-            synthetic_data_mode=0,  # As in `popart.SyntheticDataMode`.
+            broadcast_buffers=True,
+            device_iterations=1,
+            log_dir=".",
+            max_repeat_logs=4,
+            auto_round_num_ipus=False,
             anchored_tensors={},
-            updatable_named_buffers=[],
-            popart={},
-            hardware={},
-            Training=TrainingOptions(),
-            Precision=PrecisionOptions(),
-            Distributed=DistributedOptions(),
-            TensorLocations=TensorLocationOptions(),
-            Jit=JitOptions(),
+            output_mode=OutputMode.Default,
+            output_return_period=1,
+            connection_type=ConnectionType.Always,
+            sync_pattern=SyncPattern.Full,
+            available_memory_proportion={},
         )
         if os.environ.get("POPTORCH_CACHE_DIR"):
             self.enableExecutableCaching(os.environ["POPTORCH_CACHE_DIR"])
@@ -97,8 +95,47 @@ class Options(Settings):
             _option_files.apply_json(self, os.environ["POPTORCH_DEFAULT_OPTIONS"], "POPTORCH_DEFAULT_OPTIONS")
 
     @property
-    def _Popart(self) -> PopartOptions:
-        return PopartOptions(self)
+    def Training(self) -> _TrainingOptions:
+        return self._training
+
+    @property
+    def Precision(self) -> _PrecisionOptions:
+        return self._precision
+
+    @property
+    def Distributed(self) -> _DistributedOptions:
+        return self._distributed
+
+    @property
+    def TensorLocations(self) -> _TensorLocationOptions:
+        return self._tensor_locations
+
+    @property
+    def Jit(self) -> _JitOptions:
+        return self._jit
+
+    @property
+    def _Popart(self) -> _PopartOptions:
+        return self._popart
+
+    @property
+    def execution_strategy(self) -> ExecutionStrategy:
+        return self._execution_strategy
+
+    @property
+    def ipu_model(self) -> bool:
+        """Whether `useIpuModel`, or else the environment, asks for Graphcore's simulator."""
+        asked = "1" in map(os.environ.get, ("POPTORCH_IPU_MODEL", "POPTORCH_SMALL_IPU_MODEL"))
+        return self._values.get("use_model", asked)
+
+    @property
+    def synthetic_data_mode(self) -> int:
+        """As in `popart.SyntheticDataMode`."""
+        return self._popart.options.get("syntheticDataMode", 0)
+
+    @property
+    def updatable_named_buffers(self) -> Sequence[str]:
+        return self._popart.options.get("updatableNamedBuffers", [])
 
     def loadFromFile(self, filepath: str | os.PathLike[str]) -> Options:
         """Run a file that has one call of a setter on each line. It is Python code, as in the SDK."""
@@ -114,6 +151,16 @@ class Options(Settings):
         """A copy that is not frozen."""
         return copy.deepcopy(self)
 
+    def toDict(self) -> dict[str, Any]:
+        """All that the SDK would hand to its compiler."""
+        if self.defaultOutputMode():
+            error = AssertionError("toDict() needs an output mode. Call outputMode(), or use an executor's options.")
+            strict.breach("options without an output mode", error)
+        merged = {**self._execution_strategy.backendOptions(), **self._popart.options}
+        for part in (self, self._training, self._distributed, self._tensor_locations):
+            merged.update(part._values)
+        return merged
+
     def deviceIterations(self, device_iterations: int) -> Options:
         return self._set(device_iterations=device_iterations)
 
@@ -121,12 +168,10 @@ class Options(Settings):
         return self._set(replication_factor=replication_factor)
 
     def outputMode(self, output_mode: OutputMode, output_return_period: int | None = None) -> Options:
-        _check_period(output_mode, output_return_period)
-        if output_mode is OutputMode.EveryN:
-            self._set(output_return_period=output_return_period)
-        elif output_return_period is not None:
-            logger.warning("output_return_period applies only to OutputMode.EveryN.")
-        return self._set(output_mode=output_mode)
+        _check_period(member_of(OutputMode, "output_mode", output_mode), output_return_period)
+        if output_return_period and output_mode is not OutputMode.EveryN:
+            logger.info(f"output_return_period is ignored under {output_mode!r}: it is for OutputMode.EveryN.")
+        return self._set(output_mode=output_mode, output_return_period=output_return_period or 1)
 
     def defaultOutputMode(self) -> bool:
         return self.output_mode is OutputMode.Default
@@ -134,112 +179,134 @@ class Options(Settings):
     def anchorTensor(
         self, short_name: str, long_name: str, output_mode: OutputMode | None = None, output_return_period: int = 1
     ) -> None:
-        """Keep a tensor of `getTensorNames()` from each call, for `getAnchoredTensor(short_name)`."""
-        if not isinstance(output_mode, (OutputMode, type(None))):
-            raise AssertionError(f"output_mode must be an OutputMode, but got {output_mode!r}")
-        _check_period(output_mode, output_return_period)
-        anchor = Anchor(long_name, output_mode, output_return_period)
-        self._set(anchored_tensors={**self.anchored_tensors, short_name: anchor})
+        """Keep a tensor of `getTensorNames()` from each call. As in the SDK, frozen options take this too."""
+        if output_mode is not None:
+            _check_period(member_of(OutputMode, "output_mode", output_mode), output_return_period)
+        period = output_return_period if output_mode is OutputMode.EveryN else 1
+        self.anchored_tensors[short_name] = [long_name, output_mode is None, output_mode, period]
 
     def inputReplicaGrouping(self, input_group_size: int, input_group_type: CommGroupType) -> Options:
         """Give each micro batch to a group of replicas: neighbours, or with `Orthogonal` ones at a stride."""
+        if input_group_type == CommGroupType.NoGrouping:
+            input_group_size, input_group_type = 1, CommGroupType.Consecutive
         if input_group_type not in (CommGroupType.Consecutive, CommGroupType.Orthogonal):
-            raise ValueError(f"Input groups are CommGroupType.Consecutive or .Orthogonal, not {input_group_type!r}")
-        if isinstance(input_group_size, int) and input_group_size < 1:
+            raise ValueError(f"input_group_type cannot be {getattr(input_group_type, 'name', input_group_type)}")
+        if of_type(int, "input_group_size", input_group_size) < 1:
             raise ValueError(f"An input group has at least one replica, not {input_group_size}")
+        if self.replication_factor % input_group_size:
+            strict.breach("input group", _uneven_groups(input_group_size, self.replication_factor))
         return self._set(input_group_size=input_group_size, input_cgt=input_group_type)
 
     def enableSyntheticData(self, enabled: object) -> Options:
         """Replace the inputs by normal noise, so that outputs mean nothing."""
-        return self._set(synthetic_data_mode=2 if enabled else 0)
+        return self._set_popart(syntheticDataMode=2 if enabled else 0)
 
     def updatableNamedBuffers(self, buffers: Sequence[str]) -> Options:
         """Name the buffers that `copyNamedBuffersToDevice()` sends."""
-        return self._set(updatable_named_buffers=buffers if isinstance(buffers, str) else list(buffers))
+        if isinstance(buffers, str):
+            raise AssertionError(f"updatableNamedBuffers takes a list of names, not {buffers!r}")
+        return self._set_popart(updatableNamedBuffers=list(buffers))
 
     def randomSeed(self, random_seed: int) -> Options:
         """Seed the device, and torch on the host too."""
-        if not isinstance(random_seed, int):
-            raise AssertionError(f"Option random_seed must be of type int, but got {random_seed!r}")
-        self._set(random_seed=random_seed)
-        torch.manual_seed(random_seed)
+        self._set(random_seed=of_type(int, "random_seed", random_seed))
+        torch.manual_seed(self.random_seed)
         return self
 
     def broadcastBuffers(self, broadcast_buffers: bool = True) -> Options:
         return self._set(broadcast_buffers=broadcast_buffers)
 
     def setExecutionStrategy(self, strategy: ExecutionStrategy) -> Options:
-        return self._set(execution_strategy=strategy)
+        return self._set_private("_execution_strategy", of_type(ExecutionStrategy, "execution_strategy", strategy))
 
     def autoRoundNumIPUs(self, auto_round_num_ipus: bool = True) -> Options:
         return self._set(auto_round_num_ipus=auto_round_num_ipus)
 
     def connectionType(self, connection_type: ConnectionType) -> Options:
-        return self._set(connection_type=connection_type)
+        return self._set(connection_type=member_of(ConnectionType, "connection_type", connection_type))
 
     def useOfflineIpuTarget(self, ipu_version: int = 2) -> Options:
-        return self.connectionType(ConnectionType.Never)._record(ipu_version=ipu_version)
+        return self.connectionType(ConnectionType.Never)._set(ipu_version=ipu_version)
 
     def useIpuModel(self, use_model: bool) -> Options:
-        return self._set(ipu_model=use_model)
+        return self._set(use_model=of_type(bool, "use_model", use_model))
 
     def setAvailableMemoryProportion(self, available_memory_proportion: dict[str, float]) -> Options:
         for key in available_memory_proportion:
-            if not str(key).startswith("IPU"):
-                raise AssertionError(f"Keys must name an IPU, such as 'IPU0', not {key!r}")
-        return self._record(available_memory_proportion=dict(available_memory_proportion))
+            if not str(key).startswith("IPU") or not key[3:].isdigit():
+                raise AssertionError(f"Invalid key {key!r}: each must name an IPU, such as 'IPU0'")
+        by_number = {int(key[3:]): share for key, share in available_memory_proportion.items()}
+        return self._set(available_memory_proportion=by_number)
 
     def enableStableNorm(self, enabled: bool) -> Options:
-        # torch's variance is the stable one either way.
-        return self._record(stable_norm=enabled)
+        return self._set_popart(enableStableNorm=enabled)
 
     def enableExecutableCaching(self, path: str | None) -> Options:
-        return self._record(cache_path=path)
+        return self._set_popart(**{} if path is None else {"cachePath": path}, enableEngineCaching=path is not None)
 
     def enableProfiling(self, profile_dir: str | None = None) -> Options:
-        return self._record(profile_dir=profile_dir or ".")
+        if any(name in os.environ.get("POPLAR_ENGINE_OPTIONS", "") for name in _PROFILING):
+            logger.warning("POPLAR_ENGINE_OPTIONS has profiling settings, by which enableProfiling is overridden.")
+        profiling = dict(zip(_PROFILING, ("true", profile_dir or ".", "true")))
+        return self._set_popart(engineOptions={**self._popart.options.get("engineOptions", {}), **profiling})
 
     def useIpuId(self, ipu_id: int) -> Options:
-        return self._record(ipu_id=ipu_id)
+        return self._set(ipu_id=_recorded(int, "ipu_id", ipu_id))
 
     def modelName(self, name: str) -> Options:
-        return self._record(model_name=name)
+        return self._set(model_name=name)
 
     def logDir(self, log_dir: str) -> Options:
-        return self._record(log_dir=os.fspath(log_dir))
+        return self._set(log_dir=os.fspath(log_dir))
 
     def showCompilationProgressBar(self, show: bool = True) -> Options:
-        return self._record(compilation_progress_bar=show)
+        return self._set_private("_show_compilation_progress_bar", show)
 
     def syncPattern(self, sync_pattern: SyncPattern) -> Options:
-        return self._record(sync_pattern=sync_pattern)
+        return self._set(sync_pattern=member_of(SyncPattern, "sync_pattern", sync_pattern))
 
     def maxRepeatLogs(self, max_lines: int | None) -> Options:
-        return self._record(max_repeat_logs=max_lines)
+        return self._set(max_repeat_logs=2**64 - 1 if max_lines is None else max_lines)
+
+    def sourceLocationExcludes(self, excludes: list[str]) -> Options:
+        return self._set_private("_source_location_excludes", list(excludes))
 
     def appendToLocationExcludes(self, *excludes: str) -> Options:
-        return self._record(location_excludes=[*self.hardware.get("location_excludes", ()), *excludes])
+        return self.sourceLocationExcludes([*self._source_location_excludes, *excludes])
 
     def logCycleCount(self, log_cycle_count: bool) -> Options:
-        return self._record(log_cycle_count=log_cycle_count)
+        return self._set_popart(instrumentWithHardwareCycleCounter=log_cycle_count)
 
     def disableModuleNamescope(self) -> Options:
-        return self._record(module_namescope=False)
+        return self._set_private("_module_namescope_enabled", False)
 
     def relaxOptimizerAttributesChecks(self, relax: bool = True) -> Options:
-        return self._record(relax_optimizer_checks=relax)
+        return self._set_private("_relax_optimizer_checks", relax)
+
+    def _set_popart(self, **values: Any) -> Options:
+        for key, value in values.items():
+            self._popart.set(key, value)
+        return self
+
+    def _shown(self) -> dict[str, Any]:
+        return {**self._values, **{part: getattr(self, part) for part in _PARTS}}
 
     def _input_micro_batches(self) -> int:
         """How many micro batches one call takes from the host."""
         groups, remainder = divmod(self.replication_factor, self.input_group_size)
         if remainder:
-            raise ValueError(
-                f"inputReplicaGrouping({self.input_group_size}) must divide "
-                f"replicationFactor({self.replication_factor})."
-            )
+            raise _uneven_groups(self.input_group_size, self.replication_factor)
         return self.device_iterations * self.Training.gradient_accumulation * groups
 
 
-def _check_period(mode: OutputMode | None, period: int | None) -> None:
+def _uneven_groups(size: int, replicas: int) -> ValueError:
+    rule = "cannot be larger than" if size > replicas else "must be a factor of"
+    return ValueError(
+        f"inputReplicaGrouping({size}) must divide replicationFactor({replicas}), which is to be set first: "
+        f"input_group_size {rule} replication_factor."
+    )
+
+
+def _check_period(mode: OutputMode, period: int | None) -> None:
     if mode is OutputMode.EveryN and (not isinstance(period, int) or period < 1):
-        raise AssertionError(f"OutputMode.EveryN needs a positive period, not {period}")
+        raise AssertionError(f"OutputMode.EveryN needs a positive period as its output_return_period, not {period}")

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..poptorch import Options, PipelinedExecution, logger
+from ..poptorch import Options, logger
 from ..poptorch._arguments import Arguments
 from ..poptorch._compiler.placement import locate_blocks
 from ..poptorch._recording import BlockMark
@@ -45,17 +45,16 @@ def _estimate(model: nn.Module, args: Any, options: Options, optimizer: torch.op
     runs = [(ipu, list(parts)) for ipu, parts in itertools.groupby(range(len(ipus)), ipus.__getitem__)]
     stages = [Stage(n, len(runs), ipu, range(parts[0], parts[-1] + 1)) for n, (ipu, parts) in enumerate(runs)]
 
-    location = options.TensorLocations.hardware.get("optimizer", {})
-    proportions = options.hardware.get("available_memory_proportion", {})
-    pipelined = isinstance(options.execution_strategy, PipelinedExecution)
+    location = options.TensorLocations.toDict().get("location_optimizer", {})
+    pipelined = options.execution_strategy._is_pipeline
     setting = Setting(
         _CHIP,
         options.Training.gradient_accumulation,
         optimizer_storage(optimizer),
-        off_chip=not location.get("on_chip", True),
-        shards=options.replication_factor if location.get("replicated_tensor_sharding") else 1,
-        proportions={int(name[len("IPU") :]): share for name, share in proportions.items()},
+        off_chip=not location.get("onChip", True),
+        shards=options.replication_factor if location.get("useReplicatedTensorSharding") else 1,
+        proportions=options.available_memory_proportion,
         schedule="grouped" if pipelined else "sequential",
-        recomputes=bool(options.popart.get("autoRecomputation", pipelined)),
+        recomputes=bool(options._Popart.options.get("autoRecomputation", pipelined)),
     )
     return Estimator(survey, setting).estimate(stages)

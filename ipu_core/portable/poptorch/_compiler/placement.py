@@ -8,7 +8,7 @@ from ipu_core.pipeline import least_accumulation
 
 from .._logging import logger
 from .._recording import BlockMark
-from .._strategies import ExecutionStrategy, Location, PipelinedExecution
+from .._strategies import ExecutionStrategy, Location
 from ..enums import ConnectionType
 from ..options import Options
 from ..poptorch_core import Error
@@ -28,7 +28,7 @@ def place(
     locations = locate_blocks(marks, options.execution_strategy)
     path = [_START, *(locations[mark.block_id] for mark in marks if mark.block_id is not None)]
     _label_nodes(forward, marks, locations)
-    if isinstance(options.execution_strategy, PipelinedExecution):
+    if options.execution_strategy._is_pipeline:
         _check_stage_order(path)
         _check_depth(path, options, training)
     _check_shared_weights(weights)

@@ -35,7 +35,7 @@ class Anchors:
         sources += [_Source(prefix, place) for prefix in (_GRADIENT, _UPDATED) for place in trace.trained]
         self.available = {each.prefix + trace.state_names[each.place]: each for each in sources}
         self.wanted = {
-            name: (self._find(anchor.tensor), OutputPlan(options, training, *anchor[1:]))
+            name: (self._find(anchor[0]), OutputPlan(options, training, *anchor[2:]))
             for name, anchor in options.anchored_tensors.items()
         }
         self.values: dict[str, Tensor] = {}

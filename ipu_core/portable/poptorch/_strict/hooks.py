@@ -22,7 +22,7 @@ _REMEDY = "Call compile() yourself, and do that before or after it."
 
 @contextlib.contextmanager
 def as_while_tracing(options: Options) -> Iterator[None]:
-    holds_lock = options.Distributed.numProcesses > 1 and options.hardware.get("cache_path")
+    holds_lock = options.Distributed.numProcesses > 1 and options._Popart.options.get("cachePath")
     with _refusing_collectives() if holds_lock else contextlib.nullcontext(), _TensorsOnIpu():
         yield
 

@@ -7,13 +7,23 @@ from __future__ import annotations
 
 import contextlib
 import io
+import logging
 import warnings
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Any, Iterator, Mapping
 from xml.etree import ElementTree
 
-# Text stays text: the browser draws it, and `$` starts no formula. The salt makes the ids repeat.
-_STYLE = {"svg.fonttype": "none", "svg.hashsalt": "", "text.parse_math": False, "axes.formatter.useoffset": False}
+# Okabe and Ito's, which colour-blind readers can tell apart, and then three more.
+COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#332288", "#882255", "#999933")
+_STYLE = {
+    "svg.fonttype": "none",  # Text stays text, which the browser draws.
+    "svg.hashsalt": "",  # So that the ids repeat.
+    "pdf.fonttype": 42,  # TrueType. Many publishers refuse the default, Type 3.
+    "text.parse_math": False,  # `$` starts no formula.
+    "axes.formatter.useoffset": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
 _TOOLTIP = "tooltip:"
 
 
@@ -26,16 +36,29 @@ def render(template: Path, **values: Any) -> str:
 
 
 @contextlib.contextmanager
-def new_chart(width: float, height: float, **margins: float) -> Iterator[Any]:
-    """Give the axes of a figure of this size in inches, whatever the user's matplotlibrc says. Call `as_svg` inside."""
+def new_figure(width: float, height: float, settings: Mapping[str, Any] | None = None) -> Iterator[Any]:
+    """Give a figure of this size in inches, whatever the user's matplotlibrc says. Save it inside."""
     from matplotlib import style
     from matplotlib.figure import Figure
 
-    with style.context(["default", _STYLE]), warnings.catch_warnings():
+    with style.context(["default", _STYLE, dict(settings or {})]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-        axes = Figure(figsize=(width, height)).subplots(gridspec_kw=margins)
-        axes.spines[["top", "right"]].set_visible(False)
-        yield axes
+        yield Figure(figsize=(width, height))
+
+
+@contextlib.contextmanager
+def new_chart(width: float, height: float, **margins: float) -> Iterator[Any]:
+    """Give the axes of a `new_figure`. Call `as_svg` inside."""
+    with new_figure(width, height) as figure:
+        yield figure.subplots(gridspec_kw=margins)
+
+
+def font_has(text: str) -> bool:
+    """Whether a PNG or a PDF can show it. In an SVG, the browser finds a font."""
+    from matplotlib import font_manager
+
+    font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties()))
+    return all(font.get_char_index(ord(letter)) for letter in text)
 
 
 def tooltip(text: str) -> dict[str, str]:
@@ -43,10 +66,18 @@ def tooltip(text: str) -> dict[str, str]:
     return {"gid": _TOOLTIP + text}
 
 
-def as_svg(axes: Any, description: str) -> str:
+def as_file(figure: Any, kind: str, **saving: Any) -> bytes:
+    """A "png" or a "pdf", whose bytes do not depend on the date."""
+    file = io.BytesIO()
+    logging.getLogger("fontTools").setLevel(logging.ERROR)  # It logs each table of a font that it embeds.
+    figure.savefig(file, format=kind, metadata={"CreationDate": None} if kind == "pdf" else None, **saving)
+    return file.getvalue()
+
+
+def as_svg(axes: Any, description: str, **saving: Any) -> str:
     """An `<svg>` element to put in a page."""
     file = io.StringIO()
-    axes.figure.savefig(file, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    axes.figure.savefig(file, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")), **saving)
     svg = ElementTree.fromstring(file.getvalue())
     svg.attrib = {"viewBox": svg.attrib["viewBox"], "role": "img", "aria-label": description}
     for element in list(svg.iter()):  # HTML has no namespaces, and matplotlib no tooltips.

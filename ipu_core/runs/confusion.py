@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import collections
-import io
 from typing import Any, Mapping, Sequence
 
 import numpy as np
 
+from ipu_core import pages
 from ipu_core.config.printing import printable
 
 _MOST_WITH_COUNTS = 25
@@ -35,25 +35,22 @@ def class_results(classes: Sequence[str], labels: np.ndarray, predictions: np.nd
 
 def draw_confusion(results: Sequence[Mapping[str, Any]], title: str) -> bytes:
     """A PNG of `class_results`, coloured by the share of each true class."""
-    import matplotlib  # Slow to import.
-    from matplotlib.colors import PowerNorm
-    from matplotlib.figure import Figure
+    from matplotlib.colors import PowerNorm  # Slow to import.
 
     total, counts = len(results), _counts(results)
     shares = np.ma.masked_equal(counts, 0) / np.maximum(counts.sum(axis=1, keepdims=True), 1)
     side = min(max(0.5 * total, 3.0), 12.0)
-    with matplotlib.rc_context({"text.usetex": False}):
-        figure = Figure(figsize=(side, side))
+    with pages.new_figure(side, side, {"axes.spines.top": True, "axes.spines.right": True}) as figure:
         axes = figure.add_axes((0, 0, 1, 1))
         # The square root keeps rare mistakes visible.
         edges = (-0.5, total - 0.5, total - 0.5, -0.5)
         image = axes.imshow(shares, cmap="Blues", norm=PowerNorm(0.5, 0, 1), interpolation="nearest", extent=edges)
         figure.colorbar(image, axes.inset_axes((1 + 0.15 / side, 0, 0.18 / side, 1)), label="share of the true class")
-        axes.set(xlabel="predicted class", ylabel="true class", title=_literal(title))
+        axes.set(xlabel="predicted class", ylabel="true class", title=title)
         rim = 0.5 + total * 0.003  # Else the frame hides the outermost of many classes.
         axes.set(xlim=(-rim, total - 1 + rim), ylim=(total - 1 + rim, -rim))
         if total <= _MOST_WITH_NAMES:
-            names = [_label(number, each["class"]) for number, each in enumerate(results)]
+            names = [short_name(number, each["class"]) for number, each in enumerate(results)]
             size = min(10.0, 58 * side / total)
             axes.set_xticks(range(total), names, fontsize=size, rotation=90 if max(map(len, names)) > 2 else 0)
             axes.set_yticks(range(total), names, fontsize=size)
@@ -62,9 +59,7 @@ def draw_confusion(results: Sequence[Mapping[str, Any]], title: str) -> bytes:
             for row, column in zip(*counts.nonzero()):
                 colour = "white" if shares[row, column] > 0.35 else "black"
                 axes.text(column, row, str(counts[row, column]), ha="center", va="center", color=colour, size=size)
-        picture = io.BytesIO()
-        figure.savefig(picture, format="png", dpi=120, bbox_inches="tight")
-    return picture.getvalue()
+        return pages.as_file(figure, "png", dpi=120, bbox_inches="tight")
 
 
 def _counts(results: Sequence[Mapping[str, Any]]) -> np.ndarray:
@@ -77,17 +72,9 @@ def _counts(results: Sequence[Mapping[str, Any]]) -> np.ndarray:
     return counts
 
 
-def _label(number: int, name: str) -> str:
+def short_name(number: int, name: str) -> str:
     """A name that the font cannot show would be a row of boxes, so its number stands in for it."""
-    from matplotlib import font_manager
-
-    font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties()))
-    name = printable(name)
-    if not all(font.get_char_index(ord(letter)) for letter in name):
+    name, half = printable(name), _LONGEST_NAME // 2
+    if not pages.font_has(name):
         return f"#{number}"
-    half = _LONGEST_NAME // 2
-    return _literal(name if len(name) <= _LONGEST_NAME else f"{name[: half - 1]}…{name[-half:]}")
-
-
-def _literal(text: str) -> str:
-    return text.replace("$", r"\$")  # Else matplotlib reads what lies between two as a formula.
+    return name if len(name) <= _LONGEST_NAME else f"{name[: half - 1]}…{name[-half:]}"

@@ -6,7 +6,7 @@ import math
 
 from ipu_core.config import Config
 from ipu_core.config.limits import check_memory
-from ipu_core.config.schema import TRANSFORMERS, VIT, Component
+from ipu_core.config.schema import MLP, TRANSFORMERS, VIT, Component
 from ipu_core.data import ImageData
 from ipu_core.image_sizes import sides
 from ipu_core.interfaces import Data
@@ -23,7 +23,7 @@ def check_footprint(config: Config, data: Data, on_cpu: bool, training: bool) ->
         ipu.gradient_accumulation * ipu.device_iterations if training else ipu.evaluation_iterations
     )
     check_memory(rows * math.prod(images.preprocessing.shape), "One call's images", "Use a smaller batch.")
-    if config.model.is_ours and config.model.target not in TRANSFORMERS:  # Those are checked as they are built.
+    if config.model.is_ours and config.model.target not in (*TRANSFORMERS, MLP):  # Those are checked as they are built.
         weights, activations = least_values(config.model, images)
         remedy = "Use a smaller model, data.image_size or ipu.micro_batch. `ipu-core plan` needs no such memory."
         values = 2 * weights + ipu.micro_batch * activations if on_cpu and training else weights

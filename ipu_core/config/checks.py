@@ -7,9 +7,10 @@ from typing import Any, Iterator, Mapping
 
 from ipu_core.pipeline import least_accumulation
 
+from .data_keys import TABLE
 from .errors import InputError
 from .parse import parse
-from .schema import CLASSIFICATION, HF, TENSORFLOW, VIT, Component, Config, Ipu, Logger
+from .schema import CLASSIFICATION, HF, MLP, TENSORFLOW, VIT, Component, Config, Ipu, Logger
 from .smoke import shrunk_if_smoke
 from .tensorflow_checks import tensorflow_problems
 
@@ -27,6 +28,8 @@ def load_config(values: Mapping[str, Any], processes: int | None = 1) -> Config:
     problems += process_problems(config.ipu, processes) if processes else ()
     if config.mixup_alpha and config.task.target != CLASSIFICATION:
         problems.append(f"mixup_alpha blends class labels, which {config.task.target} may lack. Use mixup_alpha=0.")
+    if config.data.target == TABLE and config.model.is_ours and config.model.target != MLP:
+        problems.append(f"{config.model.target} cannot take the rows of data=table. Add model=mlp.")
     problems += _logger_problems(config.logger)
     if config.weights_from and config.model.target == VIT and config.model.arguments["pretrained"]:
         problems.append("weights_from and model.pretrained both name the first weights. Set one of them to null.")
@@ -74,7 +77,7 @@ def _layer_count(model: Component) -> int | None:
     """What `layers_per_ipu` counts. Anyone else's model is counted once it is built."""
     if model.target == "ipu_core.models.ResNet":
         return (model.arguments["layers"] - 2) // 2
-    if model.target == VIT:
+    if model.target in (VIT, MLP):
         return model.arguments["layers"]
     return _FIXED_PARTS.get(model.target)
 

@@ -6,6 +6,7 @@ from .rules import FLAG, NULL, POSITIVE, TEXT, Rule, list_of, number, one_of, wh
 
 FOLDER = "ipu_core.data.folder"
 SYNTHETIC = "ipu_core.data.synthetic"
+TABLE = "ipu_core.data.table"
 
 _SIDE = whole(1, 4096)
 _IMAGE_SIZE = _SIDE | Rule("two such, as [height,width]", list_of(_SIDE, 2).accepts)
@@ -38,7 +39,7 @@ _STORED_SET = {
     "image_size": (_IMAGE_SIZE | NULL).absent_means(None),
 }
 
-DATA_TARGETS: dict[str, dict[str, Rule]] = {
+IMAGE_TARGETS: dict[str, dict[str, Rule]] = {
     "ipu_core.data.fashion_mini": _STORED_SET,
     "ipu_core.data.fashion_mnist": {"root": TEXT | NULL, **_STORED_SET},
     "ipu_core.data.cifar10": {"root": TEXT | NULL, **_STORED_SET},
@@ -61,4 +62,21 @@ DATA_TARGETS: dict[str, dict[str, Rule]] = {
         "classes": whole(2, 10**7),
         **_EVERY_SET,
     },
+}
+
+_HEADING = TEXT | whole(0)
+_PART = number("between 0 and 1", lambda value: 0 < value < 1)
+# Those of `tables.labelled.read_labelled`.
+LABELLED_ROWS = {
+    **dict.fromkeys(("root", "val_file", "test_file", "split_column", "label_separator"), TEXT | NULL),
+    "target": _HEADING | NULL,
+    "classes": _CLASS_NAMES | NULL,
+    "decimal": one_of("point", "comma") | NULL,
+    **dict.fromkeys(("val_share", "test_share"), _PART | NULL),
+    "split_seed": whole(0, 2**32 - 1),
+}
+
+DATA_TARGETS: dict[str, dict[str, Rule]] = {
+    **IMAGE_TARGETS,
+    TABLE: {**LABELLED_ROWS, **dict.fromkeys(("ignore", "categorical"), _HEADING | list_of(_HEADING) | NULL)},
 }

@@ -60,6 +60,7 @@ LIGHTNING = "ipu_core.trainers.LightningTrainer"
 CLASSIFICATION = "ipu_core.trainers.Classifier"
 OWN_OPTIMIZER = "ipu_core.optimizers.own"
 CNN = "ipu_core.models.CNN"
+MLP = "ipu_core.models.MLP"
 VIT = "ipu_core.models.ViT"
 HF = "ipu_core.models.hf.pretrained"
 TRANSFORMERS = (HF, "ipu_core.models.hf.bert", "ipu_core.models.hf.gpt2")
@@ -85,6 +86,7 @@ TARGETS: dict[str, dict[str, dict[str, Rule]]] = {
         CNN: {},
         "ipu_core.models.LeakyCNN": {},
         "ipu_core.models.ResNet": {"layers": whole(1, 2000)},
+        MLP: {"layers": whole(1, 256), "width": _SIZE, "dropout": BELOW_ONE},
         VIT: {
             "layers": whole(1, 256),
             "width": _SIZE,

@@ -8,7 +8,7 @@ from typing import Any, Mapping
 
 from ipu_core.pipeline import least_accumulation
 
-from .data_keys import DATA_TARGETS, SYNTHETIC
+from .data_keys import IMAGE_TARGETS, SYNTHETIC
 from .data_sizes import USUAL_SIZES
 from .errors import InputError
 from .groups import shipped_option
@@ -31,7 +31,7 @@ def shrunk_if_smoke(values: Mapping[str, Any]) -> dict[str, Any]:
     model = shrunk["model"]
     if model.get("_target_") == VIT and not os.path.exists(os.path.expanduser(str(model.get("pretrained")))):
         model["pretrained"] = None  # It would be downloaded.
-    if str(shrunk["data"].get("_target_")) in DATA_TARGETS:  # What a user's own data looks like, only it can tell.
+    if str(shrunk["data"].get("_target_")) in IMAGE_TARGETS:  # What other data looks like, only it can tell.
         shrunk["data"] = _synthetic_like(shrunk)
     return shrunk
 

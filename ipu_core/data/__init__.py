@@ -7,6 +7,7 @@ from .images.folders import folder
 from .images.listing import image_files
 from .images.preprocessing import Preprocessing
 from .images.synthetic import synthetic
+from .tables.dataset import table
 
 __all__ = [
     "ImageData",
@@ -18,4 +19,5 @@ __all__ = [
     "folder",
     "image_files",
     "synthetic",
+    "table",
 ]

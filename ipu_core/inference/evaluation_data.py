@@ -12,7 +12,7 @@ import numpy as np
 
 from ipu_core.assembly.components import build_data
 from ipu_core.config import Config, InputError
-from ipu_core.config.data_keys import DATA_TARGETS, FOLDER, SYNTHETIC
+from ipu_core.config.data_keys import FOLDER, IMAGE_TARGETS, SYNTHETIC
 from ipu_core.data import ImageData, Split
 from ipu_core.data.notes import some
 from ipu_core.interfaces import Data
@@ -40,12 +40,12 @@ def scored_data(run: SavedRun, original: Config, config: Config, typed: Collecti
     if "data" in typed:  # What an option sets counts as typed.
         keys |= {name for name, value in config.data.arguments.items() if value}
     inputs = trained_inputs(run, original)
-    if inputs is None and config.data.target in DATA_TARGETS:
+    if inputs is None and config.data.target in IMAGE_TARGETS:
         raise InputError(f"The run's inputs were prepared by {original.data.target}, which our data cannot imitate.")
     try:
         data = _build(run, original, config, keys, inputs)
     except InputError as error:
-        if chosen or "root" not in DATA_TARGETS.get(config.data.target, ()):
+        if chosen or "root" not in IMAGE_TARGETS.get(config.data.target, ()):
             raise
         raise InputError(*error.problems, "That is the run's own data. If it has moved, give data.root.") from error
     if not data.images():
@@ -94,7 +94,7 @@ def _warn_of_training_images(run: SavedRun, original: Config, inputs: ImageData,
 
 def _build(run: SavedRun, original: Config, config: Config, keys: set[str], inputs: ImageData | None) -> Any:
     target, arguments = config.data.target, config.data.arguments
-    if inputs is None or target not in DATA_TARGETS:
+    if inputs is None or target not in IMAGE_TARGETS:
         return build_data(config)
     # `_as_trained` sets the normalisation, once the channels are known to fit.
     fixed: dict[str, Any] = {"mean": 0, "std": 1, "eval_resize": None}

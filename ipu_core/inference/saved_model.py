@@ -14,7 +14,7 @@ from ipu_core import backend
 from ipu_core.assembly.components import build_data
 from ipu_core.assembly.network import build_network
 from ipu_core.config import Config, InputError
-from ipu_core.config.data_keys import DATA_TARGETS, PREPROCESSING, SYNTHETIC
+from ipu_core.config.data_keys import IMAGE_TARGETS, PREPROCESSING, SYNTHETIC
 from ipu_core.config.schema import CLASSIFICATION
 from ipu_core.data import ImageData, Preprocessing, Split
 from ipu_core.runs.folder import SUMMARY
@@ -42,10 +42,10 @@ def class_names(run: SavedRun) -> list[str]:
 def trained_inputs(run: SavedRun, config: Config) -> ImageData | None:
     """The run's classes, preprocessing and normalisation, with no samples. None if a user's Dataset made its inputs."""
     classes, saved = class_names(run), run.summary.get("preprocessing")
-    if saved is None and config.data.target not in DATA_TARGETS:
+    if saved is None and config.data.target not in IMAGE_TARGETS:
         return None
     saved = _implied_preprocessing(config) if saved is None else saved
-    preprocessing, rules = Preprocessing.from_json(saved), DATA_TARGETS[SYNTHETIC]
+    preprocessing, rules = Preprocessing.from_json(saved), IMAGE_TARGETS[SYNTHETIC]
     if not classes or not all(rules[name].accepts(saved.get(name)) for name in ("mean", "std")):
         raise InputError(f"The classes, mean or std in {run.path / SUMMARY} are damaged.")
     empty = Split(np.empty(0, object), np.empty(0, np.int64), preprocessing)

@@ -17,7 +17,7 @@ from ipu_core.assembly.assemble import assemble
 from ipu_core.assembly.components import build_data, target_kind
 from ipu_core.assembly.network import build_network
 from ipu_core.config import Config, InputError
-from ipu_core.config.data_keys import DATA_TARGETS, FOLDER
+from ipu_core.config.data_keys import FOLDER, IMAGE_TARGETS
 from ipu_core.config.data_sizes import USUAL_SIZES, Sizes
 from ipu_core.config.schema import TENSORFLOW, Component
 from ipu_core.data import ImageData, Preprocessing, Split
@@ -62,7 +62,7 @@ class DryRun:
         target, given = config.data.target, config.data.arguments
         if classes is not None and (target != FOLDER or given["classes"]):
             raise InputError("--classes is for data=folder without data.classes. This data says how many it has.")
-        if target not in DATA_TARGETS:
+        if target not in IMAGE_TARGETS:
             try:
                 return build_data(config)
             except OSError as error:
@@ -91,7 +91,7 @@ def _sizes(config: Config) -> Sizes:
 
 def _train_samples(config: Config, data: Data) -> int | None:
     """None for a folder, which is not read."""
-    if config.data.target not in DATA_TARGETS:
+    if config.data.target not in IMAGE_TARGETS:
         return len(data.train)
     return config.data.arguments["train_samples"] or _sizes(config).train_samples
 

@@ -8,7 +8,7 @@ from typing import Any, Iterator, Sequence
 
 from ipu_core.config import InputError
 from ipu_core.config.compose import importing_from, overridden_keys
-from ipu_core.config.data_keys import DATA_TARGETS, PREPROCESSING, SYNTHETIC
+from ipu_core.config.data_keys import IMAGE_TARGETS, PREPROCESSING, SYNTHETIC
 
 from .reopen import Reopened, reopen
 
@@ -50,7 +50,7 @@ def _objections(name: str, data_target: str) -> Iterator[str]:
     group, _, key = name.partition(".")
     if group == "model":
         yield "cannot be changed: the weights belong to the run's own model."
-    elif group == "data" and data_target in DATA_TARGETS:
+    elif group == "data" and data_target in IMAGE_TARGETS:
         if key in (*PREPROCESSING, "mean", "std"):
             yield "cannot be changed: the model gets its images as it did in the run."
         elif key == "classes" and data_target != SYNTHETIC:

@@ -33,6 +33,12 @@ class Numbers(NamedTuple):
     values: np.ndarray  # float64, with NaN where a cell is missing or is text.
     is_text: np.ndarray
 
+    @property
+    def unusable(self) -> np.ndarray:
+        """Marks text, and what is infinite in float32."""
+        with np.errstate(invalid="ignore"):
+            return self.is_text | (np.abs(self.values) > np.finfo(np.float32).max)
+
 
 class _Reading(NamedTuple):
     by_mark: dict[str, float]  # Its value under each decimal mark that it can have. Text has none.
@@ -83,18 +89,17 @@ def parse_numbers(column: Column, usual_mark: Callable[[str], str | None] = lamb
                 raise InputError(
                     f"{column.cell(int((column.codes == code).argmax()))}: {quoted(column.values[code])} could be "
                     f"{by_mark[COMMA]:g} or {by_mark[POINT]:g}, and nothing else in the file tells which. "
-                    "Give the decimal mark as data.decimal=comma or data.decimal=point."
+                    "Give the decimal mark as data.decimal=comma or point (for predict, as --decimal)."
                 )
         values[code] = by_mark[mark or POINT]
     return Numbers(values[column.codes], is_text[column.codes])
 
 
-def refuse_text(numbers: Numbers, column: Callable[[], Column], advice: str, kind: str = "a number") -> np.ndarray:
+def refuse_text(numbers: Numbers, column: Callable[[], Column], advice: str) -> np.ndarray:
     """The values, unless one is text or infinite. `column` is called only for the message."""
-    with np.errstate(invalid="ignore"):
-        too_large = np.abs(numbers.values) > np.finfo(np.float32).max
-    for marked, fault in ((numbers.is_text, f"is not {kind}"), (too_large, "is infinite in float32")):
-        if marked.any():
-            cells, row = column(), int(marked.argmax())
-            raise InputError(f"{cells.cell(row)}: {quoted(cells[row])} {fault}{and_others(marked)}. {advice}")
+    marked = numbers.unusable
+    if marked.any():
+        cells, row = column(), int(marked.argmax())
+        fault = "is not a number" if numbers.is_text[row] else "is infinite in float32"
+        raise InputError(f"{cells.cell(row)}: {quoted(cells[row])} {fault}{and_others(marked)}. {advice}")
     return numbers.values

@@ -53,6 +53,11 @@ class Rows:
     def __add__(self, other: Rows) -> Rows:
         return Rows([*self.parts, *other.parts])
 
+    def head(self, count: int) -> Rows:
+        """The first file's first rows."""
+        file, table, numbers = self.parts[0]
+        return Rows([Part(file, table.slice(0, count), numbers[:count])])
+
     def place(self, row: int) -> str:
         """As "FILE, row N"."""
         for part in self.parts:

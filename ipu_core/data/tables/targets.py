@@ -98,7 +98,13 @@ def several_labels_warning(names: Sequence[str]) -> list[str]:
 def _numbers(column: Column, numbers: Numbers) -> Targets:
     values = refuse_text(numbers, lambda: column, "This task needs a number. For classes, use task=classification.")
     _refuse_missing(column, np.isnan(values), "")
-    return Targets("number", values.astype(np.float32), [], [])
+    step, warnings = float(np.spacing(np.float32(np.abs(values).max()))), []
+    if 0 < values.std() < 1000 * step:
+        warnings.append(
+            f"Warning: targets are float32, which holds those of {quoted(column.name)} only in steps of {step:g}, "
+            f"against a deviation of {values.std():.3g}. Subtract a constant from the column"
+        )
+    return Targets("number", values.astype(np.float32), [], warnings)
 
 
 def _classes(column: Column, given: list[str]) -> Targets:

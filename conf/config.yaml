@@ -33,6 +33,8 @@ checkpoint: # There is also one at the end of each epoch, and when the run is st
 require: # A run that misses one exits 3.
   min_val_accuracy: null
   max_val_loss: null
+  min: null # Bounds on any score, as in +require.min.val_f1=0.8.
+  max: null
   fits: false # That the planner expects real IPUs to hold the run. Checked before any training.
 
 sweep: # With -m.

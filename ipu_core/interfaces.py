@@ -42,8 +42,11 @@ class Trainer(Protocol):
     def fit(self, loop: Loop) -> None:
         """Train and evaluate until the loop is finished, and report each call and evaluation to it."""
 
-    def evaluate(self) -> dict[str, Any]:
-        """Score the model as it is: `val_NAME` for each metric, and `val_samples`."""
+    def evaluate(self, split: str = "val") -> dict[str, Any]:
+        """Score the model as it is: `SPLIT_NAME` for each metric, and `SPLIT_samples`."""
+
+    def take_weights(self, weights: Mapping[str, Tensor] | None) -> None:
+        """Once `fit` is over, go back to these, as a new trainer would hold them. Other processes give None."""
 
     def weights(self) -> Mapping[str, Tensor]:
         """The model's `state_dict`. These may be views, so write them before training goes on."""

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+import importlib
 import inspect
 from typing import Any
 
 from torch import nn
 
 from ipu_core.config import Config, InputError
-from ipu_core.config.schema import OWN_OPTIMIZER, TRANSFORMERS
+from ipu_core.config.schema import OWN_OPTIMIZER, TRANSFORMERS, Component
 from ipu_core.formats import format_for
 from ipu_core.interfaces import Data
 from ipu_core.tasks.base import Task, TaskSettings
 from ipu_core.tasks.lightning_module import LightningSteps, defines, runs_its_own_steps
+from ipu_core.tasks.user_steps import takes_step_number
 from ipu_core.tasks.user_task import UserTask
 
 from . import precision
@@ -23,7 +27,7 @@ _DEPEND_ON_MODE = (nn.modules.dropout._DropoutNd, nn.modules.batchnorm._NormBase
 
 
 def assemble(model: nn.Module, data: Data, config: Config) -> tuple[Task, Any]:
-    task = _task(model, data, config)
+    task = build_task(model, data, config)
     precision.cast_weights(model, config.precision)
     # A `transformers` model casts its input back to the format of its weights.
     if not task.casts_inputs or config.model.target in TRANSFORMERS:
@@ -46,19 +50,53 @@ def modes_note(task: Task) -> str:
     )
 
 
-def _task(model: nn.Module, data: Data, config: Config) -> Task:
+def build_task(model: nn.Module, data: Data, config: Config) -> Task:
     """The target is a `Task` class, or else a user's function or callable class, which `UserTask` adapts."""
-    needs_accuracy = config.require.min_val_accuracy is not None
-    settings = TaskSettings(format_for(config.precision, "compute"), config.mixup_alpha, config.seed, needs_accuracy)
+    component, metrics = _without_metrics(config)
+    compute = format_for(config.precision, "compute")
+    settings = TaskSettings(compute, config.mixup_alpha, config.seed, _required_scores(config, data), metrics)
     if runs_its_own_steps(model, data, config):
         return LightningSteps(model, data, settings, config.model.target)
-    component, factory = config.task, factory_of(config.task)
+    factory = factory_of(component)
     if not inspect.isclass(factory.func):
-        check_arguments(component, factory, "model", "batch")
+        check_arguments(
+            component, factory, "model", "batch", **({"step_number": 1} if takes_step_number(factory) else {})
+        )
         return UserTask(model, data, settings, factory, str(component))
     if issubclass(factory.func, Task):
         return build(component, model, data, settings)
     return UserTask(model, data, settings, build(component), str(component))
+
+
+def _without_metrics(config: Config) -> tuple[Component, dict[str, functools.partial[Any]]]:
+    """The task without its key `metrics`, and what builds each of those. A user's task may take the key itself."""
+    task = config.task
+    rest = dataclasses.replace(task, arguments={k: v for k, v in task.arguments.items() if k != "metrics"})
+    if not task.is_ours and task != rest:
+        takes_key = "metrics" in inspect.signature(factory_of(rest).func).parameters
+        if takes_key or (task.arguments["metrics"] and not config.metrics):
+            return task, {}
+    return rest, {name: _metric_factory(each) for name, each in config.metrics.items()}
+
+
+def _metric_factory(component: Component) -> functools.partial[Any]:
+    torchmetrics = importlib.import_module("torchmetrics")
+    try:
+        factory = factory_of(component)
+    except ImportError as error:
+        raise InputError(f"Cannot load {component}: torchmetrics has no such class.") from error
+    if not inspect.isclass(factory.func) or not issubclass(
+        factory.func, (torchmetrics.Metric, torchmetrics.MetricCollection)
+    ):
+        raise InputError(f"{component} must be a subclass of torchmetrics.Metric.")
+    return factory
+
+
+def _required_scores(config: Config, data: Data) -> dict[str, str]:
+    for bound in config.require.bounds:
+        if bound.score.startswith("test_") and data.test is None:
+            raise InputError(f"{bound.key} bounds a test score, but {data.source} has no test split.")
+    return {bound.key: bound.score.partition("_")[2] for bound in config.require.bounds}
 
 
 def _optimizer(model: Any, config: Config) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
 import inspect
 import logging
@@ -78,7 +79,7 @@ def build_with_offer(component: Component, offered: Mapping[str, Any]) -> Any:
 
 
 def build_data(config: Config) -> Data:
-    """The target gives a `Data` or two Datasets, or is called for each with `split` or `train`."""
+    """The target gives a `Data` or its Datasets, or is called for each with `split` or `train`."""
     component, factory = config.data, factory_of(config.data)
     parameters = _signature(factory.func).parameters
     if component.is_ours and "target_kind" in parameters:
@@ -87,23 +88,26 @@ def build_data(config: Config) -> Data:
     split, flag = (None if name in factory.keywords else parameters.get(name) for name in ("split", "train"))
     if split and (split.default is split.empty or split.default == "train"):
         made = tuple(_call(component, factory, split=name) for name in ("train", "val"))
+        # Only if it says so: many Datasets take any split but "train" for the validation set.
+        if getattr(made[0], "has_test_split", False):
+            made += (_call(component, factory, split="test"),)
     elif flag and inspect.isclass(factory.func) and (flag.default is flag.empty or isinstance(flag.default, bool)):
         made = tuple(_call(component, factory, train=each) for each in (True, False))
     else:
         made = _call(component, factory)
     if isinstance(made, Data):
         return made
-    if not isinstance(made, (tuple, list)) or len(made) != 2:
+    if not isinstance(made, (tuple, list)) or len(made) not in (2, 3):
         raise InputError(
             f"{component} gave one {type(made).__name__}, but a run needs two Datasets. Let it take `split`, "
-            'which will be "train" and then "val", or return the pair (train, val).'
+            'which will be "train" and then "val", or return (train, val) or (train, val, test).'
         )
-    return UserData(made[0], made[1], component.target)
+    return UserData(made[0], made[1], component.target, *made[2:])
 
 
 def target_kind(config: Config) -> str | None:
     """What the task takes a sample's target to be. None if it does not say."""
-    return getattr(factory_of(config.task).func, "target_kind", None)
+    return getattr(factory_of(dataclasses.replace(config.task, arguments={})).func, "target_kind", None)
 
 
 def seed_generators(seed: int) -> None:

@@ -13,6 +13,7 @@ from .errors import InputError, nearest
 from .groups import PRESETS, lacks_header, options_with_key
 from .rules import REQUIRED, TEXT, Rule
 from .schema import TARGETS, Component, Config
+from .task_keys import without_unset_defaults
 
 _PACKAGE = "ipu_core."
 _SYNONYMS = {"depth": "layers", "learning_rate": "lr", "batch_size": "micro_batch", "steps": "max_steps"}
@@ -108,6 +109,8 @@ def _parse_component(group: str, values: Mapping[str, Any], problems: list[str])
                 _check(f"{group}.{name}", arguments[name], rules[name], problems)
         elif group in TARGETS and target.startswith(_PACKAGE) and target != f"{_PACKAGE}objects.{group}":
             problems.append(f"{group}._target_={target} is not one of ours: {', '.join(TARGETS[group])}.")
+        elif group == "task":
+            arguments = without_unset_defaults(arguments)
     return Component(group, target, arguments)
 
 

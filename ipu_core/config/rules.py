@@ -60,6 +60,13 @@ def group_of(rules: dict[str, Rule]) -> Rule:
     return Rule(f"a group of keys in which {described}", accepts)
 
 
+def map_of(item: Rule, keys: str = "names", is_key: Callable[[Any], bool] = lambda key: True) -> Rule:
+    def accepts(value: Any) -> bool:
+        return isinstance(value, dict) and all(map(is_key, value)) and all(map(item.accepts, value.values()))
+
+    return Rule(f"a map from {keys} to {item.description}", accepts)
+
+
 NULL = Rule("null", lambda value: value is None)
 FLAG = Rule("true or false", lambda value: isinstance(value, bool))
 TEXT = Rule("text", lambda value: isinstance(value, str) and value != "")

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .data_keys import DATA_TARGETS
 from .rules import (
@@ -20,10 +21,12 @@ from .rules import (
     group_of,
     key,
     list_of,
+    map_of,
     number,
     one_of,
     whole,
 )
+from .task_keys import CLASSIFICATION, METRICS, TASK_TARGETS, is_plain_metric, named_metrics
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,9 @@ class Component:
 
     @property
     def is_ours(self) -> bool:
+        """Whether we build it, from plain values alone."""
+        if self.group.startswith("task.metrics."):
+            return is_plain_metric(self.target, self.arguments)
         return self.target in TARGETS.get(self.group, ())
 
     def __str__(self) -> str:
@@ -57,7 +63,6 @@ def _section(schema: type) -> Any:
 
 TENSORFLOW = "ipu_core.trainers.TensorFlowTrainer"
 LIGHTNING = "ipu_core.trainers.LightningTrainer"
-CLASSIFICATION = "ipu_core.trainers.Classifier"
 OWN_OPTIMIZER = "ipu_core.optimizers.own"
 CNN = "ipu_core.models.CNN"
 MLP = "ipu_core.models.MLP"
@@ -71,6 +76,13 @@ _DTYPE = one_of("float32", "float16")
 _PROPORTION = number("above 0 and at most 1", lambda value: 0 < value <= 1)
 _UPDATE = {"lr": NOT_NEGATIVE, "weight_decay": NOT_NEGATIVE, "decay_1d": FLAG.absent_means(True)}
 _MOMENTS = {"betas": list_of(BELOW_ONE, 2), "eps": POSITIVE}
+_SCORE = re.compile(r"(val|test)_.+|train_loss")
+_BOUNDS = (
+    map_of(
+        number() | NULL, "scores (val_NAME, test_NAME or train_loss)", lambda name: bool(_SCORE.fullmatch(str(name)))
+    )
+    | NULL
+).absent_means(None)
 _CLIPPING = {"max_grad_norm": (POSITIVE | NULL).absent_means(None)}
 _ARCHITECTURE = Rule("a group of keys", lambda value: isinstance(value, dict))  # The library checks them.
 _LORA = {
@@ -114,7 +126,7 @@ TARGETS: dict[str, dict[str, dict[str, Rule]]] = {
         **{target: {"layers": whole(1, 256), "config": _ARCHITECTURE} for target in TRANSFORMERS[1:]},
     },
     "data": DATA_TARGETS,
-    "task": {CLASSIFICATION: {}},
+    "task": TASK_TARGETS,
     "trainer": {"ipu_core.trainers.PopTorchTrainer": {}, LIGHTNING: {}, TENSORFLOW: {}},
     "optimizer": {
         "ipu_core.optimizers.adam": {**_UPDATE, **_MOMENTS, **_CLIPPING},
@@ -205,11 +217,30 @@ class Checkpointing:
     keep: int = key(whole(1).absent_means(3))
 
 
+class Bound(NamedTuple):
+    key: str
+    score: str
+    limit: float
+    is_lower: bool
+
+
 @dataclass(frozen=True)
 class Require:
     min_val_accuracy: float | None = key(SHARE | NULL)
     max_val_loss: float | None = key(NOT_NEGATIVE | NULL)
+    min: dict[str, float | None] | None = key(_BOUNDS)
+    max: dict[str, float | None] | None = key(_BOUNDS)
     fits: bool = key(FLAG.absent_means(False))
+
+    @property
+    def bounds(self) -> list[Bound]:
+        bounds = [
+            ("min_val_accuracy", "val_accuracy", self.min_val_accuracy),
+            ("max_val_loss", "val_loss", self.max_val_loss),
+            *((f"min.{score}", score, limit) for score, limit in (self.min or {}).items()),
+            *((f"max.{score}", score, limit) for score, limit in (self.max or {}).items()),
+        ]
+        return [Bound(f"require.{x}", score, limit, x[:3] == "min") for x, score, limit in bounds if limit is not None]
 
 
 @dataclass(frozen=True)
@@ -246,7 +277,16 @@ class Config:
     @property
     def components(self) -> list[Component]:
         """All that is built from a `_target_`."""
-        return [*(getattr(self, group) for group in TARGETS), *self.callbacks]
+        return [*(getattr(self, group) for group in TARGETS), *self.metrics.values(), *self.callbacks]
+
+    @property
+    def metrics(self) -> dict[str, Component]:
+        """Those of `task.metrics`. A user's task may mean something else by that key, and then there are none."""
+        setting = self.task.arguments.get("metrics")
+        return {
+            name: Component(f"task.metrics.{name}", each["_target_"], {k: each[k] for k in each if k != "_target_"})
+            for name, each in named_metrics(setting if METRICS.accepts(setting) else None).items()
+        }
 
     def reopening(self, folder: Path | None) -> Config:
         """The same, with a model and data that may read what the run saved in its folder."""

@@ -21,6 +21,9 @@ def tensorflow_problems(config: Config) -> Iterator[str]:
             config.model.target not in _KERAS_MODELS
         ),
         f"task._target_={config.task.target}: it only classifies": config.task.target != CLASSIFICATION,
+        "task.class_weights or task.label_smoothing": any(
+            config.task.arguments.get(name) for name in ("class_weights", "label_smoothing")
+        ),
         f"optimizer._target_={optimizer}: it has only sgd, adam, adamw and lamb": (
             optimizer == OWN_OPTIMIZER or optimizer not in TARGETS["optimizer"]
         ),

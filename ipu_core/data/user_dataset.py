@@ -1,4 +1,4 @@
-"""A user's own pair of `torch.utils.data.Dataset`s."""
+"""A user's own `torch.utils.data.Dataset`s."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class UserSplit:
         if not len(dataset):
             raise InputError(f"The {name} data has no samples.")
         self.dataset = dataset
-        self._name = name
+        self.name = name
         self.class_count: int | None = None  # A classifier sets it, to have the labels checked.
         self._stacks_lists = False
         self.first = self._batch_of_one(0, draw=None)
@@ -49,12 +49,12 @@ class UserSplit:
         sample = self._batch_of_one(row, draw)
         if _layout(sample) != self._layout:
             raise InputError(
-                f"Sample {row} of the {self._name} data is {_layout(sample)}, but sample 0 is {self._layout}. "
+                f"Sample {row} of the {self.name} data is {_layout(sample)}, but sample 0 is {self._layout}. "
                 "An IPU compiles for one shape and type, so pad or crop in __getitem__."
             )
         if self.class_count is not None and not 0 <= int(sample[1]) < self.class_count:
             raise InputError(
-                f"Sample {row} of the {self._name} data has the label {int(sample[1])}, but the classes are 0 to "
+                f"Sample {row} of the {self.name} data has the label {int(sample[1])}, but the classes are 0 to "
                 f"{self.class_count - 1}."
             )
         return sample
@@ -69,7 +69,7 @@ class UserSplit:
             return _tensors_only(default_collate([sample]))
         except TypeError as error:
             raise InputError(
-                f"Sample {row} of the {self._name} data holds more than tensors, arrays and numbers, which are all "
+                f"Sample {row} of the {self.name} data holds more than tensors, arrays and numbers, which are all "
                 f"that an IPU takes: {error}"
             ) from error
 
@@ -77,13 +77,16 @@ class UserSplit:
 class UserData(Data):
     """Samples reach the task as they are."""
 
-    def __init__(self, train: Any, val: Any, source: str) -> None:
+    def __init__(self, train: Any, val: Any, source: str, test: Any = None) -> None:
         self.train, self.val = UserSplit(train, "training"), UserSplit(val, "validation")
+        self.test = None if test is None else UserSplit(test, "test")
+        self._scored = [each for each in (self.val, self.test) if each is not None]
         self.source = source
         self.classes = _class_names(train)
-        val_classes = _class_names(val) or self.classes
-        if val_classes != self.classes:
-            raise InputError(f"The training data's classes are {self.classes}, but the validation's {val_classes}.")
+        for split in self._scored:
+            classes = _class_names(split.dataset) or self.classes
+            if classes != self.classes:
+                raise InputError(f"The training data's classes are {self.classes}, but the {split.name}'s {classes}.")
 
     def batches(self, split: str, rows: np.ndarray, size: int, draw: Draw | None) -> Generator[Any, None, None]:
         samples = getattr(self, split)
@@ -94,13 +97,18 @@ class UserData(Data):
         return getattr(self, split).first
 
     def expect_labels(self, count: int | None) -> None:
-        for split in (self.train, self.val):
+        for split in (self.train, *self._scored):
             split.stack_lists_of_numbers()
             split.class_count = count
 
     def check(self) -> None:
-        for row in tqdm(range(len(self.val)), "Checking the validation data", delay=_QUIET_SECONDS, leave=False):
-            self.val.sample(row, draw=None)
+        for split in self._scored:
+            for row in tqdm(range(len(split)), f"Checking the {split.name} data", delay=_QUIET_SECONDS, leave=False):
+                split.sample(row, draw=None)
+
+    def target_scale(self) -> tuple[float, float]:
+        """A user's targets stay as they are, so that the model's outputs are in their units."""
+        return 0.0, 1.0
 
     def model_arguments(self, configured: Collection[str]) -> dict[str, Any]:
         known: dict[str, Any] = {"classes": len(self.classes)} if self.classes else {}

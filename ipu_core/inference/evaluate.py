@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import json
 import logging
+import math
 from pathlib import Path
 from typing import Any, Collection, Iterator
 
@@ -44,6 +45,7 @@ def evaluate_run(
             config.device, tensorflow=config.trainer.target == TENSORFLOW, is_strict=config.ipu.strict
         )
         data, is_own = scored_data(run, original, config, typed)
+        data.fitted.update(run.summary.get("fitted", {}))
         if config.ipu != original.ipu:
             _check_layout(config.ipu, original.ipu, len(data.val))
         check_footprint(config, data, on_cpu=device.kind == "cpu", training=False)
@@ -54,9 +56,11 @@ def evaluate_run(
         except FloatingPointTrap as error:
             raise InputError(f"precision.exceptions=true stopped the evaluation: {error}") from error
     labels, predictions = scores.pop("labels", None), scores.pop("predictions", None)
+    scores = {name: value for name, value in scores.items() if name.startswith("val_")}
     recorded = _recorded_scores(run, source, scores) if is_own else None
     changed = changed_files(code)
-    if recorded and recorded != scores and not changed and all(name.startswith("data") for name in typed):
+    differs = any(not math.isclose(value, scores[name], rel_tol=1e-12) for name, value in (recorded or {}).items())
+    if differs and not changed and all(name.startswith("data") for name in typed):
         _log.warning(
             "Warning: these are not exactly the recorded scores. The last digits depend on the device, the "
             "processor and the libraries' versions, which summary.json has."

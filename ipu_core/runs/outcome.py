@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import shlex
 import shutil
 import sys
@@ -34,12 +35,13 @@ def missed_fit(require: Require, verdict: str | None, breaches: Sequence[str] = 
 
 
 def missed_requirements(require: Require, summary: Mapping[str, Any]) -> list[str]:
-    accuracy, loss = (float("nan") if summary[name] is None else summary[name] for name in ("val_accuracy", "val_loss"))
     missed = missed_fit(require, summary.get("verdict"))
-    if require.min_val_accuracy is not None and not accuracy >= require.min_val_accuracy:
-        missed.append(f"val_accuracy {accuracy:.6g} is below require.min_val_accuracy={require.min_val_accuracy}")
-    if require.max_val_loss is not None and not loss <= require.max_val_loss:
-        missed.append(f"val_loss {loss:.6g} is above require.max_val_loss={require.max_val_loss}")
+    for key, score, limit, is_lower in require.bounds:
+        value = summary.get(score)
+        if not isinstance(value, (int, float)) or math.isnan(value):
+            missed.append(f"{key}={limit}, but the run has no {score}")
+        elif value < limit if is_lower else value > limit:
+            missed.append(f"{score} {value:.6g} is {'below' if is_lower else 'above'} {key}={limit}")
     return missed
 
 
@@ -63,14 +65,21 @@ def resume_command(path: Path, config: Config) -> str:
     return shlex.join([*command, "resume", str(path), *(["--trust-code"] if foreign_targets(config) else [])])
 
 
+def _scores(summary: Mapping[str, Any], split: str) -> str:
+    count = f"{split}_samples"
+    names = [name for name in sorted(summary) if name.startswith(f"{split}_") and name != count]
+    *others, last = (f"{name} {summary[name]:.4f}" for name in names if summary[name] is not None)
+    return f"{' and '.join(filter(None, [', '.join(others), last]))} over {summary[count]:,} samples"
+
+
 def report(summary: Mapping[str, Any], path: Path, config: Config) -> None:
     status = summary["status"]
     if status == "finished":
         where = f"{summary['device']}{', as IPU emulation' if summary['emulated'] else ''}"
-        names = [name for name in sorted(summary) if name.startswith("val_") and name != "val_samples"]
-        scores = " and ".join(f"{name} {summary[name]:.4f}" for name in names if summary[name] is not None)
+        has_test = "test_samples" in summary
+        test = f"The best checkpoint, {summary['best_checkpoint']}: {_scores(summary, 'test')}\n" if has_test else ""
         _log.info(
-            f"Finished {summary['steps']:,} steps on {where}: {scores} over {summary['val_samples']:,} samples\n"
+            f"Finished {summary['steps']:,} steps on {where}: {_scores(summary, 'val')}\n{test}"
             f"Trained for {summary['train_seconds']:.1f} s at {throughput(summary['samples_per_second'])}, "
             f"and compiled for {summary['compile_seconds']:.1f} s\n"
             f"Global batch {summary['global_batch']:,}, device iterations {summary['device_iterations']}, "

@@ -34,7 +34,7 @@ _EVERY_JOB_IMPORTS = (
 
 def imports_of(configs: Sequence[Config]) -> Iterator[Any]:
     """For `Processes.preload`. A user's own modules are left out, since they may not survive a fork."""
-    yield from _EVERY_JOB_IMPORTS
+    yield from (*_EVERY_JOB_IMPORTS, "torchmetrics")
     trainers = {config.trainer.target for config in configs}
     yield from ["pytorch_lightning"] if LIGHTNING in trainers else []
     yield from [_import_tensorflow, "keras"] if TENSORFLOW in trainers else []

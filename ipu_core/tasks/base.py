@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
-from typing import Any, Callable, ContextManager, Mapping, NamedTuple
+from typing import Any, Callable, Collection, ContextManager, Mapping, NamedTuple, Sequence
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from ipu_core.config import InputError
 from ipu_core.formats import FLOAT32, Format
 from ipu_core.interfaces import Data
 
+from .metrics import ConfiguredMetric, Metric
 from .pixels import Pixels
 
 
@@ -23,7 +24,8 @@ class TaskSettings(NamedTuple):
     compute: Format
     mixup_alpha: float
     seed: int
-    needs_accuracy: bool  # `require.min_val_accuracy` is set.
+    required: Mapping[str, str]  # For each key of `require` that bounds a score, that score's name without its split.
+    metrics: Mapping[str, Callable[..., Any]]  # What builds each of `task.metrics`.
 
 
 class Task(nn.Module, abc.ABC):
@@ -37,12 +39,14 @@ class Task(nn.Module, abc.ABC):
     # "token_class".
     target_kind: str | None = None
     casts_inputs = False  # Whether `forward` hands the model its inputs in the compute format.
+    decodes = False  # Whether it has `predictions` and `decode`.
     needs_lightning = False  # Whether its steps are a LightningModule's, which may use their trainer.
     evaluation_rows: int | None = None  # The micro batch in evaluation, if not that of training.
 
     def __init__(self, model: nn.Module, data: Data, settings: TaskSettings) -> None:
         super().__init__()
         self.model, self.settings, self.loss = model, settings, None
+        self.classes: Sequence[str] = list(data.classes)
         self.pixels = Pixels(data.images()) if data.images() else None
         self.kept_in_evaluation = [module for module in model.modules() if not module.training]
         self.train()  # A model's own `train` may keep more modules in evaluation mode.
@@ -64,8 +68,27 @@ class Task(nn.Module, abc.ABC):
         return outputs
 
     def sample_scores(self, outputs: Any, batch: Any) -> dict[str, np.ndarray]:
-        """On the host: each metric for each sample of a validation batch."""
+        """On the host: the columns that a `Scorer` takes, each with an entry for each row of a validation batch."""
         return {name: values.numpy() for name, values in outputs.items()}
+
+    def metrics(self) -> list[Metric]:
+        """New ones, for the scores that are no mean over samples."""
+        return [ConfiguredMetric(name, build, self.classes) for name, build in self.settings.metrics.items()]
+
+    def derived_scores(self, scores: Mapping[str, float]) -> dict[str, float]:
+        """Any that follow from the others."""
+        return {}
+
+    def predictions(self, inputs: Any) -> Tensor:
+        """For `predict` and `export`, in plain PyTorch: what `decode` takes. Only a task that `decodes` has these."""
+        raise NotImplementedError
+
+    def decode(self, predictions: np.ndarray) -> list[dict[str, Any]]:
+        """Each sample's answer, in values that JSON can hold."""
+        raise NotImplementedError
+
+    def plan_note(self) -> str:
+        return ""
 
     def lightning_module(self, optimizer: Any) -> ContextManager[Any]:
         """The module for Lightning to run, if the task `needs_lightning`."""
@@ -95,8 +118,17 @@ class Task(nn.Module, abc.ABC):
         for name in metrics:
             if not isinstance(name, str) or name in ("samples", "seconds"):
                 raise InputError(f"{source} cannot name a metric {name!r}: the run's summary would be ambiguous.")
-        if scoring and self.settings.needs_accuracy and "accuracy" not in metrics:
-            raise InputError(f'require.min_val_accuracy needs a metric "accuracy", but {source} gave {list(metrics)}.')
+        if scoring:
+            self.check_scores(metrics, source)
+
+    def check_scores(self, names: Collection[str], source: str) -> None:
+        """`names` are the task's own scores, beside those of `task.metrics`."""
+        added = list(self.settings.metrics)
+        for name in (name for name in added if name in (*names, "samples", "seconds", "checkpoint")):
+            raise InputError(f"task.metrics.{name} has a name that is taken. Give it another.")
+        for key, name in self.settings.required.items():
+            if name not in (*names, *added) and not name.startswith(tuple(f"{each}_" for each in added)):
+                raise InputError(f'{key} needs a metric "{name}", but {source} gave {[*names, *added]}.')
 
 
 class _WeightsFollowInputs(TorchFunctionMode):

@@ -19,6 +19,7 @@ from ipu_core.interfaces import Data
 
 from .base import Task, TaskSettings, training_on_loss
 from .traced_state import TracedState
+from .user_steps import StepExtras
 
 _STEPS = ("training_step", "validation_step")
 _METRIC = "metric:"  # Marks our additions to a step's outputs.
@@ -61,6 +62,7 @@ class LightningSteps(Task):
         super().__init__(model, data, settings)
         self._source = source
         self._traced = TracedState(model, self._source)
+        self._extras = StepExtras(model, model.training_step, self.prepared, source)  # type: ignore[arg-type]
         _log.warning(
             f"Warning: {self._source}.validation_step sees one sample at a time, and its values are averaged. "
             "So one that is not a mean over samples, such as RMSE, F1 or a contrastive loss, will be wrong."
@@ -76,11 +78,14 @@ class LightningSteps(Task):
     def evaluation_inputs(self, batch: Any) -> tuple[Any, ...]:
         return "validation_step", batch
 
+    def training_batch(self, batch: Any, steps: range, micro_batches: int) -> Any:
+        return self._extras.attach(batch, steps, micro_batches)
+
     def training_metrics(self, outputs: Any) -> Mapping[str, Tensor]:
         return {name[len(_METRIC) :]: value for name, value in outputs.items() if name.startswith(_METRIC)}
 
     def sample_scores(self, outputs: Any, batch: Any) -> dict[str, np.ndarray]:
-        return super().sample_scores(self.training_metrics(outputs), batch)
+        return self._extras.weighted(super().sample_scores(self.training_metrics(outputs), batch), batch)
 
     @contextlib.contextmanager
     def lightning_module(self, optimizer: Any) -> Iterator[Any]:
@@ -96,11 +101,16 @@ class LightningSteps(Task):
             return optimizer
 
         def on_train_batch_start(batch: Any, batch_idx: int) -> Any:
-            answer = type(self.model).on_train_batch_start(self.model, batch, batch_idx)  # type: ignore[attr-defined]
+            answer = own.on_train_batch_start(self.model, self._extras.detach(batch)[0], batch_idx)
             self._traced.check_unchanged()
             return answer
 
-        with _replacing(self.model, training_step, validation_step, configure_optimizers, on_train_batch_start):
+        def on_train_batch_end(outputs: Any, batch: Any, batch_idx: int) -> None:
+            own.on_train_batch_end(self.model, outputs, self._extras.detach(batch)[0], batch_idx)
+
+        own: Any = type(self.model)
+        hooks = (configure_optimizers, on_train_batch_start, on_train_batch_end)
+        with _replacing(self.model, training_step, validation_step, *hooks):
             yield self.model
 
     def step(self, step: str, batch: Any, batch_idx: Any) -> dict[str, Any]:
@@ -116,15 +126,18 @@ class LightningSteps(Task):
             for name, value in dictionary.items():
                 log(name, value, **kwargs)
 
-        function = getattr(type(self.model), step)
-        arguments = (self.model, self.prepared(batch), batch_idx)
+        function, training = getattr(type(self.model), step), step == "training_step"
+        batch, extras = self._extras.detach(batch) if training else (batch, {})
+        keywords = self._extras.arguments(function, extras)
+        arguments: Any = (self.model, self.prepared(batch), batch_idx)
+        arguments = arguments[: 2 if len(inspect.signature(function).parameters) - len(keywords) == 2 else 3]
+        counting = self._extras.counts.watching(batch, None) if training else contextlib.nullcontext()
         # One step may call the other, and must then get the user's own and not ours.
         own_steps = {name: getattr(type(self.model), name).__get__(self.model) for name in _STEPS}
         replacing = _replacing(self.model, log, log_dict, **own_steps)
-        with replacing, self._traced.watching(step), self.casting_weights():
-            result = function(*arguments[: 2 if len(inspect.signature(function).parameters) == 2 else 3])
+        with replacing, self._traced.watching(step), self.casting_weights(), counting:
+            result = function(*arguments, **keywords)
         outputs = dict(result) if isinstance(result, Mapping) else {} if result is None else {"loss": result}
-        training = step == "training_step"
         # Training follows the loss that is returned. A validation step may log its loss and return anything.
         returned = {name: value for name, value in outputs.items() if _is_number(value) and not value.dim()}
         if training and _is_number(outputs.get("loss")):
@@ -133,7 +146,8 @@ class LightningSteps(Task):
         self.check_names(returned if training else named, source, scoring=not training)
         metrics = {name: value.float().reshape(()) for name, value in named.items()}
         if training:
-            metrics = training_on_loss({**metrics, "loss": returned["loss"].float().reshape(())})
+            metrics["loss"] = returned["loss"].float().reshape(())
+            metrics = training_on_loss({name: self._extras.scaled(value, extras) for name, value in metrics.items()})
             outputs["loss"] = metrics["loss"]
         return {**outputs, **{_METRIC + name: value for name, value in metrics.items()}}
 
@@ -160,7 +174,7 @@ def _problems(model: nn.Module, config: Config) -> Iterator[str]:
         yield " from `lightning`. Import its base class from pytorch_lightning."
     if config.trainer.target != LIGHTNING:
         yield ", which needs trainer=lightning."
-    if config.task.target != CLASSIFICATION or config.mixup_alpha:
+    if config.task.target != CLASSIFICATION or any(config.task.arguments.values()) or config.mixup_alpha:
         yield ", whose steps decide the loss. Leave task and mixup_alpha at their defaults."
     if not defines(model, "validation_step"):
         yield " without a validation_step, which a run needs for its scores."

@@ -7,7 +7,6 @@ import logging
 import warnings
 from typing import TYPE_CHECKING, Any, Callable, Generator, Iterator, Mapping
 
-import numpy as np
 import pytorch_lightning as pl
 from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.trainer.states import RunningStage
@@ -43,13 +42,13 @@ class LightningTrainer(TorchTrainer):
         super().__init__(config, data, steps, weights)
 
     def _fit(self, loop: Loop) -> None:
-        with self._lightning(_Training(self, loop)) as (trainer, module), _Loaders(self, loop) as loaders:
+        with self._lightning(_Training(self, loop, "val")) as (trainer, module), _Loaders(self, loop, "val") as loaders:
             _skip_to(trainer, loop.epoch, loop.step // self.steps.per_call)
             trainer.fit(module, datamodule=loaders)
 
-    def _evaluate(self) -> dict[str, Any]:
-        scoring = _Scoring(self, None)
-        with self._lightning(scoring) as (trainer, module), _Loaders(self, None) as loaders:
+    def _evaluate(self, split: str) -> dict[str, Any]:
+        scoring = _Scoring(self, None, split)
+        with self._lightning(scoring) as (trainer, module), _Loaders(self, None, split) as loaders:
             trainer.validate(module, datamodule=loaders, verbose=False)
         return scoring.scores
 
@@ -135,9 +134,9 @@ class _Pass:
 class _Loaders(pl.LightningDataModule, contextlib.AbstractContextManager):
     """Lightning leaves a pass unfinished, so each is closed here, with any processes that it has."""
 
-    def __init__(self, parts: TorchTrainer, loop: Any) -> None:
+    def __init__(self, parts: TorchTrainer, loop: Any, split: str) -> None:
         super().__init__()
-        self._parts, self._loop = parts, loop
+        self._parts, self._loop, self._split = parts, loop, split
         self._passes: dict[str, _Pass] = {}
 
     def train_dataloader(self) -> Any:
@@ -147,8 +146,9 @@ class _Loaders(pl.LightningDataModule, contextlib.AbstractContextManager):
         )
 
     def val_dataloader(self) -> Any:
-        parts = self._parts
-        return self._open("val", _Pass(parts.evaluation_batches, -(-len(parts.data.val) // parts.ipu.evaluation_batch)))
+        parts, split = self._parts, self._split
+        calls = -(-len(getattr(parts.data, split)) // parts.ipu.evaluation_batch)
+        return self._open(split, _Pass(lambda: parts.evaluation_batches(split), calls))
 
     def __exit__(self, *error: object) -> None:
         for each in self._passes.values():
@@ -162,14 +162,12 @@ class _Loaders(pl.LightningDataModule, contextlib.AbstractContextManager):
 
 
 class _Scoring(pl.Callback):
-    def __init__(self, parts: TorchTrainer, loop: Any) -> None:
-        self._parts, self._loop = parts, loop
-        self._batches: list[dict[str, np.ndarray]] = []
+    def __init__(self, parts: TorchTrainer, loop: Any, split: str) -> None:
+        self._parts, self._loop, self._split = parts, loop, split
         self.scores: dict[str, Any] = {}
 
     def on_validation_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
-        self._batches = []
-        self._parts.before_scoring()
+        self._scorer = self._parts.begin_scoring(self._split)
         executors, stage = _executors(trainer), RunningStage.VALIDATING
         if not isinstance(executors[stage], Executor):
             executors[stage] = self._parts.for_scoring(executors[stage], self._loop)
@@ -183,10 +181,10 @@ class _Scoring(pl.Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        self._batches.append(self._parts.task.sample_scores(outputs, batch))
+        self._scorer.add(self._parts.task.sample_scores(outputs, batch))
 
     def on_validation_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
-        self.scores = self._parts.scores_from(self._batches, _executors(trainer)[RunningStage.VALIDATING])
+        self.scores = self._parts.end_scoring(self._scorer, self._split, _executors(trainer)[RunningStage.VALIDATING])
 
 
 class _Training(_Scoring):

@@ -28,7 +28,7 @@ class PopTorchTrainer(TorchTrainer):
 
         def evaluate() -> dict[str, Any]:
             training.detachFromDevice()  # The two models take turns on the same IPUs.
-            scores = self._score(inference, loop)
+            scores = self._score(inference, "val", loop)
             inference.detachFromDevice()
             return scores
 
@@ -36,19 +36,18 @@ class PopTorchTrainer(TorchTrainer):
         training.destroy()
         inference.destroy()
 
-    def _evaluate(self) -> dict[str, Any]:
+    def _evaluate(self, split: str) -> dict[str, Any]:
         inference = self.for_scoring(backend.poptorch().inferenceModel(self.task, self.inference_options), None)
-        scores = self._score(inference, None)
+        scores = self._score(inference, split, None)
         inference.destroy()
         return scores
 
-    def _score(self, inference: Executor, loop: Loop | None) -> dict[str, Any]:
-        task, scores = self.task.eval(), []
-        self.before_scoring()
-        with contextlib.closing(self.evaluation_batches()) as batches:
+    def _score(self, inference: Executor, split: str, loop: Loop | None) -> dict[str, Any]:
+        task, scorer = self.task.eval(), self.begin_scoring(split)
+        with contextlib.closing(self.evaluation_batches(split)) as batches:
             for batch in batches:
                 if loop:
                     loop.notify("on_evaluation_batch")
-                scores.append(task.sample_scores(inference(*task.evaluation_inputs(batch)), batch))
+                scorer.add(task.sample_scores(inference(*task.evaluation_inputs(batch)), batch))
         task.train()
-        return self.scores_from(scores, inference)
+        return self.end_scoring(scorer, split, inference)

@@ -13,11 +13,11 @@ import itertools
 import re
 from typing import TYPE_CHECKING, Any, Callable, Generator, Iterator, Mapping
 
-import numpy as np
 import tensorflow as tf
 import torch
 
 from ipu_core import backend, processes
+from ipu_core.assembly.assemble import build_task
 from ipu_core.assembly.network import build_network
 from ipu_core.assembly.precision import cast_weights
 from ipu_core.assembly.survey import lay_out_twin
@@ -31,7 +31,7 @@ from ipu_core.data.workers import worker_count
 from ipu_core.interfaces import CallResult, Data, FloatingPointTrap
 from ipu_core.models import keras as twins
 from ipu_core.tasks.mixup import mixup_coefficient
-from ipu_core.tasks.scores import score
+from ipu_core.tasks.scores import Scorer
 
 from .sharding import all_rows, own_rows
 from .tensorflow_programs import Loops, Program, configure_ipus, placing_variables
@@ -54,7 +54,8 @@ class TensorFlowTrainer:
             )
         self.config, self.data, self.steps = config, data.images(), steps
         self.model, pretrained = build_network(config.model, config.seed, data, weights)
-        self.notes = {"Pretrained": "\n".join(pretrained)}
+        self._task = build_task(self.model, data, config)  # For its work on the host.
+        self.notes = {"Pretrained": "\n".join(pretrained), "Task": self._task.plan_note()}
         self._group = processes.current()
         self._group.broadcast_(self.model.state_dict().values())
         self._rows_in_turn = config.ipu.micro_batch * config.ipu.replicas // self._group.size
@@ -77,12 +78,18 @@ class TensorFlowTrainer:
             loop.run(
                 functools.partial(self._feed, training),
                 lambda _: self._train(training, loop.step),
-                lambda: self._score(evaluation, loop),
+                lambda: self._score(evaluation, "val", loop),
             )
 
-    def evaluate(self) -> dict[str, Any]:
+    def evaluate(self, split: str = "val") -> dict[str, Any]:
         with self._raising_traps(), self._program(self._loops.evaluation) as evaluation:
-            return self._score(evaluation, None)
+            return self._score(evaluation, split, None)
+
+    def take_weights(self, weights: Mapping[str, torch.Tensor] | None) -> None:
+        if weights is not None:
+            self.model.load_state_dict(weights)
+        self._group.broadcast_(self.model.state_dict().values())
+        self._keras.set_torch_weights({name: value.numpy() for name, value in self.model.state_dict().items()})
 
     def weights(self) -> Mapping[str, torch.Tensor]:
         self.model.load_state_dict({name: torch.tensor(value) for name, value in self._keras.torch_weights().items()})
@@ -124,17 +131,18 @@ class TensorFlowTrainer:
         runtime = {"threads": tf.config.threading.get_intra_op_parallelism_threads()} if self._system else {}
         return CallResult(rate, {"loss": losses, "accuracy": accuracies}, rounding, runtime)
 
-    def _score(self, program: Program, loop: Loop | None) -> dict[str, Any]:
-        val, call = self.data.val, self.config.ipu.evaluation_batch
+    def _score(self, program: Program, split: str, loop: Loop | None) -> dict[str, Any]:
+        val, call = getattr(self.data, split), self.config.ipu.evaluation_batch
         rows, call = own_rows(evaluation_rows(len(val), call), self._rows_in_turn), call // self._group.size
         self._take_first_replicas_statistics()
-        logits = []
+        scorer = Scorer(self._task, len(val), lambda own: all_rows(own, self._rows_in_turn))
         with program.reading(batches(val, rows, call)) as arrivals:
-            for _ in arrivals:
+            for _, own in zip(arrivals, rows.reshape(-1, call)):
                 if loop:
                     loop.notify("on_evaluation_batch")
-                logits.append(program()[0].reshape(call, -1))
-        return score(all_rows(np.concatenate(logits), self._rows_in_turn)[: len(val)], val.labels)
+                logits = torch.tensor(program()[0].reshape(call, -1))
+                scorer.add(self._task.sample_scores(logits, (None, torch.tensor(val.labels[own]))))
+        return scorer.scores(split)
 
     def _take_first_replicas_statistics(self) -> None:
         """Batch norm's, which are the ones that a run saves."""

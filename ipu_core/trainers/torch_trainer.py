@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import abc
 import contextlib
-from typing import TYPE_CHECKING, Any, Generator, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Generator, Iterator, Mapping
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,7 +19,7 @@ from ipu_core.config.steps import Steps
 from ipu_core.data.loader import batches_for
 from ipu_core.data.order import evaluation_rows, rows_of_calls
 from ipu_core.interfaces import CallResult, Data, FloatingPointTrap
-from ipu_core.tasks.scores import mean_scores
+from ipu_core.tasks.scores import Scorer
 
 from .executor import Executor
 from .sharding import all_rows, merged_state, own_rows
@@ -43,7 +42,11 @@ class TorchTrainer(abc.ABC):
         self.ipu, self.seed, self.data, self.steps = ipu, config.seed, data, steps
         self.model, pretrained = build_network(config.model, config.seed, data, weights)
         self.task, self.optimizer = assemble(self.model, data, config)
-        self.notes = {"Pretrained": "\n".join(pretrained), "Modes": modes_note(self.task)}
+        self.notes = {
+            "Pretrained": "\n".join(pretrained),
+            "Modes": modes_note(self.task),
+            "Task": self.task.plan_note(),
+        }
         self._group = processes.current()
         self._group.broadcast_([*self.task.parameters(), *self.task.buffers()])
         self.own_replicas = ipu.replicas // self._group.size
@@ -69,16 +72,22 @@ class TorchTrainer(abc.ABC):
         with _raising_traps():
             self._fit(loop)
 
-    def evaluate(self) -> dict[str, Any]:
+    def evaluate(self, split: str = "val") -> dict[str, Any]:
         with _raising_traps():
-            return self._evaluate()
+            return self._evaluate(split)
+
+    def take_weights(self, weights: Mapping[str, Tensor] | None) -> None:
+        if weights is not None:
+            self.model.load_state_dict(weights)
+        self._group.broadcast_(self.model.state_dict().values())
+        self._evaluation_state = {}
 
     @abc.abstractmethod
     def _fit(self, loop: Loop) -> None:
         """As `fit`, with `for_training` and `for_scoring` around the executors."""
 
     @abc.abstractmethod
-    def _evaluate(self) -> dict[str, Any]: ...
+    def _evaluate(self, split: str) -> dict[str, Any]: ...
 
     def weights(self) -> Mapping[str, Tensor]:
         return self.model.state_dict()
@@ -142,23 +151,22 @@ class TorchTrainer(abc.ABC):
         compiling = loop.compiling if loop else contextlib.nullcontext
         return Executor(executor, compiling, backend.DeviceState(state) if state else None)
 
-    def before_scoring(self) -> None:
+    def begin_scoring(self, split: str) -> Scorer:
         self._group.broadcast_(self.task.buffers())  # Replica 0's are scored, saved, and sent back to all.
+        run = self._evaluation_rows * self.own_replicas
+        return Scorer(self.task, len(getattr(self.data, split)), lambda own: all_rows(own, run))
 
-    def evaluation_batches(self) -> Generator[Any, None, None]:
-        rows = evaluation_rows(len(self.data.val), self.ipu.evaluation_batch)
+    def evaluation_batches(self, split: str) -> Generator[Any, None, None]:
+        rows = evaluation_rows(len(getattr(self.data, split)), self.ipu.evaluation_batch)
         rows = own_rows(rows, self._evaluation_rows * self.own_replicas)
-        return batches_for(self.inference_options, self._evaluation_rows, self.data, "val", rows, None, ahead=False)
+        return batches_for(self.inference_options, self._evaluation_rows, self.data, split, rows, None, ahead=False)
 
-    def scores_from(self, batches: Sequence[Mapping[str, np.ndarray]], inference: Any) -> dict[str, Any]:
-        """From each sample's scores in this process's validation batches."""
+    def end_scoring(self, scorer: Scorer, split: str, inference: Any) -> dict[str, Any]:
         # A model may draw random numbers in evaluation too, from a stream that goes on from epoch to epoch.
         state = backend.device_state(inference)
         if any(key.startswith("generator") for key in state):
             self._evaluation_state = {_EVALUATION + key: value for key, value in state.items()}
-        run = self._evaluation_rows * self.own_replicas
-        columns = {name: all_rows(np.concatenate([each[name] for each in batches]), run) for name in batches[0]}
-        return mean_scores([columns], len(self.data.val))
+        return scorer.scores(split)
 
 
 @contextlib.contextmanager

@@ -81,7 +81,7 @@ class DryRun:
         empty = Split(np.empty(0, object), np.empty(0, np.int64), preprocessing)
         names = [] if kind == "number" else list(map(str, range(count)))
         data = ImageData(empty, empty, names, given["mean"], given["std"], target, target_kind=kind)
-        data.fitted["target_scale"] = [0.0, 1.0]
+        data.fitted.update(target_scale=[0.0, 1.0], class_counts=[1] * count)
         return data
 
 

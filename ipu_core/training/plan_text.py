@@ -26,7 +26,7 @@ def describe_plan(
         "Model": f"{_name(config.model)}, {_parameters(trainer.model)}",
         "Modes": trainer.notes.get("Modes", ""),
         "Weights from" if config.weights_from else "Pretrained": "\n".join(pretrained),
-        "Task": config.task.target if config.task.target != CLASSIFICATION else _mixup(config),
+        "Task": _task(config, trainer.notes.get("Task", "")),
         "Layers": _layers(trainer.layout),
         "IPUs": _ipus(ipu),
         "Processes": _processes(ipu),
@@ -36,7 +36,8 @@ def describe_plan(
         "Global batch": _global_batch(ipu),
         "Data": "\n".join(
             [
-                f"{data.source}: {len(data.train):,} training and {len(data.val):,} validation samples",
+                f"{data.source}: {len(data.train):,} training and {len(data.val):,} validation samples"
+                + ("" if data.test is None else f", and {len(data.test):,} for the test at the end"),
                 *data.plan_notes(),
             ]
         ),
@@ -92,9 +93,17 @@ def _parameters(model: Any) -> str:
     return f"{count:,} parameters" + (f", of which {trained:,} are trained" if trained < count else "")
 
 
+def _task(config: Config, note: str) -> str:
+    """Nothing for plain classification."""
+    task, notes = config.task, "; ".join(filter(None, [_mixup(config), note]))
+    if task.target == CLASSIFICATION:
+        return f"classification, {notes}" if notes else ""
+    return ", ".join(filter(None, [_name(task) if task.is_ours else task.target, notes]))
+
+
 def _mixup(config: Config) -> str:
     idle = ", which changes nothing, as it blends within a micro batch of 1" if config.ipu.micro_batch == 1 else ""
-    return f"classification, with mixup of alpha {config.mixup_alpha}{idle}" if config.mixup_alpha else ""
+    return f"with mixup of alpha {config.mixup_alpha}{idle}" if config.mixup_alpha else ""
 
 
 def _tuning(ipu: Ipu) -> str:

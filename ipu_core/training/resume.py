@@ -148,7 +148,10 @@ def _check_surroundings(progress: Mapping[str, Any], prepared: Prepared) -> list
             f"This run's state is that of device={progress['device']}, and cannot go on with device={now['device']}. "
             f"Add device={progress['device']}, or train anew with weights_from=RUN."
         )
-    before, after = ((each["samples"], (each.get("data") or {}).get("fingerprint")) for each in (progress, now))
+    before, after = (
+        ({name: each["samples"][name] for name in ("train", "val")}, (each.get("data") or {}).get("fingerprint"))
+        for each in (progress, now)
+    )
     if before != after:
         raise InputError(
             f"The data has changed since this run began: it had {_described(*before)}, and now has "

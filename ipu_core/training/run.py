@@ -12,7 +12,7 @@ from ipu_core import backend, processes
 from ipu_core.assembly.components import build, build_data, import_trainer
 from ipu_core.assembly.footprint import check_footprint
 from ipu_core.assembly.network import settle_pretrained
-from ipu_core.config import Config, load_config
+from ipu_core.config import Config, InputError, load_config
 from ipu_core.config.schema import TENSORFLOW
 from ipu_core.config.steps import Steps
 from ipu_core.interfaces import Callback, Data, FloatingPointTrap, Trainer
@@ -21,7 +21,7 @@ from ipu_core.processes import ProcessFailed
 from ipu_core.processes.signals import Interrupted, signals
 from ipu_core.runs import folder as files
 from ipu_core.runs import outcome, tracker
-from ipu_core.runs.checkpoints import Checkpoint
+from ipu_core.runs.checkpoints import Checkpoint, read_checkpoint
 from ipu_core.runs.curves import draw_curves
 from ipu_core.runs.progress import Progress, log_file, logging_to
 from ipu_core.runs.saved import weights_at
@@ -54,6 +54,7 @@ class Prepared(NamedTuple):
     plan: str
     setting: dict[str, Any]  # The part of the summary that training does not change.
     started: float
+    has_test: bool
     files: Mapping[str, bytes]  # For the run folder, by relative path.
 
 
@@ -110,7 +111,7 @@ def prepare(
     plan = describe_plan(config, str(device), data, steps, trainer, notes)
     setting = describe_setting(config, device, data, trainer)
     kept = {} if checkpoint else {**data.files(), **model_files(trainer.model)}
-    return Prepared(config, resolved, steps, trainer, callbacks, plan, setting, started, kept)
+    return Prepared(config, resolved, steps, trainer, callbacks, plan, setting, started, data.test is not None, kept)
 
 
 def misses_fit(prepared: Prepared) -> bool:
@@ -144,6 +145,7 @@ def train(
         summary = Summary(config, folder, prepared.setting, prepared.started, earlier or {})
         loop, display = _new_loop(prepared, summary, progress)
         ending: tuple[Any, ...] = ("finished",)
+        test: Mapping[str, Any] = {}
         try:
             with poplar_reporting(folder, config.ipu.report and not prepared.setting["emulated"]), display:
                 for name, content in prepared.files.items():
@@ -158,17 +160,18 @@ def train(
                 _fit(trainer, loop)
                 folder.write(files.WEIGHTS, in_pieces(trainer.weights()))
                 folder.write(files.CURVES, draw_curves(folder.read_metrics()))
+                test = _score_test(trainer, folder) if prepared.has_test else {}
         except (Interrupted, Exception) as error:
             ending = _ending(error, loop)
             if ending[0] == "diverged":
                 with contextlib.suppress(StorageError):
                     folder.write(files.CURVES, draw_curves(folder.read_metrics()))
-        final = summary.end(loop.results(), *ending)
+        final = summary.end({**loop.results(), **test}, *ending)
         for callback in loop.callbacks.values():
             try:
                 callback.on_end(loop, final)
             except Exception as error:
-                final = summary.end(loop.results(), *own_ending(error))
+                final = summary.end({**loop.results(), **test}, *own_ending(error))
         return final["exit_code"]
 
 
@@ -179,6 +182,8 @@ def follow(prepared: Prepared, progress: Mapping[str, Any] | None = None) -> int
         with display:
             loop.tell("on_start")
             _fit(prepared.trainer, loop)
+            if prepared.has_test:
+                _score_test(prepared.trainer, None)
     except (Interrupted, Exception) as error:
         code = _ending(error, loop)[2]
     loop.tell("on_end", {})
@@ -220,6 +225,16 @@ def _fit(trainer: Trainer, loop: Loop) -> None:
         raise
     finally:
         loop.flush_metrics()
+
+
+def _score_test(trainer: Trainer, folder: files.RunFolder | None) -> dict[str, Any]:
+    """With the best checkpoint's weights, which the trainer then keeps. Only the first process has the folder."""
+    with signals.stopping_at_once():
+        best = folder and folder.checkpoints.best()
+        if folder and not best:
+            raise InputError(f"The test split cannot be scored: {folder.path} has no scored checkpoint.")
+        trainer.take_weights(read_tensors(read_checkpoint(best).weights) if best else None)
+        return {name: value for name, value in trainer.evaluate("test").items() if name.startswith("test_")}
 
 
 def _ending(error: BaseException, loop: Loop) -> tuple[str, BaseException, int]:

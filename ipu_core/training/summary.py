@@ -84,7 +84,9 @@ def describe_setting(config: Config, device: Device, data: Data, trainer: Traine
         "processes": processes.current().size,
         "distributed": processes.current().library,
         "classes": list(data.classes),
-        "samples": {"train": len(data.train), "val": len(data.val)},
+        "samples": {
+            name: len(getattr(data, name)) for name in ("train", "val", "test") if getattr(data, name) is not None
+        },
         "layers_per_ipu": trainer.layout.layers_per_ipu,
         "verdict": trainer.layout.estimate and trainer.layout.estimate.verdict,
         "global_batch": config.ipu.global_batch,

@@ -12,10 +12,13 @@ from ipu_core.config import InputError
 from ipu_core.runs import outcome
 from ipu_core.sweeps.manifest import Job, is_sweep
 from ipu_core.sweeps.report import tables
+from ipu_core.sweeps.report.baseline import with_baseline
 from ipu_core.sweeps.report.comparison import compare
-from ipu_core.sweeps.report.files import FILES, write_report
+from ipu_core.sweeps.report.files import FIGURES, FILES, write_report
 from ipu_core.sweeps.results import find_jobs, result_of
 from ipu_core.sweeps.text import printable
+
+_WRITTEN = f"{', '.join(FILES)} and {FIGURES}/"
 
 
 def report(arguments: Sequence[str]) -> int:
@@ -23,9 +26,16 @@ def report(arguments: Sequence[str]) -> int:
         prog="ipu-core report", description="Compare runs: a row for each group that differs only in its seed."
     )
     parser.add_argument("folders", nargs="+", type=_folder, metavar="DIR", help="a run, a sweep, or a folder of them")
+    parser.add_argument(
+        "--baseline",
+        action="append",
+        metavar="KEY=VALUE",
+        help="compare the rows seed by seed with those that have this setting, such as precision=fp32",
+    )
+    parser.add_argument("--scores", metavar="NAME,...", help="show and draw just these, such as val_f1,test_f1")
     parser.add_argument("--json", action="store_true", help="print one JSON list, with an object for each row")
     parser.add_argument(
-        "--output", "-o", type=_folder, help=f"a folder for {', '.join(FILES)} (default: DIR, if that is one sweep)"
+        "--output", "-o", type=_folder, help=f"a folder for {_WRITTEN} (default: DIR, if that is one sweep)"
     )
     parser.add_argument("--overwrite", action="store_true", help="replace a report that --output already has")
     options = parser.parse_intermixed_args(arguments)
@@ -36,7 +46,11 @@ def report(arguments: Sequence[str]) -> int:
     elif len(folders) == 1 and is_sweep(folders[0]) and os.access(folders[0], os.W_OK):
         output = folders[0]
     comparison = compare([result_of(job) for job in jobs.values()])
-    note = f"--output FOLDER writes this as {', '.join(FILES)}."
+    if options.scores is not None:
+        comparison = comparison.showing([name.strip() for name in options.scores.split(",")])
+    if options.baseline:
+        comparison = with_baseline(comparison, options.baseline)
+    note = f"--output FOLDER writes this as {_WRITTEN}."
     try:
         note = write_report(comparison, ", ".join(each.name for each in folders), output) if output else note
     finally:  # A full disk need not cost the table.
@@ -60,8 +74,8 @@ def _check_output(output: Path, overwrite: bool) -> None:
     nearest = next(folder for folder in (output, *output.parents) if os.path.lexists(folder))
     if not os.path.isdir(nearest) or not os.access(nearest, os.W_OK):
         raise InputError(f"Cannot write to {output}: {nearest} is not a writable folder. Give another --output.")
-    if not os.path.isdir(output) and output.suffix in {Path(name).suffix for name in FILES}:
-        raise InputError(f"--output takes a folder, for {', '.join(FILES)}, and not a file such as {output.name}.")
-    for name in FILES:
+    if not os.path.isdir(output) and output.suffix in {".pdf", *(Path(name).suffix for name in FILES)}:
+        raise InputError(f"--output takes a folder, for {_WRITTEN}, and not a file such as {output.name}.")
+    for name in (*FILES, FIGURES):
         if os.path.lexists(output / name) and not overwrite:
             raise InputError(f"{output / name} exists. Add --overwrite, or give another --output.")

@@ -22,6 +22,7 @@ from ipu_core.config.schema import Sweep
 
 from . import jobs
 from .manifest import Job
+from .scores import higher_is_better
 
 
 def sweep_settings(config: DictConfig, launcher_is_ours: bool) -> Sweep:
@@ -36,10 +37,15 @@ def sweep_settings(config: DictConfig, launcher_is_ours: bool) -> Sweep:
             f"sweep.jobs={settings.jobs}, but the sweeper proposes only {sweeper.n_jobs} jobs at a time. "
             f"Add hydra.sweeper.n_jobs={settings.jobs}."
         )
+    if settings.objective.startswith("test_"):
+        raise InputError(
+            f"sweep.objective={settings.objective} would choose settings by the test split, whose score would then "
+            f"flatter them. Use sweep.objective=val_{settings.objective.partition('_')[2]}."
+        )
     if settings.objective != "val_loss" and sweeper["_target_"].endswith(".BasicSweeper"):
         raise InputError("sweep.objective is for a sweeper that searches. Add hydra/sweeper=optuna.")
     direction = getattr(sweeper.get("direction"), "name", sweeper.get("direction"))
-    wanted = {"val_loss": "minimize", "val_accuracy": "maximize"}.get(settings.objective)
+    wanted = {False: "minimize", True: "maximize", None: ""}[higher_is_better(settings.objective)]
     if wanted and direction in ("minimize", "maximize") and direction != wanted:
         raise InputError(
             f"The sweeper would {direction} sweep.objective={settings.objective}. "

@@ -205,8 +205,10 @@ class SweepLauncher(Launcher):
         result, objective = result_of(job), self._settings.objective
         returned = JobReturn(overrides=job.overrides, status=JobStatus.COMPLETED)
         returned.return_value = result.score(objective)
-        if result.status == "finished" and objective not in result.summary:
-            scores = ", ".join(name for name in result.summary if name.startswith(("val_", "train_")))
+        # Every summary has the key val_accuracy, whatever its task.
+        has = [name for name, value in result.summary.items() if value is not None or name != "val_accuracy"]
+        if result.status == "finished" and objective not in has:
+            scores = ", ".join(name for name in has if name.startswith(("val_", "train_")))
             raise InputError(f"sweep.objective={objective} is not in a job's summary, which has {scores}.")
         if result.status != "finished" and self._config.hydra.sweeper.get("max_failure_rate"):
             returned.status, returned.return_value = JobStatus.FAILED, _Stopped(result.error)

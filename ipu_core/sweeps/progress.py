@@ -17,6 +17,7 @@ from ipu_core.runs.folder import LOG, METRICS
 
 from .manifest import Job, Manifest, job_names
 from .results import result_of
+from .scores import main_scores
 from .text import printable
 
 OUTPUT = "output.log"
@@ -48,8 +49,8 @@ class SweepProgress:
         result = result_of(job)
         self._done += 1
         self._bar.update()
-        scores = {name: result.score(name) for name in ("val_loss", "val_accuracy")}
-        detail = ", ".join(f"{name} {value:.4f}" for name, value in scores.items() if value is not None)
+        scores = {name: result.score(name) for name in result.summary if result.score(name) is not None}
+        detail = ", ".join(f"{name} {scores[name]:.4f}" for name in reversed(main_scores(scores, "val")))
         status = result.status
         if code == outcome.REQUIREMENT_MISSED:
             status = "missed a requirement"

@@ -5,6 +5,19 @@ from __future__ import annotations
 import re
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_LATEX = {
+    **{each: f"\\{each}" for each in "&%$#_{}"},
+    **{each: f"{{{each}}}" for each in "[]*"},  # At the start of a row, they would be options of the last one's end.
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "`": r"\`{}",
+    '"': r"\texttt{\char34}",
+    "±": r"$\pm$",
+}
 
 
 def printable(text: str) -> str:
@@ -15,6 +28,11 @@ def printable(text: str) -> str:
 def for_spreadsheet(text: str) -> str:
     text = printable(text)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) and not _NUMBER.fullmatch(text) else text
+
+
+def for_latex(text: str) -> str:
+    """Braces keep two hyphens, commas or quotes from becoming one sign."""
+    return re.sub(r"([-,'])(?=\1)", r"\1{}", printable(text).translate(str.maketrans(_LATEX)))
 
 
 def for_markdown(text: str) -> str:

@@ -76,6 +76,7 @@ def test_seeds_are_pooled_and_groups_are_named_by_what_differs(tmp_path, capsys)
     lowest = next(line for line in (tmp_path / "report.md").read_text("utf-8").splitlines() if "Lowest" in line)
     assert f"precision={best[0]}" in lowest and f"layers={best[1]}" in lowest
     assert Page(tmp_path / "report.html").tags.count("svg") == 2 + 2 * 2  # Curves, and scores times settings.
+    assert [each.read_bytes()[:5] for each in (tmp_path / "report_figures").iterdir()] == [b"%PDF-"] * 6
 
 
 def test_a_released_run_joins_a_newer_one_but_not_one_from_another_device(tmp_path, capsys):

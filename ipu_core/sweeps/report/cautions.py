@@ -13,6 +13,8 @@ from ipu_core.sweeps.results import Result
 from .comparison import Comparison, Group
 from .history import edited_files
 
+_LOSS_SETTINGS = ("task", "task._target_", "task.loss", "task.class_weights", "task.label_smoothing", "data.target")
+
 
 def of_group(comparison: Comparison, group: Group) -> Iterator[str]:
     finished = _finished(group)
@@ -30,6 +32,27 @@ def of_group(comparison: Comparison, group: Group) -> Iterator[str]:
         count = len(group.scores(name))
         if 0 < count < len(finished):
             yield f"{name} is from only {count} of the {len(finished)} finished runs."
+    if comparison.baseline is not None and finished and not group.is_baseline:
+        yield from _of_pairs(comparison, group)
+
+
+def _of_pairs(comparison: Comparison, group: Group) -> Iterator[str]:
+    if group.baseline is None:
+        yield "No single row of the baseline has its other settings, so it is compared with none."
+        return
+    seeds = {spell(run.values.get("seed")) for run in (*group.runs, *group.baseline.runs)}
+    paired = len(group.paired_seeds)
+    if paired < len(seeds):
+        yield f"Only {paired} of {len(seeds)} seeds finished both here and in the baseline. Only those are compared."
+    for name in comparison.scores:
+        count = len(group.differences(name))
+        if 0 < count < paired:
+            yield f"The difference in {name} is from only {count} of the {paired} pairs."
+
+
+def loss_settings(comparison: Comparison) -> list[str]:
+    """Those in which the rows differ, and which change what a loss measures."""
+    return [name for name in comparison.settings if name in _LOSS_SETTINGS]
 
 
 def of_all(comparison: Comparison) -> Iterator[str]:
@@ -39,6 +62,11 @@ def of_all(comparison: Comparison) -> Iterator[str]:
         yield f"The runs used different versions of {', '.join(edited)}."
     if _differ(finished, "val_samples") or _differ(finished, "classes"):
         yield "The runs' validation sets differ in size or classes, so their scores may not compare."
+    if _differ(finished, "test_samples"):
+        yield "The runs' test sets differ in size, so their test scores may not compare."
+    changing = " and ".join(loss_settings(comparison))
+    if changing:
+        yield f"What a loss measures depends on {changing}, so the rows' losses may not compare."
     if _differ(finished, "threads") or _differ(finished, "processor"):
         yield "The runs had different thread counts or processors, so their speeds do not compare."
 

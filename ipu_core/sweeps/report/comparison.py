@@ -6,43 +6,64 @@ import collections
 import dataclasses
 import functools
 import json
-import statistics
 from typing import Any, Mapping, NamedTuple, Sequence
 
 from ipu_core.config import InputError, groups
-from ipu_core.config.parse import parse
+from ipu_core.config.errors import nearest
+from ipu_core.config.parse import parse, spell
 from ipu_core.config.schema import Component
 from ipu_core.sweeps.results import Result
+from ipu_core.sweeps.scores import higher_is_better, main_scores, scores_among
+from ipu_core.sweeps.text import printable
 
 from . import history
+from .estimates import Difference, Statistic, difference_of, statistic_of
 
 SPEED = "samples_per_second"
 _NOT_SETTINGS = ("seed", "sweep", "logger.name")
+_MOST_OWN_DRAWN = 4
 _Settings = Mapping[str, Any]
 
 
-class Statistic(NamedTuple):
-    mean: float
-    std: float | None  # Of the sample, so there is none for one run.
-    min: float
-    max: float
-    count: int  # type: ignore[assignment]
-
-
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Group:
     settings: dict[str, Any]  # Only those in which groups differ, and which this one has.
     runs: list[Result]
+    is_baseline: bool = False
+    baseline: Group | None = None  # What it is compared with.
 
     def scores(self, name: str) -> list[float]:
         return [score for score in (run.score(name) for run in self.runs) if score is not None]
 
     def statistic(self, name: str) -> Statistic | None:
         scores = self.scores(name)
-        if not scores:
-            return None
-        spread = statistics.stdev(scores) if len(scores) > 1 else None
-        return Statistic(statistics.fmean(scores), spread, min(scores), max(scores), len(scores))
+        return statistic_of(scores) if scores else None
+
+    def by_seed(self, name: str) -> dict[str, float]:
+        """Runs with one seed are no independent trials, so they count as one, with their mean."""
+        scores: dict[str, list[float]] = {}
+        for run in self.runs:
+            score = run.score(name)
+            if score is not None:
+                scores.setdefault(spell(run.values.get("seed")), []).append(score)
+        return {seed: statistic_of(each).mean for seed, each in scores.items()}
+
+    def differences(self, name: str) -> list[float]:
+        """Its score minus its baseline's, for each seed that both finished."""
+        others = self.baseline.by_seed(name) if self.baseline else {}
+        return [score - others[seed] for seed, score in self.by_seed(name).items() if seed in others]
+
+    def difference(self, name: str) -> Difference | None:
+        differences = self.differences(name)
+        return difference_of(differences) if differences else None
+
+    @property
+    def finished_seeds(self) -> set[str]:
+        return {spell(run.values.get("seed")) for run in self.runs if run.status == "finished"}
+
+    @property
+    def paired_seeds(self) -> set[str]:
+        return self.finished_seeds & self.baseline.finished_seeds if self.baseline else set()
 
     @property
     def statuses(self) -> dict[str, int]:
@@ -53,6 +74,24 @@ class Comparison(NamedTuple):
     settings: list[str]
     scores: list[str]
     groups: list[Group]
+    drawn: list[str]  # The scores that get figures.
+    baseline: dict[str, Any] | None = None  # The settings that mark the rows with which others are compared.
+
+    @property
+    def drawn_results(self) -> list[str]:
+        """The training loss gets only its curve, unless it is all there is."""
+        return [name for name in self.drawn if name != "train_loss"] or self.drawn
+
+    def showing(self, scores: Sequence[str]) -> Comparison:
+        for name in (name for name in scores if name not in self.scores):
+            meant = nearest(name, self.scores)
+            advice = f"Did you mean {meant}?" if meant else f"They have {', '.join(self.scores)}."
+            raise InputError(printable(f"--scores: the finished runs have no {name!r}. {advice}"))
+        return self._replace(scores=list(dict.fromkeys(scores)), drawn=list(dict.fromkeys(scores)))
+
+
+def label(settings: _Settings) -> str:
+    return " ".join(f"{name}={spell(value)}" for name, value in settings.items()) or "all runs"
 
 
 def compare(results: Sequence[Result]) -> Comparison:
@@ -64,10 +103,12 @@ def compare(results: Sequence[Result]) -> Comparison:
     for result in results:
         row = settings[result.path] if result.values else dict(_typed(result))
         own = {name: row[name] for name in names if name in row}
-        found.setdefault(_spelled([own, not result.values]), Group(own, [])).runs.append(result)
-    measured = (name for run in results for name in run.summary if run.score(name) is not None)
-    scores = sorted({name for name in measured if name.startswith("val_")} - {"val_samples"})
-    return Comparison(names, [*scores, "train_loss"], list(found.values()))
+        found.setdefault(spelled([own, not result.values]), Group(own, [])).runs.append(result)
+    measured = {name for run in results for name in run.summary if run.score(name) is not None}
+    val, test = scores_among(measured, "val"), scores_among(measured, "test")
+    own_scores = [name for name in val if higher_is_better(name) is None][:_MOST_OWN_DRAWN]
+    drawn = ["train_loss", *(main_scores(val, "val") or ["val_loss"]), *own_scores, *main_scores(test, "test")[:1]]
+    return Comparison(names, [*val, "train_loss", *test], list(found.values()), drawn)
 
 
 def _with_what_happened(results: Sequence[Result], rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -78,11 +119,11 @@ def _with_what_happened(results: Sequence[Result], rows: list[dict[str, Any]]) -
     earlier = map(history.earlier_settings, results)
     rows = [{**row, "before_resume": each} if each else row for row, each in zip(rows, earlier)]
     names, fingerprints = _differing(rows), list(map(history.data_fingerprint, results))
-    read = {(_spelled([row.get(name) for name in names]), str(each)) for row, each in zip(rows, fingerprints) if each}
+    read = {(spelled([row.get(name) for name in names]), str(each)) for row, each in zip(rows, fingerprints) if each}
     if len(read) > len(dict(read)):  # The same settings read different data.
         rows = [{**row, "data_fingerprint": each} if each else row for row, each in zip(rows, fingerprints)]
     if history.edited_files(results):
-        versions = history.code_versions(results, [_spelled([row.get(name) for name in names]) for row in rows])
+        versions = history.code_versions(results, [spelled([row.get(name) for name in names]) for row in rows])
         rows = [{**row, "code": each} if each else row for row, each in zip(rows, versions)]
     return rows
 
@@ -110,7 +151,7 @@ def _plain(section: Any) -> Any:
     return vars(section) if dataclasses.is_dataclass(section) else section
 
 
-def _spelled(value: Any) -> str:
+def spelled(value: Any) -> str:
     """Equal for equal values, 1 and 1.0 among them."""
     return repr(json.loads(json.dumps(value, default=str, skipkeys=True), parse_int=_as_float))
 
@@ -121,7 +162,7 @@ def _as_float(digits: str) -> float | int:
 
 def _differing(rows: Sequence[_Settings]) -> list[str]:
     names = dict.fromkeys(name for row in rows for name in row)
-    return [name for name in names if len({_spelled(row.get(name)) for row in rows}) > 1]
+    return [name for name in names if len({spelled(row.get(name)) for row in rows}) > 1]
 
 
 def _shortened(results: Sequence[Result], rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -148,12 +189,12 @@ def _relabelled(row: _Settings, group: str, label: str | None, dropped: set[str]
 
 
 @functools.lru_cache(maxsize=None)
-def _options(group: str) -> dict[str, dict[str, Any]]:
+def shipped_settings(group: str) -> dict[str, dict[str, Any]]:
     return {name: {f"{group}.{k}": v for k, v in own.items()} for name, own in groups.shipped_options(group).items()}
 
 
 def _nearest_option(group: str, row: _Settings) -> str | None:
-    options, target = _options(group), row.get(f"{group}._target_")
+    options, target = shipped_settings(group), row.get(f"{group}._target_")
     fitting = [name for name, own in options.items() if own.get(f"{group}._target_") == target]
     distances = {name: (sum(row.get(k) != v for k, v in options[name].items()), len(name)) for name in fitting}
     return min(distances, key=distances.__getitem__, default=target and str(target))
@@ -163,6 +204,6 @@ def _is_explained(group: str, key: str, labels: Sequence[Any], rows: Sequence[_S
     """Whether each run has its option's value. Of a user's own option, only its runs tell what that is."""
     seen: dict[str, Any] = {}
     for label, row in zip(labels, rows):
-        if row.get(key) != _options(group).get(label, {}).get(key, seen.setdefault(label, row.get(key))):
+        if row.get(key) != shipped_settings(group).get(label, {}).get(key, seen.setdefault(label, row.get(key))):
             return False
     return True

@@ -38,5 +38,6 @@ def _data(run: Result) -> str:
     name = str(data.get("_target_", "unknown")).replace("ipu_core.data.", "")
     details = [str(data[key]) for key in ("root", "csv", "val_csv") if data.get(key)]
     if isinstance(samples, dict) and all(type(samples.get(split)) is int for split in ("train", "val")):
-        details.append(f"{samples['train']:,} training and {samples['val']:,} validation samples")
+        test = f", and {samples['test']:,} for the test" if type(samples.get("test")) is int else ""
+        details.append(f"{samples['train']:,} training and {samples['val']:,} validation samples{test}")
     return f"{name} ({', '.join(details)})" if details else name

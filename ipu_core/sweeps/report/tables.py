@@ -5,23 +5,47 @@ from __future__ import annotations
 import csv
 import io
 import json
-from typing import Any, Iterator, Mapping
+import shutil
+from typing import Iterator, NamedTuple, Sequence
 
-from ipu_core.config.parse import spell
+from ipu_core.config import InputError
+from ipu_core.config.parse import parse_section, spell
+from ipu_core.config.schema import Require
 from ipu_core.runs import outcome
 from ipu_core.sweeps.results import NOT_STARTED, Result
+from ipu_core.sweeps.scores import higher_is_better
 from ipu_core.sweeps.text import for_markdown, for_spreadsheet, printable
 
 from . import cautions, context
-from .comparison import SPEED, Comparison, Group, Statistic
+from .comparison import SPEED, Comparison, Group, label
+from .estimates import CONFIDENCE, Difference, Statistic
 
-_LEGEND = "Each score is the mean ± the sample standard deviation over a row's finished runs."
+STAR = "*"
+_MEANS = "Each score is the mean ± the sample standard deviation over a row's finished runs."
+_TEST = "The test split, scored once with each run's best checkpoint."
 _USUAL_STATUSES = ("finished", "failed", "diverged")
 
 
-def cells(comparison: Comparison) -> list[list[str]]:
-    """The table that people read, with its heading first."""
-    rows = [[*comparison.settings, "runs", *comparison.scores, "samples/s"]]
+class Table(NamedTuple):
+    rows: list[list[str]]  # The heading, and then one for each group.
+    text_columns: int  # The others hold numbers.
+    note: str
+
+
+def all_tables(comparison: Comparison, with_speed: bool = True) -> list[Table]:
+    """The tables that people read. Test scores stand apart from those by which settings are chosen."""
+    test = [name for name in comparison.scores if name.startswith("test_")]
+    others = [name for name in comparison.scores if name not in test]
+    tables = []
+    for scores, about in ((others, ""), (test, f"{_TEST} ")):
+        if scores:
+            tables.append(_means(comparison, scores, about, with_speed and not tables))
+            tables += [] if comparison.baseline is None else [_differences(comparison, scores)]
+    return tables
+
+
+def _means(comparison: Comparison, scores: Sequence[str], about: str, with_speed: bool) -> Table:
+    rows = [[*comparison.settings, "runs", *scores, "samples/s"]]
     for group in comparison.groups:
         statuses = ", ".join(f"{count} {status}" for status, count in group.statuses.items())
         speed = group.statistic(SPEED)
@@ -29,29 +53,43 @@ def cells(comparison: Comparison) -> list[list[str]]:
             [
                 *_setting_cells(comparison, group),
                 statuses,
-                *(_mean_and_spread(group.statistic(name)) for name in comparison.scores),
+                *(_mean_and_spread(group.statistic(name)) for name in scores),
                 format(speed.mean, ",.0f" if speed.mean >= 100 else ".3g") if speed else "",
             ]
         )
-    return rows
+    return Table(rows if with_speed else [row[:-1] for row in rows], len(comparison.settings) + 1, about + _MEANS)
 
 
-def legend(comparison: Comparison) -> list[str]:
-    """What the table shows, and what it was measured on."""
+def _differences(comparison: Comparison, scores: Sequence[str]) -> Table:
+    rows = [[*comparison.settings, "pairs", *scores]]
+    for group in comparison.groups:
+        pairs = "baseline" if group.is_baseline else str(len(group.paired_seeds))
+        rows.append([*_setting_cells(comparison, group), pairs, *(_interval(group.difference(x)) for x in scores)])
+    note = (
+        f"Each score minus that of {label(comparison.baseline or {})} with the same seed: the mean over the pairs, and "
+        f"its {CONFIDENCE:.0%} confidence interval by Student's t. A star marks one that excludes 0, with no "
+        "correction for the number of comparisons."
+    )
+    return Table(rows, len(comparison.settings) + 1, note)
+
+
+def setting(comparison: Comparison) -> list[str]:
+    """What the tables were measured on."""
     found = context.describe([run for group in comparison.groups for run in group.runs])
     speed = " An emulated speed says nothing of a real IPU's." if found["emulated"] else ""
-    return [_LEGEND, *([f"Device: {found['ran_on']}.{speed}", f"Data: {found['dataset']}."] if found["ran_on"] else [])]
+    return [f"Device: {found['ran_on']}.{speed}", f"Data: {found['dataset']}."] if found["ran_on"] else []
 
 
-def label(settings: Mapping[str, Any]) -> str:
-    return " ".join(f"{name}={spell(value)}" for name, value in settings.items()) or "all runs"
+def is_on_hardware(comparison: Comparison) -> bool:
+    return context.describe([run for group in comparison.groups for run in group.runs])["emulated"] is False
 
 
 def verdicts(comparison: Comparison) -> Iterator[str]:
-    """The best rows by the scores whose direction we know. A row with unfinished runs says so."""
-    for name, word, choose in (("val_accuracy", "Highest", max), ("val_loss", "Lowest", min)):
+    """The best rows by the validation scores whose direction we know. A row with unfinished runs says so."""
+    for name in (name for name in comparison.scores if name.startswith("val_") and higher_is_better(name) is not None):
+        word, choose = ("Highest", max) if higher_is_better(name) else ("Lowest", min)
         scored = [(each, group) for group in comparison.groups for each in [group.statistic(name)] if each]
-        if len(scored) > 1:
+        if len(scored) > 1 and not (name == "val_loss" and cautions.loss_settings(comparison)):
             best, group = choose(scored, key=lambda pair: pair[0].mean)
             part = f", from {best.count} of its {len(group.runs)} runs" if best.count < len(group.runs) else ""
             ties = sum(each.mean == best.mean for each, _ in scored) - 1
@@ -80,39 +118,56 @@ def troubles(comparison: Comparison) -> Iterator[str]:
 
 
 def as_terminal(comparison: Comparison) -> str:
-    rows = [list(map(printable, row)) for row in cells(comparison)]
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    parts = (
-        [*table, *map(printable, legend(comparison))],
-        map(printable, findings(comparison)),
-        map(printable, troubles(comparison)),
-    )
+    parts = [[*_in_columns(table), printable(table.note)] for table in all_tables(comparison)]
+    parts[-1] += map(printable, setting(comparison))
+    parts += [list(map(printable, lines(comparison))) for lines in (findings, troubles)]
     return "\n\n".join(filter(None, map("\n".join, parts)))
 
 
+def _in_columns(table: Table) -> Iterator[str]:
+    """A table that is wider than the terminal goes on below, with its settings again."""
+    columns = [list(map(printable, column)) for column in zip(*table.rows)]
+    columns = [[cell.ljust(width) for cell in column] for column in columns for width in [max(map(len, column))]]
+    names, room = columns[: table.text_columns - 1], shutil.get_terminal_size((10**9, 0)).columns
+    blocks = [columns[: table.text_columns + 1]]
+    for column in columns[table.text_columns + 1 :]:
+        if sum(len(each[0]) + 2 for each in blocks[-1]) + len(column[0]) > room:
+            blocks.append(list(names))
+        blocks[-1].append(column)
+    for number, block in enumerate(blocks):
+        yield from [""] if number else []
+        yield from ("  ".join(row).rstrip() for row in zip(*block))
+
+
 def as_markdown(comparison: Comparison) -> str:
-    heading, *rows = (f"| {' | '.join(map(for_markdown, row))} |" for row in cells(comparison))
-    rule = "|---" * (len(comparison.settings) + len(comparison.scores) + 2) + "|"
+    parts = []
+    for table in all_tables(comparison):
+        heading, *rows = (f"| {' | '.join(map(for_markdown, row))} |" for row in table.rows)
+        parts += [[heading, "|---" * len(table.rows[0]) + "|", *rows], [for_markdown(table.note)]]
     best, notes = ([f"- {for_markdown(each)}" for each in lines(comparison)] for lines in (findings, troubles))
-    said = ([for_markdown(each)] for each in legend(comparison))
-    parts = ([heading, rule, *rows], *said, best, ["Runs that need a look:"] if notes else [], notes)
+    parts += [[for_markdown(each)] for each in setting(comparison)]
+    parts += [best, ["Runs that need a look:"] if notes else [], notes]
     return "\n\n".join(filter(None, map("\n".join, parts))) + "\n"
 
 
 def as_csv(comparison: Comparison) -> str:
     statuses = list(dict.fromkeys([*_USUAL_STATUSES, *(each for g in comparison.groups for each in g.statuses)]))
     measures = [(name, part) for name in (*comparison.scores, SPEED) for part in ("mean", "std", "min", "max")]
-    figure_names = (f"{name}_{part}" for name, part in measures)
-    rows = [[*comparison.settings, "runs", *statuses, *figure_names, "seeds", "cautions", *context.describe([])]]
+    compared = [(name, part) for name in _compared(comparison) for part in Difference._fields]
+    figure_names = [*(f"{x}_{part}" for x, part in measures), *(f"{x}_difference_{part}" for x, part in compared)]
+    baseline = [] if comparison.baseline is None else ["baseline"]
+    rows = [[*comparison.settings, "runs", *statuses, *figure_names, *baseline, "seeds", "cautions"]]
+    rows[0] += context.describe([])
     for group in comparison.groups:
         counts = [len(group.runs), *(group.statuses.get(status, 0) for status in statuses)]
         numbers = [*counts, *(getattr(group.statistic(name), part, None) for name, part in measures)]
+        numbers += [getattr(group.difference(name), part, None) for name, part in compared]
+        against = [label(group.baseline.settings) if group.baseline else "" for _ in baseline]
         seeds = " ".join(spell(run.values["seed"]) for run in group.runs if "seed" in run.values)
         figures = ("" if n is None else repr(n) for n in numbers)
-        setting = ("" if each is None else spell(each) for each in context.describe(group.runs).values())
+        where = ("" if each is None else spell(each) for each in context.describe(group.runs).values())
         notes = " ".join(_cautions(comparison, group))
-        rows.append([*_setting_cells(comparison, group), *figures, seeds, notes, *setting])
+        rows.append([*_setting_cells(comparison, group), *figures, *against, seeds, notes, *where])
     text = io.StringIO()
     csv.writer(text, quoting=csv.QUOTE_ALL).writerows(map(for_spreadsheet, row) for row in rows)
     return text.getvalue()
@@ -127,6 +182,7 @@ def as_json(comparison: Comparison) -> str:
             "cautions": _cautions(comparison, group),
             **context.describe(group.runs),
             **{name: each and each._asdict() for name in names for each in [group.statistic(name)]},
+            **({} if comparison.baseline is None else _against_baseline(comparison, group)),
             "runs": [
                 {
                     "path": run.path,
@@ -142,6 +198,19 @@ def as_json(comparison: Comparison) -> str:
     ]
     # JSON has no infinity, which a setting may be.
     return json.dumps(json.loads(json.dumps(rows, default=str, skipkeys=True), parse_constant=str), indent=2)
+
+
+def _compared(comparison: Comparison) -> list[str]:
+    return [] if comparison.baseline is None else comparison.scores
+
+
+def _against_baseline(comparison: Comparison, group: Group) -> dict[str, object]:
+    differences = {name: group.difference(name) for name in comparison.scores}
+    return {
+        "is_baseline": group.is_baseline,
+        "baseline": group.baseline and group.baseline.settings,
+        "differences": {name: each._asdict() for name, each in differences.items() if each},
+    }
 
 
 def _cautions(comparison: Comparison, group: Group) -> list[str]:
@@ -162,11 +231,21 @@ def _mean_and_spread(statistic: Statistic | None) -> str:
     return f"{mean} ± {spread:{'.1g' if spread and not float(format(spread, style)) else style}}"  # Never a false 0.
 
 
+def _interval(difference: Difference | None) -> str:
+    if difference is None:
+        return ""
+    values = [each for each in difference[:3] if each is not None]
+    style = "+.4f" if 0.001 <= max(map(abs, values)) < 1e5 else "+.2g"
+    # Never a false 0, which at an end of the interval would hide on which side it lies.
+    mean, *ends = (format(each, style if float(format(each, style)) else "+.1g") if each else "0" for each in values)
+    return f"{mean} [{', '.join(ends)}]{STAR if difference.excludes_zero else ''}" if ends else mean
+
+
 def _trouble(run: Result) -> str:
-    if run.status == "finished" and run.exit_code == outcome.REQUIREMENT_MISSED:
-        require = run.values.get("require")
-        bounds = {f"require.{k}": v for k, v in require.items() if v is not None} if isinstance(require, dict) else {}
-        scores = {name: run.score(name) for name in ("val_accuracy", "val_loss") if run.score(name) is not None}
-        found = " and ".join(f"{name} {value:.6g}" for name, value in scores.items())
-        return f"missed a requirement, with {found} against {label(bounds)}"
-    return f"{run.status}. {run.error}".strip()
+    if run.status != "finished" or run.exit_code != outcome.REQUIREMENT_MISSED:
+        return f"{run.status}. {run.error}".strip()
+    try:
+        missed = outcome.missed_requirements(parse_section(Require, "require", run.values.get("require")), run.summary)
+    except InputError:
+        missed = []
+    return f"missed a requirement. {'; '.join(missed)}".strip()

@@ -108,16 +108,22 @@ class Run:
         _check_overrides(overrides, self._given)
         return self._train(lambda: resume_run(reopen(self.folder, overrides, self._trust_code), os.getcwd()))
 
-    def evaluate(self, *overrides: str, checkpoint: str | None = None) -> dict[str, Any]:
+    def evaluate(self, *overrides: str, checkpoint: str | None = None, split: str = "val") -> dict[str, Any]:
         """What `ipu-core evaluate --json` prints, but for the picture: it writes nothing."""
         _check_overrides(overrides, {})
         with _calling(self._given):
-            return evaluate(reopen_to_evaluate(self.folder, overrides, self._trust_code), checkpoint)
+            return evaluate(reopen_to_evaluate(self.folder, overrides, self._trust_code), checkpoint, split).result
 
     def predict(
-        self, files: _Path | Iterable[_Path], *, top: int | None = None, checkpoint: str | None = None
+        self,
+        files: _Path | Iterable[_Path],
+        *,
+        top: int | None = None,
+        decimal: str | None = None,
+        checkpoint: str | None = None,
     ) -> list[dict[str, Any]]:
-        """What `ipu-core predict --json` prints for these image files or folders. An unusable one raises InputError."""
+        """What `ipu-core predict --json` prints for these images, folders or tables. Bad input raises InputError."""
+        from ipu_core.inference.inputs import Request
         from ipu_core.workflows.predict import predicting
 
         def refuse(error: InputError) -> None:
@@ -126,17 +132,16 @@ class Run:
         paths = [os.fspath(each) for each in ([files] if isinstance(files, (str, os.PathLike)) else files)]
         with _calling(self._given):
             opened = reopen(self.folder, [], self._trust_code)
-            with predicting(opened, checkpoint, paths, top, refuse) as results:
-                return list(results)
+            with predicting(opened, checkpoint, Request(paths, top, decimal), refuse) as predictions:
+                return list(predictions.results)
 
     def model(self, *, checkpoint: str | None = None) -> nn.Module:
         """A new PyTorch model with the trained weights: in float32, on the CPU and in evaluation mode."""
         from torch import nn
 
         from ipu_core import backend
-        from ipu_core.assembly.components import build_data
         from ipu_core.assembly.network import build_network
-        from ipu_core.inference.saved_model import trained_inputs
+        from ipu_core.inference.kinds import inputs_of
         from ipu_core.workflows.predict import using_weights
 
         with _calling(self._given):
@@ -145,7 +150,7 @@ class Run:
                 backend.select("cpu")
                 data: Any = types.SimpleNamespace(model_arguments=lambda configured: {})
                 if not isinstance(self._given.get("model"), nn.Module):  # Only a constructor needs the data's sizes.
-                    data = trained_inputs(opened.run, opened.config) or build_data(opened.config)
+                    data = inputs_of(opened.run, opened.config).data
                 network = build_network(opened.config.model, opened.config.seed, data, weights)
                 return network.model.float().cpu().eval()
 

@@ -12,7 +12,7 @@ from torch import nn
 
 from ipu_core.config import Config, InputError
 from ipu_core.config.schema import OWN_OPTIMIZER, TRANSFORMERS, Component
-from ipu_core.formats import format_for
+from ipu_core.formats import FLOAT32, format_for
 from ipu_core.interfaces import Data
 from ipu_core.tasks.base import Task, TaskSettings
 from ipu_core.tasks.lightning_module import LightningSteps, defines, runs_its_own_steps
@@ -57,6 +57,15 @@ def build_task(model: nn.Module, data: Data, config: Config) -> Task:
     settings = TaskSettings(compute, config.mixup_alpha, config.seed, _required_scores(config, data), metrics)
     if runs_its_own_steps(model, data, config):
         return LightningSteps(model, data, settings, config.model.target)
+    return _named_task(component, model, data, settings)
+
+
+def predicting_task(model: nn.Module, data: Data, config: Config) -> Task:
+    """For its `predictions` and `decode` alone: in float32, and without a LightningModule's steps."""
+    return _named_task(_without_metrics(config)[0], model, data, TaskSettings(FLOAT32, 0.0, config.seed, {}, {}))
+
+
+def _named_task(component: Component, model: nn.Module, data: Data, settings: TaskSettings) -> Task:
     factory = factory_of(component)
     if not inspect.isclass(factory.func):
         check_arguments(

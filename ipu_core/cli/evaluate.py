@@ -22,6 +22,7 @@ def evaluate(arguments: Sequence[str]) -> int:
     parser = new_parser("evaluate", "Score a run's model again, or on other data, or in another precision.")
     parser.add_argument("overrides", nargs="*", metavar="OVERRIDE", help="such as data.root=DIR or precision=fp32")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--split", choices=evaluating.SPLITS, default="val", help="test takes the best checkpoint")
     add_output_arguments(parser, _PICTURE)
     options = parser.parse_intermixed_args(arguments)
     with reserved_stdout() as out:
@@ -30,23 +31,25 @@ def evaluate(arguments: Sequence[str]) -> int:
 
 def _evaluate(options: argparse.Namespace, out: TextIO) -> int:
     opened = evaluating.reopen_to_evaluate(options.run, options.overrides, options.trust_code)
-    output = Output(options, _PICTURE, numbered=True)
+    Output(options, _PICTURE, numbered=True)  # Refuses before the work. The picture's name is known only after it.
 
-    from ipu_core.runs.confusion import draw_confusion
+    from ipu_core.runs.pictures import draw_scores
 
-    result = evaluating.evaluate(opened, options.checkpoint)
-    is_finite = math.isfinite(result["val_loss"])
-    result["picture"] = None
+    split, caption = options.split, ""
+    result, details = evaluating.evaluate(opened, options.checkpoint, split)
+    loss = result[f"{split}_loss"]
+    result["picture"], is_finite = None, math.isfinite(loss)
     try:
-        if result["classes"] and is_finite:
-            title = f"Accuracy {result['val_accuracy']:.2%} over {result['val_samples']:,} samples"
-            result["picture"] = str(output.write(draw_confusion(result["classes"], title)))
+        picture = draw_scores({**details, **result}, split=split) if is_finite else None
+        if picture:
+            path = Output(options, picture.name, numbered=True).write(picture.png)
+            result["picture"], caption = str(path), picture.caption
         elif is_finite and options.output:
-            print("Warning: nothing goes to --output, since only task=classification has a confusion matrix.")
+            print("Warning: nothing goes to --output, since this task's scores have no picture.")
     finally:  # A full disk need not cost the scores.
-        print(_as_json(result) if options.json else "\n".join(_describe(result)), file=out)
+        print(_as_json(result) if options.json else "\n".join(_describe(result, split, caption)), file=out)
     if not is_finite:
-        print(f"Error: the loss is {result['val_loss']}, so the other scores mean nothing.")
+        print(f"Error: the loss is {loss}, so the other scores mean nothing.")
     return outcome.FINISHED if is_finite else outcome.FAILED
 
 
@@ -55,21 +58,27 @@ def _as_json(result: Mapping[str, Any]) -> str:
     return json.dumps(finite, indent=2)
 
 
-def _describe(result: Mapping[str, Any]) -> Iterator[str]:
+def _describe(result: Mapping[str, Any], split: str, caption: str) -> Iterator[str]:
+    from ipu_core.inference.evaluate import agrees
+
     yield f"Weights: {printable(result['weights'])}"
-    yield f"Data: {printable(result['data'])}, {result['val_samples']:,} samples"
+    yield f"Data: {printable(result['data'])}, {result[f'{split}_samples']:,} samples"
     yield f"Computed in {result['compute']} on {result['device']}{', as IPU emulation' if result['emulated'] else ''}"
     if result["classes"]:
         yield from ("", *map(printable, _class_table(result["classes"])))
     yield ""
-    for name in (name for name in result if name.startswith("val_") and name != "val_samples"):
+    for name in (name for name in result if name.startswith(f"{split}_") and name != f"{split}_samples"):
         recorded = (result["recorded"] or {}).get(name)
         note = (
-            "" if recorded is None else " (as recorded)" if recorded == result[name] else f" (recorded: {recorded:.6f})"
+            ""
+            if recorded is None
+            else " (as recorded)"
+            if agrees(result[name], recorded)
+            else f" (recorded: {recorded:.6f})"
         )
         yield f"{printable(name)} {result[name]:.6f}{note}"
     if result["picture"]:
-        yield f"Confusion matrix: {printable(result['picture'])}"
+        yield f"{caption}: {printable(result['picture'])}"
 
 
 def _class_table(classes: Sequence[Mapping[str, Any]]) -> Iterator[str]:

@@ -16,7 +16,7 @@ _FILE = "model.onnx"
 
 
 def export(arguments: Sequence[str]) -> int:
-    parser = new_parser("export", "Write a run's model as ONNX, with its normalisation and its class names.")
+    parser = new_parser("export", "Write a run's model as ONNX, with how it prepares its inputs and its class names.")
     parser.add_argument("overrides", nargs="*", help=argparse.SUPPRESS)  # To say why they are refused.
     add_output_arguments(parser, _FILE)
     options = parser.parse_intermixed_args(arguments)
@@ -38,11 +38,11 @@ def _export(options: argparse.Namespace, out: TextIO) -> int:
         predictor = Predictor(opened.run, opened.config, weights)
         content = onnx_export.to_onnx(predictor)
         difference = onnx_export.check_with_onnxruntime(content, predictor)
-    path, inputs = output.write(content), predictor.inputs
+        signature = onnx_export.describe(predictor)
+    path = output.write(content)
     lines = [
         f"Weights: {printable(source)}",
-        f"Input: {onnx_export.INPUT}, uint8 (batch, {', '.join(map(str, inputs.preprocessing.shape))})",
-        f"Output: {onnx_export.OUTPUT}, float32 (batch, {len(inputs.classes)})",
+        *signature,
         *([] if difference is None else [f"onnxruntime agrees with the model to {difference:.1g}"]),
         f"Wrote {printable(path)} ({len(content) / 1e6:.2f} MB)",
     ]

@@ -16,9 +16,7 @@ import torch
 import ipu_core
 from ipu_core.config import InputError
 
-from .saved_model import Predictor
-
-INPUT, OUTPUT = "images", "probabilities"
+from .saved_model import PROBABILITIES, Predictor
 
 _HAS_NEW_EXPORTER = torch.__version__ >= "2.9"  # torch compares its version as one, and not as text.
 _OPSET = 18 if _HAS_NEW_EXPORTER else 17  # The oldest that each exporter writes these models in.
@@ -41,7 +39,7 @@ def to_onnx(predictor: Predictor) -> bytes:
     size = sum(value.numel() * value.element_size() for value in predictor.state_dict().values())
     if size > _MOST_BYTES:
         raise InputError(f"The weights take {size / 2**30:.1f} GiB in float32, but an ONNX file holds less than 2.")
-    example = (torch.from_numpy(predictor.noise(_EXAMPLE_BATCH)),)
+    example = (predictor.as_tensors(predictor.inputs.noise(_EXAMPLE_BATCH)),)
     try:
         with _quiet():
             model = _captured(predictor, example) if _HAS_NEW_EXPORTER else _traced(predictor, example)
@@ -60,39 +58,58 @@ def to_onnx(predictor: Predictor) -> bytes:
 
 
 def check_with_onnxruntime(content: bytes, predictor: Predictor) -> float | None:
-    """The largest difference in a probability, at batch sizes other than the exported one. None if it is absent."""
+    """The largest difference in a prediction, at batch sizes other than the exported one. None if it is absent."""
     if importlib.util.find_spec("onnxruntime") is None:
         _log.warning("Warning: the export is unchecked, since onnxruntime is not installed.")
         return None
     onnxruntime = importlib.import_module("onnxruntime")
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
-    batches = [predictor.noise(count) for count in _CHECKED_BATCHES]
+    batches = [predictor.inputs.noise(count) for count in _CHECKED_BATCHES]
     try:
         session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
-        theirs = np.concatenate([session.run([OUTPUT], {INPUT: images})[0] for images in batches])
+        theirs = np.concatenate([session.run([predictor.output_name], arrays)[0] for arrays in batches])
     except Exception as error:
         raise InputError(
             f"onnxruntime cannot run the export, so it was not written. Try x.shape[0] for any len(x). {error}"
         ) from error
-    ours = np.concatenate([predictor.probabilities(images) for images in batches])
-    # Relative, so that the small probabilities count too: on noise, a model may be sure of one class.
-    if theirs.shape != ours.shape or not np.allclose(theirs, ours, rtol=1e-2, atol=1e-12):
+    ours = np.concatenate([predictor.predictions(arrays) for arrays in batches])
+    if predictor.output_name == PROBABILITIES:
+        # Relative, so that the small ones count too: on noise, a model may be sure of one class.
+        relative, absolute = 1e-2, 1e-12
+    else:
+        relative, absolute = 1e-4, 1e-3 * float(np.ptp(ours.astype(float))) + 1e-6
+    if theirs.shape != ours.shape or not np.allclose(theirs, ours, relative, absolute):
         raise InputError(
-            "onnxruntime and the model give different probabilities, so the export was not written. "
+            f"onnxruntime and the model give different {predictor.output_name}, so the export was not written. "
             "Does the model draw random numbers, or keep state, in evaluation?"
         )
     return float(np.abs(theirs - ours).max())
 
 
+def describe(predictor: Predictor) -> list[str]:
+    """A line for each input, and one for the output."""
+    arrays = predictor.inputs.noise(1)
+    parts = [
+        *(("Input", *each) for each in arrays.items()),
+        ("Output", predictor.output_name, predictor.predictions(arrays)),
+    ]
+    return [f"{role}: {name}, {x.dtype} ({', '.join(map(str, ['batch', *x.shape[1:]]))})" for role, name, x in parts]
+
+
 def _captured(predictor: Predictor, example: tuple[Any, ...]) -> Any:
-    shapes = ({0: torch.export.Dim("batch")},)
+    batch = torch.export.Dim("batch")
+    shapes = (tuple({0: batch} for _ in predictor.input_names),)
     try:
         program = torch.export.export(predictor, example, dynamic_shapes=shapes, strict=False)
     except Exception:  # Only the strict way follows len(x), but it follows less of Python.
         program = torch.export.export(predictor, example, dynamic_shapes=shapes, strict=True)
     exported: Any = torch.onnx.export(
-        program, input_names=[INPUT], output_names=[OUTPUT], opset_version=_OPSET, verbose=False
+        program,
+        input_names=predictor.input_names,
+        output_names=[predictor.output_name],
+        opset_version=_OPSET,
+        verbose=False,
     )
     return exported.model_proto
 
@@ -101,9 +118,11 @@ def _traced(predictor: Predictor, example: tuple[Any, ...]) -> Any:
     import onnx
 
     file: Any = io.BytesIO()
-    axes = {name: {0: "batch"} for name in (INPUT, OUTPUT)}
+    axes = {name: {0: "batch"} for name in (*predictor.input_names, predictor.output_name)}
     arguments: dict[str, Any] = {"dynamo": False} if torch.__version__ >= "2.5" else {}
-    arguments.update(input_names=[INPUT], output_names=[OUTPUT], dynamic_axes=axes, opset_version=_OPSET)
+    arguments.update(
+        input_names=predictor.input_names, output_names=[predictor.output_name], dynamic_axes=axes, opset_version=_OPSET
+    )
     torch.onnx.export(predictor, example, file, **arguments)
     return onnx.load_from_string(file.getvalue())
 
@@ -117,25 +136,11 @@ def _name_batch(graph: Any, batch: Any) -> None:
 
 
 def _metadata(predictor: Predictor) -> dict[str, str]:
-    inputs = predictor.inputs
-    (_, height, width), shorter = inputs.preprocessing.shape, inputs.preprocessing.eval_resize
-    size = f"{height} x {width}" if height == width else f"{height} rows x {width} columns"
-    covering = "" if height == width else " (or more, if the cut would not fit)"
-    fitting = (
-        f"resize the shorter side to {shorter}{covering} and cut out the central {size}"
-        if shorter
-        else f"resize the whole picture to {size}"
-    )
-    colours = {1: "grey", 3: "RGB"}.get(inputs.channels, f"{inputs.channels} channels")
+    classes, threshold = list(predictor.task.classes), getattr(predictor.task, "threshold", None)
     return {
-        "classes": json.dumps(list(inputs.classes)),
-        "preprocessing": json.dumps(inputs.preprocessing.to_json()),
-        "normalization_in_graph": json.dumps({"mean": inputs.mean, "std": inputs.std}),
-        "instructions": (
-            f"Turn the picture upright, lay any transparency over the grey level {inputs.preprocessing.background}, "
-            f"convert it to {colours}, and {fitting} (bilinear, with antialiasing). Give uint8 of shape "
-            "(batch, channel, height, width). The graph normalises it."
-        ),
+        **({"classes": json.dumps(classes)} if classes else {}),
+        **({"threshold": json.dumps(threshold)} if isinstance(threshold, (int, float)) else {}),
+        **predictor.inputs.metadata(),
         "ipu_core_version": ipu_core.__version__,
     }
 

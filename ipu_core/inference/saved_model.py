@@ -2,29 +2,24 @@
 
 from __future__ import annotations
 
-import logging
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ipu_core import backend
-from ipu_core.assembly.components import build_data
+from ipu_core.assembly.assemble import predicting_task
 from ipu_core.assembly.network import build_network
 from ipu_core.config import Config, InputError
-from ipu_core.config.data_keys import IMAGE_TARGETS, PREPROCESSING, SYNTHETIC
-from ipu_core.config.schema import CLASSIFICATION
-from ipu_core.data import ImageData, Preprocessing, Split
-from ipu_core.runs.folder import SUMMARY
 from ipu_core.runs.saved import SavedRun
 from ipu_core.runs.tensor_files import read_tensors
-from ipu_core.tasks.pixels import Pixels
 
-_FASHION_SIZE = 28
+from .inputs import with_fitted
+from .kinds import inputs_of
 
-_log = logging.getLogger(__name__)
+PROBABILITIES = "probabilities"
 
 
 def load_weights(run: SavedRun, checkpoint: str | None) -> tuple[dict[str, Tensor], Path]:
@@ -32,78 +27,45 @@ def load_weights(run: SavedRun, checkpoint: str | None) -> tuple[dict[str, Tenso
     return read_tensors(file), source
 
 
-def class_names(run: SavedRun) -> list[str]:
-    classes = run.summary.get("classes")
-    if not isinstance(classes, list) or not all(isinstance(name, str) for name in classes):
-        raise InputError(f"{run.path / SUMMARY} does not name the classes. `ipu-core resume` writes it anew.")
-    return classes
-
-
-def trained_inputs(run: SavedRun, config: Config) -> ImageData | None:
-    """The run's classes, preprocessing and normalisation, with no samples. None if a user's Dataset made its inputs."""
-    classes, saved = class_names(run), run.summary.get("preprocessing")
-    if saved is None and config.data.target not in IMAGE_TARGETS:
-        return None
-    saved = _implied_preprocessing(config) if saved is None else saved
-    preprocessing, rules = Preprocessing.from_json(saved), IMAGE_TARGETS[SYNTHETIC]
-    if not classes or not all(rules[name].accepts(saved.get(name)) for name in ("mean", "std")):
-        raise InputError(f"The classes, mean or std in {run.path / SUMMARY} are damaged.")
-    empty = Split(np.empty(0, object), np.empty(0, np.int64), preprocessing)
-    return ImageData(empty, empty, classes, saved["mean"], saved["std"], str(run.path))
-
-
-def _implied_preprocessing(config: Config) -> dict[str, Any]:
-    """The first release saved none, and had only Fashion-MNIST and synthetic data."""
-    arguments = config.data.arguments
-    size = _FASHION_SIZE
-    if arguments.get("root"):
-        try:
-            size = build_data(config).images().image_size
-        except InputError:
-            _log.warning(f"Warning: the run records no image size, and its data is gone. Taking it to be {size}.")
-    stated = {name: arguments[name] for name in (*PREPROCESSING, "mean", "std") if arguments.get(name) is not None}
-    return {**Preprocessing(1, size).to_json(), **stated}
-
-
 class Predictor(nn.Module):
-    """From images as bytes to each class's probability: plain PyTorch in float32, whatever the run's precision."""
+    """From the arrays of its `inputs` to its task's predictions: plain PyTorch, always in float32."""
 
     def __init__(self, run: SavedRun, config: Config, weights: Mapping[str, Tensor]) -> None:
         super().__init__()
-        inputs = trained_inputs(run, config)
-        if config.task.target != CLASSIFICATION:
-            raise InputError(f"The run's task is {config.task.target}, so we cannot take its outputs for classes.")
-        if inputs is None:
-            raise InputError(
-                f"The run's inputs were prepared by {config.data.target}, so we cannot turn an image into one. "
-                "Load model.safetensors into the model from your own code."
-            )
+        self.inputs = inputs_of(run, config)
+        example = self.inputs.noise(2)
+        self.input_names = list(example)
         backend.select("cpu")
-        self.inputs = inputs
-        self.pixels = Pixels(inputs)
-        self.model = build_network(config.model, config.seed, inputs, weights).model.float()
+        data = with_fitted(self.inputs.data, run)
+        self.encoder = self.inputs.encoder()
+        self.task = predicting_task(build_network(config.model, config.seed, data, weights).model.float(), data, config)
+        if not self.task.decodes:
+            raise InputError(
+                f"The run's task, {config.task.target}, does not say what the model's outputs mean. Give it a "
+                "`decode(outputs)`, or extend one of our tasks."
+            )
+        kind = self.task.target_kind
+        self.output_name = "outputs" if kind is None else "values" if kind == "number" else PROBABILITIES
         self.eval().requires_grad_(False)
-        self._check(config.model.target)
+        self._check(example, config.model.target)
 
-    def forward(self, images: Tensor) -> Tensor:
-        return self.model(self.pixels(images)).softmax(dim=1)
+    def forward(self, arrays: Sequence[Tensor]) -> Tensor:
+        return self.task.predictions(self.encoder(**dict(zip(self.input_names, arrays))))
 
-    def probabilities(self, images: np.ndarray) -> np.ndarray:
+    def as_tensors(self, arrays: Mapping[str, np.ndarray]) -> tuple[Tensor, ...]:
+        return tuple(torch.from_numpy(arrays[name]) for name in self.input_names)
+
+    def predictions(self, arrays: Mapping[str, np.ndarray]) -> np.ndarray:
         with torch.no_grad():
-            return self(torch.from_numpy(images)).numpy()
+            return self(self.as_tensors(arrays)).numpy()
 
-    def noise(self, count: int) -> np.ndarray:
-        """Images to try the model on."""
-        shape = (count, *self.inputs.preprocessing.shape)
-        return np.random.RandomState(count).randint(256, size=shape, dtype=np.uint8)
-
-    def _check(self, name: str) -> None:
-        wanted = (2, len(self.inputs.classes))
+    def _check(self, example: Mapping[str, np.ndarray], model: str) -> None:
         try:
-            logits = self.model(self.pixels(torch.from_numpy(self.noise(2))))
+            predictions = self.predictions(example)
         except (NotImplementedError, TypeError) as error:
-            raise InputError(f"{name} needs a forward that takes images and gives logits: {error}") from error
-        if not isinstance(logits, Tensor) or logits.shape != wanted:
-            raise InputError(f"{name} needs a forward that gives logits of shape (batch, {wanted[1]}).")
-        if logits.isnan().any():
+            wanted = "logits" if self.output_name == PROBABILITIES else "outputs"
+            raise InputError(
+                f"{model} needs a forward that takes {self.inputs.noun} and gives {wanted}: {error}"
+            ) from error
+        if np.isnan(predictions).any():
             raise InputError("These weights give NaN, as a diverged run's do. Try --checkpoint best.")

@@ -17,7 +17,7 @@ from ipu_core.config import InputError
 
 
 def row_count(batch: Any) -> int:
-    return len(tree_flatten(batch)[0][0])
+    return tree_flatten(batch)[0][0].shape[0]  # len() would fix the batch size of an export.
 
 
 def row_weights(weigh: Callable[[Any], Any], batch: Any, source: str) -> Tensor:

@@ -84,6 +84,7 @@ def describe_setting(config: Config, device: Device, data: Data, trainer: Traine
         "processes": processes.current().size,
         "distributed": processes.current().library,
         "classes": list(data.classes),
+        **({"target_kind": data.target_kind} if data.target_kind else {}),
         "samples": {
             name: len(getattr(data, name)) for name in ("train", "val", "test") if getattr(data, name) is not None
         },

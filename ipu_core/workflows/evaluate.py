@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Any, Iterator, Sequence
+from typing import TYPE_CHECKING, Iterator, Sequence
 
 from ipu_core.config import InputError
 from ipu_core.config.compose import importing_from, overridden_keys
-from ipu_core.config.data_keys import IMAGE_TARGETS, PREPROCESSING, SYNTHETIC
+from ipu_core.config.data_keys import IMAGE_TARGETS, PREPROCESSING, SYNTHETIC, TABLE
 
 from .reopen import Reopened, reopen
+
+if TYPE_CHECKING:
+    from ipu_core.inference.evaluate import Evaluation
+
+SPLITS = ("val", "test")
 
 # What can change a score, or how it is reached. Of `data`, `task` and `trainer`, that is any key not refused below.
 _OPEN_GROUPS = ("data", "task", "trainer", "device")
@@ -39,11 +44,13 @@ def reopen_to_evaluate(path: Path, overrides: Sequence[str], trust_code: bool) -
     return opened._replace(typed=names)
 
 
-def evaluate(opened: Reopened, checkpoint: str | None) -> dict[str, Any]:
+def evaluate(opened: Reopened, checkpoint: str | None, split: str) -> Evaluation:
+    if split not in SPLITS:
+        raise InputError(f"The split must be val or test, not {split!r}.")
     from ipu_core.inference.evaluate import evaluate_run
 
     with importing_from(os.getcwd(), opened.config):
-        return evaluate_run(opened.run, opened.original, opened.config, opened.typed, checkpoint)
+        return evaluate_run(opened.run, opened.original, opened.config, opened.typed, checkpoint, split)
 
 
 def _objections(name: str, data_target: str) -> Iterator[str]:
@@ -57,5 +64,7 @@ def _objections(name: str, data_target: str) -> Iterator[str]:
             yield "cannot be changed: the classes are the run's, and are matched by name."
         elif key in _TRAINING_DATA_KEYS:
             yield "concerns only training, and cannot change an evaluation."
+    elif group == "data" and data_target == TABLE and key in ("ignore", "categorical", "classes"):
+        yield "cannot be changed: the columns and classes are the run's, and are matched by name."
     elif group not in _OPEN_GROUPS and name not in _SCORING_KEYS:
         yield "concerns only training, and cannot change an evaluation."

@@ -1,27 +1,27 @@
-"""Loading a saved run's model, and classifying image files with it."""
+"""Loading a saved run's model, and predicting with it."""
 
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
 from pathlib import Path
-from typing import Any, Callable, Iterator, Mapping, Sequence
+from typing import Any, Iterator, Mapping, NamedTuple
 
-import numpy as np
 from torch import Tensor
 
 from ipu_core.config import InputError
 from ipu_core.config.compose import importing_from
-from ipu_core.config.printing import printable
-from ipu_core.data import image_files
+from ipu_core.inference.inputs import Inputs, OnError, Request
+from ipu_core.inference.predict import predict
 from ipu_core.inference.saved_model import Predictor, load_weights
 from ipu_core.runs.code import code_at, warning_of_changes
 
 from .reopen import Reopened
 
-_LARGEST_BATCH = 64
-_BATCH_PIXELS = 2**19
+
+class Predictions(NamedTuple):
+    results: Iterator[dict[str, Any]]
+    inputs: Inputs
 
 
 @contextlib.contextmanager
@@ -33,49 +33,12 @@ def using_weights(opened: Reopened, checkpoint: str | None) -> Iterator[tuple[Ma
 
 
 @contextlib.contextmanager
-def predicting(
-    opened: Reopened,
-    checkpoint: str | None,
-    paths: Sequence[str],
-    top: int | None,
-    on_error: Callable[[InputError], None],
-) -> Iterator[Iterator[dict[str, Any]]]:
-    """Give an iterator of each file's `top` classes. A file that cannot be used goes to `on_error` instead."""
-    if top is not None and top < 1:
-        raise InputError(f"--top must be 1 or more, not {top}.")
+def predicting(opened: Reopened, checkpoint: str | None, request: Request, on_error: OnError) -> Iterator[Predictions]:
+    """Take the results inside the block. A file or row that cannot be used goes to `on_error` instead."""
+    if request.top is not None and request.top < 1:
+        raise InputError(f"--top must be 1 or more, not {request.top}.")
+    if request.decimal not in (None, "point", "comma"):
+        raise InputError(f"--decimal must be point or comma, not {request.decimal}.")
     with using_weights(opened, checkpoint) as (weights, _):
         predictor = Predictor(opened.run, opened.config, weights)
-        if predictor.inputs.channels not in (1, 3):
-            raise InputError(f"Image files give 1 or 3 channels, but the model takes {predictor.inputs.channels}.")
-        yield _results(predictor, paths, top, on_error)
-
-
-def _results(
-    predictor: Predictor, paths: Sequence[str], top: int | None, on_error: Callable[[InputError], None]
-) -> Iterator[dict[str, Any]]:
-    """One batch is in memory at a time."""
-    inputs, images = predictor.inputs, _images(predictor, paths, on_error)
-    _, height, width = inputs.preprocessing.shape
-    size = min(max(_BATCH_PIXELS // (height * width), 1), _LARGEST_BATCH)
-    while batch := list(itertools.islice(images, size)):
-        files, pixels = zip(*batch)
-        for file, row in zip(files, predictor.probabilities(np.stack(pixels))):
-            if np.isfinite(row).all():
-                ranked = {inputs.classes[each]: float(row[each]) for each in np.argsort(-row, kind="stable")[:top]}
-                yield {"file": file, "class": next(iter(ranked)), "probabilities": ranked}
-            else:
-                on_error(InputError(f"The model gives NaN for {printable(file)}."))
-
-
-def _images(predictor: Predictor, paths: Sequence[str], on_error: Callable[[InputError], None]) -> Iterator[Any]:
-    for path in paths:
-        try:
-            files = image_files([path])
-        except InputError as error:
-            on_error(error)
-            continue
-        for file in files:
-            try:
-                yield str(file), predictor.inputs.preprocessing.load(file)
-            except InputError as error:
-                on_error(error)
+        yield Predictions(predict(predictor, request, on_error), predictor.inputs)

@@ -17,11 +17,11 @@ from ipu_core.data import fashion_mini
 from ipu_core.runs.confusion import class_results, draw_confusion
 from ipu_core.trainers import PopTorchTrainer
 
-SCORES = ("val_loss", "val_accuracy", "val_samples")
+RELEASED = ("val_loss", "val_accuracy", "val_samples")
 
 
-def scores(values):
-    return {name: values[name] for name in SCORES}
+def scores(values, names=(*RELEASED, "val_f1", "val_balanced_accuracy", "val_auroc")):
+    return {name: values[name] for name in names}
 
 
 def test_it_gives_the_recorded_scores_and_changes_no_file(photo_run, command):
@@ -151,12 +151,13 @@ def test_checkpoints_of_a_lightning_run(command, tmp_path):
 def test_the_first_releases_run_with_its_thread_count(first_release, command, monkeypatch):
     summary = json.loads((first_release / "summary.json").read_text())
     result = command("evaluate", first_release, "--json").json
-    assert scores(result) == pytest.approx(scores(summary), abs=1e-3)  # Another processor may round otherwise.
+    assert result["recorded"] == scores(summary, RELEASED)
+    assert scores(result, RELEASED) == pytest.approx(result["recorded"], abs=1e-3)  # Processors round differently.
 
     (first_release / "summary.json").write_text(json.dumps({**summary, "threads": 2, "val_loss": 1.0}))
     seen, evaluate = [], PopTorchTrainer.evaluate
     monkeypatch.setattr(
-        PopTorchTrainer, "evaluate", lambda self: seen.append(torch.get_num_threads()) or evaluate(self)
+        PopTorchTrainer, "evaluate", lambda *given: seen.append(torch.get_num_threads()) or evaluate(*given)
     )
     outcome = command("evaluate", first_release)
     assert (seen, torch.get_num_threads()) == ([2], 1)

@@ -91,7 +91,7 @@ def test_unusable_files_are_named_and_cost_no_other_result(photo_run, photos, co
 def test_results_are_written_before_all_files_are_read(photo_run, photos, command, monkeypatch):
     events, load = [], Preprocessing.load
     monkeypatch.setattr(Preprocessing, "load", lambda *arguments: events.append("read") or load(*arguments))
-    monkeypatch.setattr(predict, "_write_lines", lambda results, out: [events.append("written") for _ in results])
+    monkeypatch.setattr(predict, "write_lines", lambda results, *_: [events.append("written") for _ in results])
     command("predict", photo_run.folder, photos)
     assert events.index("written") == 64 and len(events) == 180
 
@@ -193,4 +193,4 @@ def test_a_users_task_is_scored_but_has_no_classes(command, tmp_path, monkeypatc
     assert (result["val_error"], result["classes"], result["picture"]) == (run.summary["val_error"], None, None)
     assert "val_error" in command("evaluate", run.folder, "--trust-code").out
     outcome = command("predict", run.folder, tmp_path, "--trust-code")
-    assert outcome.code == 2 and "test_own_code.regression" in outcome.err
+    assert outcome.code == 2 and "test_own_code.Points" in outcome.err

@@ -87,6 +87,11 @@ class Encoding:
             codes[:] = category.codes(as_categories(rows.column(category.name)))
         return Cells(numbers, categories)
 
+    def unfamiliar(self, cells: Cells) -> np.ndarray:
+        """Marks unknown categories, and missing numbers in columns that had none. Its rows follow `names`."""
+        is_whole = np.array([not each.flags_missing for each in self.numbers], bool)
+        return np.concatenate([np.isnan(cells.numbers) & is_whole[:, None], cells.categories == UNKNOWN])
+
     def to_json(self) -> bytes:
         columns = {name: [each._asdict() for each in getattr(self, name)] for name in ("numbers", "categories")}
         content = {"format": _FORMAT, "target_kind": self.target_kind, "classes": list(self.classes), **columns}

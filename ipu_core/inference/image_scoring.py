@@ -1,4 +1,4 @@
-"""The data on which a trained model is scored. Whatever it is, it is seen as the run saw its own."""
+"""The images on which a trained model is scored. Whichever they are, they are seen as the run saw its own."""
 
 from __future__ import annotations
 
@@ -6,54 +6,42 @@ import contextlib
 import dataclasses
 import logging
 import os
-from typing import Any, Collection, Mapping, NamedTuple
+from typing import Any, Mapping
 
 import numpy as np
 
-from ipu_core.assembly.components import build_data
+from ipu_core.assembly import components
 from ipu_core.config import Config, InputError
 from ipu_core.config.data_keys import FOLDER, IMAGE_TARGETS, SYNTHETIC
 from ipu_core.data import ImageData, Split
 from ipu_core.data.notes import some
-from ipu_core.interfaces import Data
 from ipu_core.runs.saved import SavedRun, recorded_fingerprint
 
-from .saved_model import class_names, trained_inputs
+from .inputs import ScoredData, moved
 
 _PLACE = ("root", "csv", "val_csv")
 _COLUMNS = ("file_column", "label_column")
 _SELECTION = ("val_share", "train_samples", "val_samples")
-_ONLY_HOW_IT_IS_READ = {"workers", "full_check"}
 
 _log = logging.getLogger(__name__)
 
 
-class ScoredData(NamedTuple):
-    data: Data
-    is_own: bool  # Whether it is the validation set of the run's recorded scores, as far as can be told.
-
-
-def scored_data(run: SavedRun, original: Config, config: Config, typed: Collection[str]) -> ScoredData:
-    """`typed` names the groups and keys that were overridden."""
-    keys = {name[len("data.") :] for name in typed if name.startswith("data.")}
-    chosen = "data" in typed or bool(keys - _ONLY_HOW_IT_IS_READ)
-    if "data" in typed:  # What an option sets counts as typed.
-        keys |= {name for name, value in config.data.arguments.items() if value}
-    inputs = trained_inputs(run, original)
-    if inputs is None and config.data.target in IMAGE_TARGETS:
-        raise InputError(f"The run's inputs were prepared by {original.data.target}, which our data cannot imitate.")
+def scored_images(
+    run: SavedRun, original: Config, inputs: ImageData, config: Config, keys: set[str], chosen: bool, split: str
+) -> ScoredData:
+    """As `Inputs.scored`. `inputs` has the run's classes and preprocessing."""
+    target = config.data.target
+    unfit = InputError(f"The run's preprocessing cannot be applied to the samples of {target}.")
+    if config.data.is_ours and target not in IMAGE_TARGETS:
+        raise unfit
     try:
         data = _build(run, original, config, keys, inputs)
     except InputError as error:
-        if chosen or "root" not in IMAGE_TARGETS.get(config.data.target, ()):
+        if chosen or "root" not in IMAGE_TARGETS.get(target, ()):
             raise
-        raise InputError(*error.problems, "That is the run's own data. If it has moved, give data.root.") from error
+        raise moved(error) from error
     if not data.images():
-        if inputs is not None:
-            raise InputError(f"The run's preprocessing cannot be applied to the Datasets of {config.data.target}.")
-        if list(data.classes) != class_names(run):
-            raise InputError(f"The data's classes are {some(data.classes)}, but the run's {some(class_names(run))}.")
-        return ScoredData(data, config.data == original.data)
+        raise unfit
 
     recorded = recorded_fingerprint(run.summary)
     is_own = data.record["fingerprint"] == recorded if recorded else not chosen
@@ -62,19 +50,19 @@ def scored_data(run: SavedRun, original: Config, config: Config, typed: Collecti
             f"Warning: {data.source} has changed since the run (its fingerprint is {data.record['fingerprint']}, "
             f"and was {recorded}). The scores may differ, and a seeded split may now hold training images."
         )
-    if chosen and not is_own and inputs and original.data.target == FOLDER:
-        _warn_of_training_images(run, original, inputs, data)
+    if chosen and not is_own and getattr(data, split) and original.data.target == FOLDER:
+        _warn_of_training_images(run, original, inputs, getattr(data, split))
     for note in data.notes:
         if note.startswith("Warning") and "no training samples" not in note:
             _log.warning(note)
     for fault in data.record.get("skipped_files", ()):
         _log.warning(f"Warning: skipped, since {fault}")
-    return ScoredData(_as_trained(data, inputs) if inputs else data, is_own)
+    return ScoredData(_as_trained(data, inputs, split), is_own)
 
 
-def _warn_of_training_images(run: SavedRun, original: Config, inputs: ImageData, data: ImageData) -> None:
+def _warn_of_training_images(run: SavedRun, original: Config, inputs: ImageData, scored: Split) -> None:
     """Other data may be a changed copy of the run's own, whose split can no longer be told."""
-    if data.val.contents is None:
+    if scored.contents is None:
         return
     own: Any = None
     with contextlib.suppress(InputError):
@@ -85,27 +73,26 @@ def _warn_of_training_images(run: SavedRun, original: Config, inputs: ImageData,
             "If they come from it, they may include images that the model trained on, which flatter the scores."
         )
         return
-    seen = int(np.isin(data.val.contents, own.train.contents).sum())
+    seen = int(np.isin(scored.contents, own.train.contents).sum())
     if seen:
         _log.warning(
-            f"Warning: the model trained on {seen:,} of these {len(data.val):,} images, which flatter the scores."
+            f"Warning: the model trained on {seen:,} of these {len(scored):,} images, which flatter the scores."
         )
 
 
-def _build(run: SavedRun, original: Config, config: Config, keys: set[str], inputs: ImageData | None) -> Any:
+def _build(run: SavedRun, original: Config, config: Config, keys: set[str], inputs: ImageData) -> Any:
     target, arguments = config.data.target, config.data.arguments
-    if inputs is None or target not in IMAGE_TARGETS:
-        return build_data(config)
+    if target not in IMAGE_TARGETS:
+        return components.build_data(config)
     # `_as_trained` sets the normalisation, once the channels are known to fit.
-    fixed: dict[str, Any] = {"mean": 0, "std": 1, "eval_resize": None}
+    fixed: dict[str, Any] = {"mean": 0, "std": 1, "eval_resize": None, "target_kind": inputs.target_kind}
     if target == SYNTHETIC:
         fixed.update(channels=inputs.channels, image_size=inputs.image_size)
     if target == FOLDER:
         fixed.update(inputs.preprocessing.to_json(), classes=list(inputs.classes))
 
     def build(chosen: Mapping[str, Any]) -> Any:
-        component = dataclasses.replace(config.data, arguments={**chosen, **fixed})
-        return build_data(dataclasses.replace(config, data=component))
+        return components.build(dataclasses.replace(config.data, arguments={**chosen, **fixed}))
 
     if target != FOLDER:
         return build(arguments)
@@ -134,18 +121,30 @@ def _place(arguments: Mapping[str, Any]) -> list[str | None]:
     return [root and os.path.realpath(os.path.expanduser(root)), *tables]
 
 
-def _as_trained(data: ImageData, inputs: ImageData) -> ImageData:
+def _as_trained(data: ImageData, inputs: ImageData, split: str) -> ImageData:
     if data.channels != inputs.channels:
         raise InputError(f"{data.source} has {data.channels}-channel images, but the model takes {inputs.channels}.")
+    scored, wanted = getattr(data, split), inputs.preprocessing
+    if scored is not None:
+        is_ready = not scored.in_files and scored.images.shape[1:] == wanted.shape and wanted.eval_resize is None
+        labels = _renumbered(scored.labels, data, inputs) if inputs.classes else scored.labels
+        scored = Split(scored.images, labels, None if is_ready else wanted, workers=scored.workers)
+    return dataclasses.replace(inputs, source=data.source, record=data.record, **{split: scored})
+
+
+def _renumbered(labels: np.ndarray, data: ImageData, inputs: ImageData) -> np.ndarray:
+    """In the order of the run's classes, matched by name. `labels` are class numbers, or rows of flags."""
     numbers = {name: number for number, name in enumerate(inputs.classes)}
     renumbered = np.array([numbers.get(name, -1) for name in data.classes], np.int64)
-    unknown = [data.classes[label] for label in np.unique(data.val.labels) if renumbered[label] < 0]
+    present = np.unique(labels) if labels.ndim == 1 else np.flatnonzero(labels.any(axis=0))
+    unknown = [data.classes[label] for label in present if renumbered[label] < 0]
     if unknown:
         raise InputError(
             f"{data.source} has classes that the run lacks: {some(unknown, 10)}. "
             f"The run's are {some(inputs.classes, 20)}."
         )
-    val, wanted = data.val, inputs.preprocessing
-    is_ready = not val.in_files and val.images.shape[1:] == wanted.shape and wanted.eval_resize is None
-    val = Split(val.images, renumbered[val.labels], None if is_ready else wanted, workers=val.workers)
-    return dataclasses.replace(inputs, val=val, source=data.source, record=data.record)
+    if labels.ndim == 1:
+        return renumbered[labels]
+    flags = np.zeros((len(labels), len(numbers)), bool)
+    flags[:, renumbered[present]] = labels[:, present]
+    return flags

@@ -1,0 +1,19 @@
+"""Which `Inputs` a saved run has."""
+
+from __future__ import annotations
+
+from ipu_core.config import Config
+from ipu_core.config.data_keys import IMAGE_TARGETS, TABLE
+from ipu_core.runs.saved import SavedRun
+
+from .images import ImageInputs
+from .inputs import Inputs
+from .tables import TableInputs
+
+_BY_TARGET: dict[str, type[Inputs]] = {**dict.fromkeys(IMAGE_TARGETS, ImageInputs), TABLE: TableInputs}
+
+
+def inputs_of(run: SavedRun, config: Config) -> Inputs:
+    """`config` is the run's own. A user's target may have made images as ours do, which its summary then shows."""
+    otherwise = Inputs if run.summary.get("preprocessing") is None else ImageInputs
+    return _BY_TARGET.get(config.data.target, otherwise)(run, config)

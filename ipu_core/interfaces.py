@@ -117,6 +117,10 @@ class Data(abc.ABC):
         """This data as `ImageData`, or None. Normalising pixels, TensorFlow and `predict` need that."""
         return None
 
+    def texts(self) -> Any:
+        """This data as `TextData`, or None. Packing and masking need that."""
+        return None
+
     def loading_ahead(self, draw: Draw) -> Data | None:
         """For `ipu.async_loading`: a copy that has workers of its own, or None to use PopTorch's."""
         return None

@@ -14,7 +14,7 @@ from ipu_core.config import Config, InputError
 from ipu_core.config.schema import OWN_OPTIMIZER, TRANSFORMERS, Component
 from ipu_core.formats import FLOAT32, format_for
 from ipu_core.interfaces import Data
-from ipu_core.tasks.base import Task, TaskSettings
+from ipu_core.tasks.base import Batching, Task, TaskSettings
 from ipu_core.tasks.lightning_module import LightningSteps, defines, runs_its_own_steps
 from ipu_core.tasks.user_steps import takes_step_number
 from ipu_core.tasks.user_task import UserTask
@@ -23,6 +23,7 @@ from . import precision
 from .components import build, check_arguments, factory_of
 from .input_checks import refuse_integers_in_float_layers
 
+_MOST_PLANNED_EPOCHS = 100
 _DEPEND_ON_MODE = (nn.modules.dropout._DropoutNd, nn.modules.batchnorm._NormBase)
 
 
@@ -54,7 +55,8 @@ def build_task(model: nn.Module, data: Data, config: Config) -> Task:
     """The target is a `Task` class, or else a user's function or callable class, which `UserTask` adapts."""
     component, metrics = _without_metrics(config)
     compute = format_for(config.precision, "compute")
-    settings = TaskSettings(compute, config.mixup_alpha, config.seed, _required_scores(config, data), metrics)
+    required, batching = _required_scores(config, data), _batching(config, len(data.train))
+    settings = TaskSettings(compute, config.mixup_alpha, config.seed, required, metrics, batching)
     if runs_its_own_steps(model, data, config):
         return LightningSteps(model, data, settings, config.model.target)
     return _named_task(component, model, data, settings)
@@ -99,6 +101,15 @@ def _metric_factory(component: Component) -> functools.partial[Any]:
     ):
         raise InputError(f"{component} must be a subclass of torchmetrics.Metric.")
     return factory
+
+
+def _batching(config: Config, samples: int) -> Batching:
+    """`max_steps` must not change a run's shapes, unless `epochs` is so large that it only stands for "no limit"."""
+    ipu, epochs = config.ipu, config.epochs
+    limit = config.schedule.total_steps or (config.max_steps if epochs > _MOST_PLANNED_EPOCHS else None)
+    if limit and samples >= ipu.combined_batch:
+        epochs = min(epochs, 1 + limit // (samples // ipu.combined_batch * ipu.device_iterations))
+    return Batching(ipu.micro_batch, ipu.evaluation_batch, epochs)
 
 
 def _required_scores(config: Config, data: Data) -> dict[str, str]:

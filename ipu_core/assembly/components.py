@@ -16,7 +16,10 @@ from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
 
 from ipu_core.config import Config, InputError
+from ipu_core.config.data_keys import DATA_TARGETS, TEXTS
 from ipu_core.config.schema import LIGHTNING, Component
+from ipu_core.data import text
+from ipu_core.data.texts import hf_datasets
 from ipu_core.data.user_dataset import UserData
 from ipu_core.imports import import_for_good
 from ipu_core.interfaces import Data
@@ -80,10 +83,12 @@ def build_with_offer(component: Component, offered: Mapping[str, Any]) -> Any:
 
 def build_data(config: Config) -> Data:
     """The target gives a `Data` or its Datasets, or is called for each with `split` or `train`."""
-    component, factory = config.data, factory_of(config.data)
+    component, text_keys = _apart_from_text_keys(config.data)
+    factory = factory_of(component)
     parameters = _signature(factory.func).parameters
-    if component.is_ours and "target_kind" in parameters:
-        factory = functools.partial(factory, target_kind=target_kind(config))
+    if component.is_ours:
+        offered = {"target_kind": target_kind(config), "config": config}
+        factory = functools.partial(factory, **{name: offered[name] for name in offered if name in parameters})
     seed_generators(config.seed)
     split, flag = (None if name in factory.keywords else parameters.get(name) for name in ("split", "train"))
     if split and (split.default is split.empty or split.default == "train"):
@@ -97,12 +102,40 @@ def build_data(config: Config) -> Data:
         made = _call(component, factory)
     if isinstance(made, Data):
         return made
+    theirs = hf_datasets.splits_of(made)
+    if theirs and (text_keys or isinstance(next(iter(theirs["train"]), {}).get("text"), str)):
+        keys = hf_datasets.as_files(theirs, text_keys)
+        data = text(**keys, target_kind=target_kind(config), run_folder=component.run_folder, config=config)
+        data.source = component.target
+        return data
+    if text_keys:
+        raise InputError(f"{component} has the keys of data=text, so it must give a `datasets.Dataset` or several.")
+    if theirs and "val" in theirs:
+        kind = "input_ids" in theirs["train"].column_names and target_kind(config)
+        made = [theirs[name] for name in ("train", "val", "test") if name in theirs]
+        made = [hf_datasets.Tokenised(each, kind) for each in made] if kind and hf_datasets.is_plain(made[0]) else made
     if not isinstance(made, (tuple, list)) or len(made) not in (2, 3):
         raise InputError(
             f"{component} gave one {type(made).__name__}, but a run needs two Datasets. Let it take `split`, "
             'which will be "train" and then "val", or return (train, val) or (train, val, test).'
         )
     return UserData(made[0], made[1], component.target, *made[2:])
+
+
+def _apart_from_text_keys(component: Component) -> tuple[Component, dict[str, Any]]:
+    """A user's target that gives Hugging Face's Datasets is configured with `data=text`'s keys beside its own."""
+    rules, given = DATA_TARGETS[TEXTS], component.arguments
+    if component.is_ours or "text" not in given:
+        return component, {}
+    parameters = _signature(factory_of(component).func).parameters
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    is_meant = set(rules) <= set(given) or component.target.startswith("datasets.")
+    if not is_meant and (takes_any or "text" in parameters):
+        return component, {}
+    ours = {name: value for name, value in given.items() if name in rules}
+    for name in (name for name, value in ours.items() if not rules[name].accepts(value)):
+        raise InputError(f"data.{name} must be {rules[name].description}, not {ours[name]!r}.")
+    return dataclasses.replace(component, arguments={k: v for k, v in given.items() if k not in ours}), ours
 
 
 def target_kind(config: Config) -> str | None:

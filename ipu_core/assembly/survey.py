@@ -65,7 +65,7 @@ def rehearse_evaluation(task: Task, data: Data, rows: int) -> None:
     """Trace the evaluation now, so that what it refuses is not found only after an epoch of training."""
     with backend.emulating():
         try:
-            batch = _micro_batch(data, "val", rows)
+            batch = task.evaluation_batch(_micro_batch(data, "val", rows), rows)
             profiling.rehearse_inference(task, lambda batch: task(*task.evaluation_inputs(batch)), [batch])
         except backend.poptorch().Error as error:
             raise refusal(error) from error

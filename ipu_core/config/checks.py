@@ -7,10 +7,10 @@ from typing import Any, Iterator, Mapping
 
 from ipu_core.pipeline import least_accumulation
 
-from .data_keys import TABLE
+from .data_keys import TABLE, TEXT_MINI, TEXTS
 from .errors import InputError
 from .parse import parse
-from .schema import CLASSIFICATION, HF, MLP, TENSORFLOW, VIT, Component, Config, Ipu, Logger
+from .schema import CLASSIFICATION, HF, MLP, TENSORFLOW, TRANSFORMERS, VIT, Component, Config, Ipu, Logger
 from .smoke import shrunk_if_smoke
 from .tensorflow_checks import tensorflow_problems
 
@@ -30,6 +30,8 @@ def load_config(values: Mapping[str, Any], processes: int | None = 1) -> Config:
         problems.append(f"mixup_alpha blends class labels, which {config.task.target} may lack. Use mixup_alpha=0.")
     if config.data.target == TABLE and config.model.is_ours and config.model.target != MLP:
         problems.append(f"{config.model.target} cannot take the rows of data=table. Add model=mlp.")
+    if config.data.target in (TEXTS, TEXT_MINI) and config.model.is_ours and config.model.target not in TRANSFORMERS:
+        problems.append(f"{config.model.target} cannot read text. Add model=gpt2, model=bert or model=hf.")
     problems += _logger_problems(config.logger)
     if config.weights_from and config.model.target == VIT and config.model.arguments["pretrained"]:
         problems.append("weights_from and model.pretrained both name the first weights. Set one of them to null.")

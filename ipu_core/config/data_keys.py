@@ -6,6 +6,7 @@ from .rules import FLAG, NULL, POSITIVE, TEXT, Rule, list_of, number, one_of, wh
 
 FOLDER = "ipu_core.data.folder"
 SYNTHETIC = "ipu_core.data.synthetic"
+TEXTS, TEXT_MINI = "ipu_core.data.text", "ipu_core.data.text_mini"
 TABLE = "ipu_core.data.table"
 
 _SIDE = whole(1, 4096)
@@ -76,7 +77,16 @@ LABELLED_ROWS = {
     "split_seed": whole(0, 2**32 - 1),
 }
 
+_TOKENS = {
+    "sequence_length": whole(2, 2**20),
+    "tokenizer": TEXT,
+    "vocabulary_size": whole(1, 2**20) | NULL,
+    "packing": FLAG | one_of("auto"),
+}
+
 DATA_TARGETS: dict[str, dict[str, Rule]] = {
     **IMAGE_TARGETS,
+    TEXTS: {**LABELLED_ROWS, **dict.fromkeys(("text", "text_pair"), _HEADING | NULL), **_TOKENS},
+    TEXT_MINI: {**{name: LABELLED_ROWS[name] for name in ("val_share", "test_share", "split_seed")}, **_TOKENS},
     TABLE: {**LABELLED_ROWS, **dict.fromkeys(("ignore", "categorical"), _HEADING | list_of(_HEADING) | NULL)},
 }

@@ -23,6 +23,9 @@ TASK_TARGETS: dict[str, dict[str, Rule]] = {
     },
     "ipu_core.tasks.Multilabel": {"threshold": number("above 0 and below 1", lambda x: 0 < x < 1), "metrics": METRICS},
     "ipu_core.tasks.Regression": {"loss": one_of("mse", "l1", "huber"), "metrics": METRICS},
+    "ipu_core.tasks.LanguageModel": {},
+    "ipu_core.tasks.MaskedLanguageModel": {"mask_share": number("above 0, up to 1", lambda x: 0 < x <= 1)},
+    "ipu_core.tasks.TokenClassifier": {},
 }
 
 

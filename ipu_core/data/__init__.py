@@ -8,6 +8,7 @@ from .images.listing import image_files
 from .images.preprocessing import Preprocessing
 from .images.synthetic import synthetic
 from .tables.dataset import table
+from .texts.dataset import text, text_mini
 
 __all__ = [
     "ImageData",
@@ -20,4 +21,6 @@ __all__ = [
     "image_files",
     "synthetic",
     "table",
+    "text",
+    "text_mini",
 ]

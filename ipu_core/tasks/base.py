@@ -20,12 +20,21 @@ from .metrics import ConfiguredMetric, Metric
 from .pixels import Pixels
 
 
+class Batching(NamedTuple):
+    """What packing must know ahead."""
+
+    micro_batch: int = 1
+    evaluation_batch: int = 1
+    epochs: int = 1
+
+
 class TaskSettings(NamedTuple):
     compute: Format
     mixup_alpha: float
     seed: int
     required: Mapping[str, str]  # For each key of `require` that bounds a score, that score's name without its split.
     metrics: Mapping[str, Callable[..., Any]]  # What builds each of `task.metrics`.
+    batching: Batching = Batching()
 
 
 class Task(nn.Module, abc.ABC):
@@ -61,6 +70,10 @@ class Task(nn.Module, abc.ABC):
 
     def training_batch(self, batch: Any, steps: range, micro_batches: int) -> Any:
         """On the host: add to a call's batch what changes by step. Each step has so many micro batches here."""
+        return batch
+
+    def evaluation_batch(self, batch: Any, micro_batch: int) -> Any:
+        """On the host: a call's batch as `evaluation_inputs` and `sample_scores` take it."""
         return batch
 
     def training_metrics(self, outputs: Any) -> Mapping[str, Tensor]:

@@ -60,6 +60,6 @@ class Regression(Supervised):
         return values * self.deviation + self.mean
 
     def plan_note(self) -> str:
-        if (self.mean, self.deviation) == (0, 1):
-            return f"{self.loss_name} loss"
-        return f"{self.loss_name} loss on (target - {self.mean:.6g}) / {self.deviation:.6g}"
+        is_scaled = (self.mean, self.deviation) != (0, 1)
+        scaling = f" on (target - {self.mean:.6g}) / {self.deviation:.6g}" if is_scaled else ""
+        return "; ".join(filter(None, [f"{self.loss_name} loss{scaling}", super().plan_note()]))

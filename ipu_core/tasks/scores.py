@@ -14,7 +14,6 @@ if TYPE_CHECKING:
 
 # Columns that are not averaged. No metric's name can be mistaken for them.
 PREDICTIONS, TARGETS = "\0predictions", "\0targets"  # What the task's `metrics` are given.
-FILLED = "\0filled"  # Where rows hold several samples: which of their slots do. All columns then have slots.
 _MOST_HELD = 2**22  # Values that wait, so that collectives and metrics work on large pieces.
 
 
@@ -63,9 +62,6 @@ class Scorer:
         self._held, self._held_values = [], 0
         columns = {name: self._gather(values)[: self._rows_left] for name, values in joined.items()}
         self._rows_left -= len(columns["loss"])
-        if FILLED in columns:
-            filled = columns.pop(FILLED)
-            columns = {name: values[filled] for name, values in columns.items()}
         self._samples += len(columns["loss"])
         if PREDICTIONS in columns:
             predictions, targets = (torch.from_numpy(columns.pop(name)) for name in (PREDICTIONS, TARGETS))

@@ -13,11 +13,14 @@ from torch.utils._pytree import tree_map
 
 from ipu_core.config import InputError
 from ipu_core.interfaces import Data
+from ipu_core.models.hf.heads import is_ours
 
 from .base import Task, TaskSettings, training_on_loss
 from .metrics import MOST_RANKED, ConfiguredMetric
+from .packing import Packing, also_on_shapes
 from .scores import PREDICTIONS, TARGETS, weight_of
 from .weights import micro_batch_scales, row_count, row_weights
+from .whole_texts import packed_texts, text_count, text_outputs
 
 
 class Supervised(Task):
@@ -39,6 +42,8 @@ class Supervised(Task):
         self.loss = nn.Identity()  # Marks where the loss begins.
         self.casts_inputs = self.pixels is not None
         self.columns = columns
+        self.packing = Packing(model, data, settings)
+        self._reads_text = data.texts() is not None or is_ours(model)
         self._largest_split = max(len(data.val), len(data.test or ()))
 
     @abc.abstractmethod
@@ -70,10 +75,13 @@ class Supervised(Task):
             inputs = self.pixels(inputs)
         if mixup is not None:
             inputs = mixup * inputs + (1 - mixup) * inputs.roll(1, 0)
-        outputs = _called(self.model, tree_map(self._in_compute_dtype, inputs))
+        if self._reads_text and isinstance(inputs, Mapping) and "input_ids" in inputs:
+            outputs, rows = text_outputs(self.model, inputs), text_count(inputs)
+        else:
+            outputs, rows = _called(self.model, tree_map(self._in_compute_dtype, inputs)), row_count(inputs)
         if isinstance(outputs, Tensor) and outputs.dim() == 1 and self.columns == 1:
             outputs = outputs[:, None]
-        self._check_outputs(outputs, row_count(inputs))
+        self._check_outputs(outputs, rows)
         return outputs.float()
 
     def means(self, outputs: Tensor, targets: Tensor, extras: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -97,7 +105,11 @@ class Supervised(Task):
 
     def training_batch(self, batch: Any, steps: range, micro_batches: int) -> Any:
         extras = self.extras(batch, steps, micro_batches)
+        batch = self._packed(batch, row_count(batch) // (len(steps) * micro_batches), training=True)
         return (*batch, extras) if extras else batch
+
+    def evaluation_batch(self, batch: Any, micro_batch: int) -> Any:
+        return self._packed(batch, micro_batch, training=False)
 
     def extras(self, batch: Any, steps: range, micro_batches: int) -> dict[str, Tensor]:
         """On the host: what `forward` needs beside the samples, with a value for each micro batch."""
@@ -118,12 +130,11 @@ class Supervised(Task):
         return self._largest_split * self.columns <= MOST_RANKED
 
     def plan_note(self) -> str:
-        if self.can_rank() or not self.ranked_scores:
-            return ""
-        return (
+        unranked = (
             f"no {' or '.join(self.ranked_scores)}: ranking would hold {self._largest_split:,} x {self.columns:,} "
             f"probabilities, and the limit is {MOST_RANKED:,}"
         )
+        return "; ".join(filter(None, [self.packing.note(), self.ranked_scores and not self.can_rank() and unranked]))
 
     def check_settings(self) -> None:
         """Refuse now what would otherwise fail only after an epoch. Call it once `columns` is known."""
@@ -136,6 +147,14 @@ class Supervised(Task):
             columns = self.host_columns(outputs, targets)
             metric.update(columns[PREDICTIONS], columns[TARGETS])
             metric.compute()
+
+    def _packed(self, batch: Any, micro_batch: int, training: bool) -> Any:
+        shape = self.packing.shape(micro_batch, training)
+        if shape is None:
+            return batch
+        return also_on_shapes(lambda x: packed_texts(self.model, self.packing, x, micro_batch, shape), batch[0]), batch[
+            1
+        ]
 
     def _values(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         return {"loss": self.losses(outputs, targets), **self.unweighted_values(outputs, targets)}

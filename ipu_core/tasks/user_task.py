@@ -23,6 +23,8 @@ class UserTask(Task):
     def __init__(self, model: nn.Module, data: Data, settings: TaskSettings, task: Any, source: str) -> None:
         super().__init__(model, data, settings)
         self.task, self._source = task, source
+        if data.texts() and data.texts().packing is True:
+            raise InputError(f"data.packing=true is for our own tasks. {source} is given a row for each text.")
         if not callable(self.task):
             raise InputError(f"{self._source} needs a __call__(self, model, batch).")
         if isinstance(self.task, nn.Module) and list(self.task.parameters()):

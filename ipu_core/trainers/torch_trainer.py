@@ -159,7 +159,10 @@ class TorchTrainer(abc.ABC):
     def evaluation_batches(self, split: str) -> Generator[Any, None, None]:
         rows = evaluation_rows(len(getattr(self.data, split)), self.ipu.evaluation_batch)
         rows = own_rows(rows, self._evaluation_rows * self.own_replicas)
-        return batches_for(self.inference_options, self._evaluation_rows, self.data, split, rows, None, ahead=False)
+        batches = batches_for(self.inference_options, self._evaluation_rows, self.data, split, rows, None, ahead=False)
+        with contextlib.closing(batches):
+            for batch in batches:
+                yield self.task.evaluation_batch(batch, self._evaluation_rows)
 
     def end_scoring(self, scorer: Scorer, split: str, inference: Any) -> dict[str, Any]:
         # A model may draw random numbers in evaluation too, from a stream that goes on from epoch to epoch.

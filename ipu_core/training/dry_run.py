@@ -17,11 +17,12 @@ from ipu_core.assembly.assemble import assemble
 from ipu_core.assembly.components import build_data, target_kind
 from ipu_core.assembly.network import build_network
 from ipu_core.config import Config, InputError
-from ipu_core.config.data_keys import FOLDER, IMAGE_TARGETS
+from ipu_core.config.data_keys import FOLDER, IMAGE_TARGETS, TEXTS
 from ipu_core.config.data_sizes import USUAL_SIZES, Sizes
 from ipu_core.config.schema import TENSORFLOW, Component
 from ipu_core.data import ImageData, Preprocessing, Split
 from ipu_core.data.images.options import image_target_kind
+from ipu_core.data.texts.dataset import outline
 from ipu_core.interfaces import Data
 from ipu_core.planner import Layout, Layouts, split_layers
 
@@ -62,6 +63,8 @@ class DryRun:
         target, given = config.data.target, config.data.arguments
         if classes is not None and (target != FOLDER or given["classes"]):
             raise InputError("--classes is for data=folder without data.classes. This data says how many it has.")
+        if target == TEXTS and given["root"] is None:
+            return outline(config, target_kind(config))
         if target not in IMAGE_TARGETS:
             try:
                 return build_data(config)
@@ -90,9 +93,9 @@ def _sizes(config: Config) -> Sizes:
 
 
 def _train_samples(config: Config, data: Data) -> int | None:
-    """None for a folder, which is not read."""
+    """None for a folder, which is not read, and for text that is not given."""
     if config.data.target not in IMAGE_TARGETS:
-        return len(data.train)
+        return len(data.train) or None
     return config.data.arguments["train_samples"] or _sizes(config).train_samples
 
 

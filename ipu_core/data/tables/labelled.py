@@ -33,6 +33,7 @@ def read_labelled(
     target_kind: str | None,
     inputs: Sequence[str] | None = None,
     *,
+    streamed: Sequence[str] = (),
     ignore: Sequence[str] = (),
     val_file: str | None = None,
     test_file: str | None = None,
@@ -44,13 +45,18 @@ def read_labelled(
     label_separator: str | None = None,
     decimal: str | None = None,
 ) -> Labelled:
-    """`inputs` are the columns to keep. None keeps all but the target, the split column and those in `ignore`."""
-    wanted = [*([target] if target else []), *(inputs or ())]
+    """`inputs` are the columns to keep. None keeps all but the target, the split column and those in `ignore`.
+
+    `streamed` are columns that the caller will read in batches.
+    """
+    wanted = [*([target] if target else []), *(inputs or ()), *streamed]
     paths = {split: path for split, path in (("train", root), ("val", val_file), ("test", test_file)) if path}
     files = {split: TableFile(path, wanted, decimal) for split, path in paths.items()}
     if len({os.path.realpath(file.path) for file in files.values()}) < len(files):
         raise InputError("data.root, data.val_file and data.test_file must be different files, or the scores flatter.")
     main = files["train"]
+    for file in files.values():
+        file.require(streamed, "which the config names")
     own = main.require([target], "which data.target names") if target else []
     split = split_column and main.find(split_column)
     if split_column and split_column != USUAL_SPLIT_COLUMN:

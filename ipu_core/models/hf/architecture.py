@@ -8,9 +8,9 @@ from typing import Any, Mapping
 from ipu_core.config import InputError
 from ipu_core.config.errors import nearest
 from ipu_core.config.schema import HF, TRANSFORMERS, Component
+from ipu_core.hugging_face import imported, refusing
 
 from ..hub import local_folder
-from .library import imported, refusing
 
 FOLDER = "model"  # In a run's folder.
 _DEPTH = "num_hidden_layers"

@@ -10,10 +10,10 @@ import torch
 
 from ipu_core.config import InputError
 from ipu_core.config.limits import check_memory
+from ipu_core.hugging_face import imported, refusing
 
 from ..text import longest_text
 from . import architecture, heads, images, loading, tuning
-from .library import imported, refusing
 
 
 class Request(NamedTuple):

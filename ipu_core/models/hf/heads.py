@@ -8,8 +8,7 @@ import torch
 from torch import nn
 
 from ipu_core.config import InputError
-
-from .library import imported
+from ipu_core.hugging_face import imported
 
 HEAD = "ipu_core_head"  # The key of a run's config.json that holds one of these names.
 IMAGE, SEQUENCE, TOKEN, CAUSAL, MASKED = HEADS = (
@@ -35,6 +34,11 @@ _USES = {
     CAUSAL: "task=language_model",
     MASKED: "task=masked_language_model",
 }
+
+
+def is_ours(model: Any) -> bool:
+    """Whether we built this `transformers` model."""
+    return hasattr(getattr(model, "config", None), HEAD)
 
 
 def auto_class(head: str) -> Any:

@@ -10,12 +10,12 @@ from typing import Any, Mapping, NamedTuple
 import torch
 
 from ipu_core.config import InputError
+from ipu_core.hugging_face import imported, refusing
 from ipu_core.image_sizes import sides
 
 from ..checkpoint import hugging_face_pixels
 from ..hub import local_folder
 from . import architecture
-from .library import imported, refusing
 
 PREPROCESSOR = "preprocessor_config.json"
 

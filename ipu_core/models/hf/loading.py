@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from ipu_core.config import InputError
+from ipu_core.hugging_face import is_version_4, refusing
 
 from ..structure import layers_of
 from . import architecture, heads
-from .library import is_version_4, refusing
 
 
 def options(config: Any, trust_remote_code: bool) -> dict[str, Any]:

@@ -7,9 +7,10 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from ipu_core.hugging_face import imported
+
 from ..structure import is_transformers
 from . import architecture, heads
-from .library import imported
 
 
 def model_files(model: Any) -> dict[str, bytes]:

@@ -7,10 +7,10 @@ from typing import Any, Mapping
 from torch import nn
 
 from ipu_core.config import InputError
+from ipu_core.hugging_face import imported, refusing
 
 from ..structure import layers_of
 from . import heads
-from .library import imported, refusing
 
 
 def choose_trained(model: Any, freeze: bool, lora: Mapping[str, Any]) -> list[str]:

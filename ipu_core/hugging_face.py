@@ -14,7 +14,7 @@ def imported(name: str = "transformers") -> Any:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise InputError(f"This model needs {name}: pip install 'ipu-core[hf]'. ({error})") from error
+        raise InputError(f"This run needs {name}: pip install 'ipu-core[hf]'. ({error})") from error
 
 
 def is_version_4() -> bool:

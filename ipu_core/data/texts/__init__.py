@@ -1,0 +1,1 @@
+"""Text: plain files, tables and Hugging Face datasets, tokenised once into the cache."""

@@ -93,6 +93,16 @@ def test_batches_have_the_rows_and_numbers_of_pythons_csv(seed, tmp_path, monkey
     assert len(batches) > 10
 
 
+def test_a_file_that_is_read_at_once_has_the_same_rows(tmp_path, monkeypatch):
+    monkeypatch.setattr(delimited, "BLOCK_BYTES", 128)
+    text = "Title\na,b\n" + "".join(f'{n},"two\nlines"\n' + "\n,\na,b\n" * (n % 7 == 0) for n in range(300))
+    file = TableFile(saved(tmp_path, text), ["a"])
+    (whole,), pieces = file.batches(at_once=True), list(file.batches())
+    for describe in (lambda rows: rows.cells("a"), lambda rows: list(map(rows.place, range(len(rows))))):
+        assert describe(whole) == [each for rows in pieces for each in describe(rows)]
+    assert whole.cells("a") == list(map(str, range(300))) and len(pieces) > 10
+
+
 def test_json_lines_whose_keys_and_types_change(tmp_path, monkeypatch):
     monkeypatch.setattr(records, "_FIRST_LINES", 1)
     rows = [{"a": 1, "b": "2024-01-02", "tags": []}] * 25 + [{"a": 2.5, "late": 1, "tags": ["x", "y"]}] * 25

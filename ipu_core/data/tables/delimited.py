@@ -55,8 +55,10 @@ class Delimited:
             cells = next(csv.reader([first], delimiter=self.delimiter), [])
             if len(header) < len(cells) <= MOST_COLUMNS and not "".join(cells[len(header) :]).strip():
                 self._width = len(cells)
+        self._schema = pa.schema([(str(number), pa.string()) for number in range(self._width)])
 
-    def batches(self) -> Iterator[tuple[Any, np.ndarray]]:
+    def batches(self, at_once: bool = False) -> Iterator[tuple[Any, np.ndarray]]:
+        """`at_once` lets it read the whole file as one batch, on all cores."""
         odd: collections.deque[tuple[int, str]] = collections.deque()
 
         def set_aside(row: Any) -> str:
@@ -64,7 +66,7 @@ class Delimited:
             return "skip"
 
         done, last_cell = self._above, None
-        for table in self._parsed(set_aside):
+        for table in (at_once and self._parsed_at_once()) or self._parsed(set_aside):
             aside = []
             while odd and odd[0][0] <= done + len(table) + len(aside) + 1:
                 aside.append(odd.popleft())
@@ -79,23 +81,30 @@ class Delimited:
         if last_cell and "\n" in last_cell[0] and last_cell[1] == done and '"' not in self._ending():
             raise InputError(f"{self._name}, row {done}: a quote opens here, and is never closed.")
 
-    def _parsed(self, set_aside: Any) -> Iterator[Any]:
-        """The last is empty, so that rows set aside at the end of the file have one to join."""
-        schema = pa.schema([(str(number), pa.string()) for number in range(self._width)])
+    def _options(self, set_aside: Any) -> tuple[Any, Any, Any]:
         reading = pyarrow.csv.ReadOptions(
-            use_threads=False,  # With threads, pyarrow does not number the rows.
+            use_threads=set_aside is None,  # With threads, pyarrow does not number the rows.
             block_size=BLOCK_BYTES,
             skip_rows=self._line,
-            column_names=schema.names,
+            column_names=self._schema.names,
             encoding="utf-16" if self._encoding == "utf-16" else "utf8",
         )
         parsing = pyarrow.csv.ParseOptions(
             delimiter=self.delimiter, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=set_aside
         )
+        return reading, parsing, pyarrow.csv.ConvertOptions(column_types=self._schema)
+
+    def _parsed_at_once(self) -> list[Any]:
+        """Nothing if any row needs mending or a message."""
+        with contextlib.suppress(pa.ArrowInvalid), pa.OSFile(os.fsencode(self._path)) as file:
+            return [pyarrow.csv.read_csv(file, *self._options(None))] if self._encoding != "utf-16" else []
+        return []
+
+    def _parsed(self, set_aside: Any) -> Iterator[Any]:
+        """The last is empty, so that rows set aside at the end of the file have one to join."""
         try:
             with pa.OSFile(os.fsencode(self._path)) as file:
-                converting = pyarrow.csv.ConvertOptions(column_types=schema)
-                for batch in pyarrow.csv.open_csv(file, reading, parsing, converting):
+                for batch in pyarrow.csv.open_csv(file, *self._options(set_aside)):
                     yield pa.Table.from_batches([batch])
         except (pa.ArrowInvalid, UnicodeError) as error:
             if self._has_rows():
@@ -103,7 +112,7 @@ class Delimited:
                     f"{self._name} cannot be read: {printable(str(error)[:200])}. It must be UTF-8 or UTF-16, with "
                     f"every quote closed and no row over {BLOCK_BYTES >> 20} MiB. {SAVE_AS_UTF8}"
                 ) from error
-        yield schema.empty_table()
+        yield self._schema.empty_table()
 
     def _has_rows(self) -> bool:
         """pyarrow takes a header with nothing below it for an error."""

@@ -70,9 +70,10 @@ class TableFile:
             )
         return [each for each in found if each is not None]
 
-    def batches(self) -> Iterator[Rows]:
-        """A few MiB at a time."""
-        with self._reading(), contextlib.closing(self._format.batches()) as batches:
+    def batches(self, at_once: bool = False) -> Iterator[Rows]:
+        """A few MiB at a time. With `at_once`, a CSV file may come as one batch, which is quicker."""
+        source = self._format.batches(at_once) if isinstance(self._format, Delimited) else self._format.batches()
+        with self._reading(), contextlib.closing(source) as batches:
             for table, numbers in batches:
                 yield Rows([Part(self, table, numbers)])
 
@@ -85,7 +86,8 @@ class TableFile:
         if columns is None and isinstance(self._format, Delimited):
             check_memory(size, self.name, "Use fewer rows.")
         parts, cells = [], 0
-        for (part,) in (rows.parts for rows in self.batches()):
+        at_once = columns is None and size < 2 * MOST_CELLS  # A larger file may pass the limit, and is stopped there.
+        for (part,) in (rows.parts for rows in self.batches(at_once)):
             parts.append(part if columns is None else part._replace(table=part.table.select(list(columns))))
             cells += len(part.table) * parts[-1].table.num_columns
             self._check_cells(cells)

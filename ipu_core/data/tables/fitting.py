@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import re
 from typing import Collection, NamedTuple, Sequence
 
 import numpy as np
+import pyarrow as pa
 
 from ipu_core.config import InputError
 from ipu_core.config.limits import check_memory
@@ -14,7 +16,7 @@ from ipu_core.data.notes import some
 from .column import Column, quoted
 from .encoding import UNKNOWN, Category, Cells, Encoding, Number, as_categories
 from .labelled import Labelled
-from .numbers import Numbers, parse_numbers, refuse_text
+from .numbers import Numbers, refuse_text
 from .rows import Rows
 
 MOST_CATEGORIES, MOST_INPUTS = 1000, 100_000
@@ -22,6 +24,7 @@ MOST_CATEGORIES, MOST_INPUTS = 1000, 100_000
 _LEAST_ROWS_OF_A_CATEGORY = 2
 _FEW = 20
 _FIRST_ROWS = 500
+_MOST_THREADS = 8
 _NAMES_AN_IDENTIFIER = re.compile(r"(?i:(^|[\W_])(id|uuid|guid)$|^id[\W_]|^(index|idx|row|unnamed: \d+)$)|[a-z]I[Dd]$")
 
 
@@ -31,50 +34,72 @@ class Fitted(NamedTuple):
     notes: list[str]
 
 
+class _FittedColumn(NamedTuple):
+    input: Number | Category | None  # None if it tells no training rows apart.
+    cells: np.ndarray
+    is_identifier: bool
+    notes: list[str]
+
+
 def fit_columns(table: Labelled, categorical: Collection[str]) -> Fitted:
     """`categorical` are headings whose cells are categories, even if they are numbers."""
     assert table.targets
-    rows, train = table.rows, table.splits["train"]
+    rows, train, head = table.rows, table.splits["train"], table.rows.head(_FIRST_ROWS)
     check_memory(8 * len(rows) * len(table.inputs), "The table's cells", "Use fewer rows or columns.")
     values = np.empty((len(table.inputs), len(rows)))  # What is never written takes no memory.
     numbers: list[Number] = []
     categories, codes, notes, unused, identifiers = [], [], [], [], []
-    for name in table.inputs:
-        found = None if name in categorical else _as_numbers(rows, name, train, notes)
-        if found is not None:
-            number = _fit_number(name, found[train])
-            identifiers += [name] if _numbers_identify(name, found[train]) else []
-            if number:
-                values[len(numbers)] = found
-                numbers.append(number)
+
+    def fit(name: str) -> _FittedColumn:
+        return _fit_column(rows, name, train, name in categorical or _starts_with_words(head, name, train))
+
+    # pyarrow and NumPy let other threads run.
+    with concurrent.futures.ThreadPoolExecutor(min(pa.cpu_count(), _MOST_THREADS)) as pool:
+        for name, column in zip(table.inputs, pool.map(fit, table.inputs)):
+            notes += column.notes
+            identifiers += [name] if column.is_identifier else []
+            if isinstance(column.input, Number):
+                values[len(numbers)] = column.cells
+                numbers.append(column.input)
+            elif column.input:
+                codes.append(column.cells)
+                categories.append(column.input)
             else:
                 unused.append(name)
-            continue
-        column = as_categories(rows.column(name))
-        counts = np.bincount(column.codes[train], minlength=len(column.values))
-        category, is_identifier = _fit_category(column, counts), _categories_identify(column, counts)
-        identifiers += [name] if is_identifier else []
-        if category:
-            categories.append(category)
-            codes.append(category.codes(column))
-            notes += [] if is_identifier else _describe_unknown(name, codes[-1] == UNKNOWN)
-        else:
-            unused.append(name)
     encoding = Encoding(numbers, categories, table.targets.kind, table.targets.classes)
     _check_width(encoding, rows, unused)
     cells = Cells(values[: len(numbers)], np.array(codes, np.int16).reshape(len(codes), len(rows)))
     return Fitted(encoding, cells, [*notes, *_describe_doubtful(unused, identifiers)])
 
 
+def _fit_column(rows: Rows, name: str, train: np.ndarray, is_categorical: bool) -> _FittedColumn:
+    notes: list[str] = []
+    values = None if is_categorical else _as_numbers(rows, name, train, notes)
+    if values is not None:
+        trained = values[train]
+        return _FittedColumn(_fit_number(name, trained), values, _numbers_identify(name, trained), notes)
+    column = as_categories(rows.column(name))
+    counts = np.bincount(column.codes[train], minlength=len(column.values))
+    category, is_identifier = _fit_category(column, counts), _categories_identify(column, counts)
+    codes = category.codes(column) if category else np.empty(0)
+    notes += [] if is_identifier else _describe_unknown(name, codes == UNKNOWN)
+    return _FittedColumn(category, codes, is_identifier, notes)
+
+
+def _starts_with_words(head: Rows, name: str, train: np.ndarray) -> bool:
+    """Whether the first rows settle what `_as_numbers` would find only by parsing every word."""
+    first = train[: np.searchsorted(train, len(head))]
+    try:
+        worded = first[head.numbers(name).is_text[first]]
+    except InputError:  # A decimal mark that only later rows show.
+        return False
+    return len(worded) > _FEW and len(np.unique(head.column(name).codes[worded])) > _FEW
+
+
 def _as_numbers(rows: Rows, name: str, train: np.ndarray, notes: list[str]) -> np.ndarray | None:
     """None for a column of categories. One of many numbers and a few words is refused, as those are likely slips."""
-    first = rows.head(_FIRST_ROWS).column(name)
-    words = parse_numbers(first, lambda written: written).is_text
-    in_train = train[train < len(first)]
-    if len(np.unique(first.codes[in_train[words[in_train]]])) > _FEW:  # Parsing all would be slow, and tell no more.
-        return None
     found = rows.numbers(name)
-    if found.is_text[train].any():
+    if found.is_text.any() and found.is_text[train].any():
         column = rows.column(name)
         worded = train[found.is_text[train]]
         if len(np.unique(column.codes[worded])) > _FEW or not _has_many_numbers(found, train):

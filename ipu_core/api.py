@@ -116,13 +116,15 @@ class Run:
 
     def predict(
         self,
-        files: _Path | Iterable[_Path],
+        files: _Path | Iterable[_Path] = (),
         *,
+        text: str | Iterable[str] | None = None,
+        text_pair: str | Iterable[str] | None = None,
         top: int | None = None,
         decimal: str | None = None,
         checkpoint: str | None = None,
     ) -> list[dict[str, Any]]:
-        """What `ipu-core predict --json` prints for these images, folders or tables. Bad input raises InputError."""
+        """What `ipu-core predict --json` prints for these files, folders or texts. Bad input raises InputError."""
         from ipu_core.inference.inputs import Request
         from ipu_core.workflows.predict import predicting
 
@@ -130,10 +132,19 @@ class Run:
             raise error
 
         paths = [os.fspath(each) for each in ([files] if isinstance(files, (str, os.PathLike)) else files)]
+        texts = [None if x is None else [x] if isinstance(x, str) else list(x) for x in (text, text_pair)]
         with _calling(self._given):
             opened = reopen(self.folder, [], self._trust_code)
-            with predicting(opened, checkpoint, Request(paths, top, decimal), refuse) as predictions:
+            with predicting(opened, checkpoint, Request(paths, top, decimal, *texts), refuse) as predictions:
                 return list(predictions.results)
+
+    def generate(self, prompt: str, *, checkpoint: str | None = None, **sampling: Any) -> str:
+        """What `ipu-core generate` prints. `sampling` are its flags, as in `max_tokens=50, top_k=10`."""
+        from ipu_core.inference.generate import Sampling
+        from ipu_core.workflows.generate import generate
+
+        with _calling(self._given):
+            return generate(reopen(self.folder, [], self._trust_code), checkpoint, prompt, Sampling(**sampling))
 
     def model(self, *, checkpoint: str | None = None) -> nn.Module:
         """A new PyTorch model with the trained weights: in float32, on the CPU and in evaluation mode."""

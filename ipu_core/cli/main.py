@@ -21,11 +21,12 @@ _COMMANDS = {
     "report": "compare runs and sweeps",
     "evaluate": "score a run's model, on its own data or on other",
     "predict": "classify image files with a run's model",
+    "generate": "continue a text with a run's language model",
     "export": "write a run's model as ONNX",
     "plan": "a dry run: its batches and steps, and whether IPUs would hold it",
     "run": "run an existing IPU script or module unchanged",
 }
-_IN_ONE_PROCESS = ("report", "evaluate", "predict", "export")
+_IN_ONE_PROCESS = ("report", "evaluate", "predict", "generate", "export")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -20,10 +20,14 @@ _OVERRIDE = re.compile(r"[+~]*[\w.]+=.*")
 
 def predict(arguments: Sequence[str]) -> int:
     parser = new_parser(
-        "predict", "Give a run's answers for image files or a table, prepared as the run prepared its own."
+        "predict", "Give a run's answers for images, a table or texts, prepared as the run prepared its own."
     )
     parser.add_argument(
-        "paths", nargs="+", metavar="FILE", help="a table, an image, or a folder of images at any depth"
+        "paths", nargs="*", metavar="FILE", help="a table, a text on each line, an image, or a folder of images"
+    )
+    parser.add_argument("--text", action="append", help="a text, instead of a file (repeat it for several)")
+    parser.add_argument(
+        "--text-pair", action="append", metavar="TEXT", help="its second text, if the model reads pairs"
     )
     parser.add_argument(
         "--top", type=int, metavar="K", help="give the K likeliest classes (default: 3; all in JSON and CSV)"
@@ -31,6 +35,8 @@ def predict(arguments: Sequence[str]) -> int:
     parser.add_argument("--decimal", metavar="MARK", help="point or comma, for a table that does not show which")
     parser.add_argument("--json", action="store_true", help="print one JSON list")
     options = parser.parse_intermixed_args(arguments)
+    if not options.paths and options.text is None:
+        parser.error("the following arguments are required: FILE, or --text")
     with reserved_stdout() as out:
         return _predict(options, out)
 
@@ -48,11 +54,11 @@ def _predict(options: argparse.Namespace, out: TextIO) -> int:
         nonlocal code
         code = exits.show_error(error)
 
-    request = Request(options.paths, options.top, options.decimal)
+    request = Request(options.paths, options.top, options.decimal, options.text, options.text_pair)
     with predicting(opened, options.checkpoint, request, refuse) as (results, inputs):
         if options.json:
             write_json(results, out)
-        elif inputs.writes_csv:
+        elif inputs.writes_csv and options.paths:
             write_csv(results, out, options.top, inputs.data.classes)
         else:
             write_lines(results, out, options.top)

@@ -25,12 +25,15 @@ class Request(NamedTuple):
     paths: Sequence[str]
     top: int | None = None
     decimal: str | None = None
+    text: Sequence[str] | None = None
+    text_pair: Sequence[str] | None = None
 
 
 class Batch(NamedTuple):
     keys: Sequence[dict[str, Any]]  # What each sample's result starts with, such as its "file".
     arrays: dict[str, np.ndarray]  # As `Inputs.noise` has them.
     place: Callable[[int], str]  # Names a sample in a message.
+    finish: Callable[[int, dict[str, Any]], dict[str, Any]] | None = None  # Puts a sample's answer in its own terms.
 
 
 class ScoredData(NamedTuple):

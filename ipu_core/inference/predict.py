@@ -17,7 +17,7 @@ def predict(predictor: Predictor, request: Request, on_error: OnError) -> Iterat
     inputs = predictor.inputs
     for name, value in request._asdict().items():
         if value is not None and name not in ("paths", "top", *inputs.options):
-            raise InputError(f"--{name} does not apply to a run on {inputs.noun}.")
+            raise InputError(f"--{name.replace('_', '-')} does not apply to a run on {inputs.noun}.")
     if request.top is not None and not _has_probabilities(_example_answer(predictor)):
         raise InputError("--top keeps the likeliest classes, but this run's task gives no probabilities.")
     return _results(predictor, inputs.read(request, on_error), request.top, on_error)
@@ -32,7 +32,8 @@ def _results(
         answers = iter(predictor.task.decode(predictions[is_finite]) if is_finite.any() else ())
         for row, key in enumerate(batch.keys):
             if is_finite[row]:
-                yield {**key, **_ranked(next(answers), top), **key}
+                answer = batch.finish(row, next(answers)) if batch.finish else next(answers)
+                yield {**key, **_ranked(answer, top), **key}
             else:
                 on_error(InputError(f"The model gives NaN for {batch.place(row)}."))
 

@@ -39,6 +39,10 @@ class Predictor(nn.Module):
         data = with_fitted(self.inputs.data, run)
         self.encoder = self.inputs.encoder()
         self.task = predicting_task(build_network(config.model, config.seed, data, weights).model.float(), data, config)
+        if self.task.target_kind == "next_token":
+            raise InputError("A language model has no one answer. Use `ipu-core generate`, or `export --format hf`.")
+        if self.task.target_kind == "masked_token":
+            raise InputError("A masked language model is for fine-tuning. Write it with `ipu-core export --format hf`.")
         if not self.task.decodes:
             raise InputError(
                 f"The run's task, {config.task.target}, does not say what the model's outputs mean. Give it a "

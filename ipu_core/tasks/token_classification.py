@@ -39,7 +39,7 @@ class TokenClassifier(TokenTask):
         return text_logits(self.model, with_segments(inputs)).float().softmax(dim=-1)
 
     def decode(self, predictions: Any) -> list[dict[str, Any]]:
-        """From each text's probabilities, with a row for each word."""
+        """A tag for each token."""
         return [{"tags": [self.classes[tag] for tag in text.argmax(axis=-1)]} for text in predictions]
 
 

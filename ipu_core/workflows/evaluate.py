@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Iterator, Sequence
 
 from ipu_core.config import InputError
 from ipu_core.config.compose import importing_from, overridden_keys
-from ipu_core.config.data_keys import IMAGE_TARGETS, PREPROCESSING, SYNTHETIC, TABLE
+from ipu_core.config.data_keys import IMAGE_TARGETS, PREPROCESSING, SYNTHETIC, TABLE, TEXT_MINI, TEXTS
 
 from .reopen import Reopened, reopen
 
@@ -66,5 +66,7 @@ def _objections(name: str, data_target: str) -> Iterator[str]:
             yield "concerns only training, and cannot change an evaluation."
     elif group == "data" and data_target == TABLE and key in ("ignore", "categorical", "classes"):
         yield "cannot be changed: the columns and classes are the run's, and are matched by name."
+    elif group == "data" and data_target in (TEXTS, TEXT_MINI) and key in ("tokenizer", "vocabulary_size", "classes"):
+        yield "cannot be changed: the tokenizer and the classes are the run's."
     elif group not in _OPEN_GROUPS and name not in _SCORING_KEYS:
         yield "concerns only training, and cannot change an evaluation."

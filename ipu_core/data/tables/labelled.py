@@ -10,6 +10,7 @@ from typing import NamedTuple, Sequence
 import numpy as np
 
 from ipu_core.config import InputError
+from ipu_core.data.spelling import SPLITS
 
 from .files import TableFile
 from .rows import Rows
@@ -34,6 +35,7 @@ def read_labelled(
     inputs: Sequence[str] | None = None,
     *,
     streamed: Sequence[str] = (),
+    only: str | None = None,
     ignore: Sequence[str] = (),
     val_file: str | None = None,
     test_file: str | None = None,
@@ -47,7 +49,8 @@ def read_labelled(
 ) -> Labelled:
     """`inputs` are the columns to keep. None keeps all but the target, the split column and those in `ignore`.
 
-    `streamed` are columns that the caller will read in batches.
+    `streamed` are columns that the caller will read in batches. With `only`, the file is that split alone, for
+    scoring: the rows that its split column gives to it, or else all.
     """
     wanted = [*([target] if target else []), *(inputs or ()), *streamed]
     paths = {split: path for split, path in (("train", root), ("val", val_file), ("test", test_file)) if path}
@@ -81,6 +84,9 @@ def read_labelled(
         numbers = rows.numbers(own[0]) if target_kind == "number" else None
         targets = read_targets(column, target_kind, classes, label_separator, numbers)
         strata, source = strata_of(targets), column.span()
+    if only:
+        marked = first.column(split).where(lambda value: SPLITS.get(value.lower()) == only) if split else np.zeros(0)
+        return Labelled(rows, kept, targets, {only: np.flatnonzero(marked if marked.any() else np.ones(len(rows)))}, [])
     counts = {name: len(part) for name, part in parts.items()}
     splits = split_rows(
         counts, first.column(split) if split else None, strata, source, val_share, test_share, split_seed

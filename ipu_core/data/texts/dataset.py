@@ -88,29 +88,33 @@ def text(
     target_kind: str | None = None,
     run_folder: Path | None = None,
     config: Config | None = None,
+    only: str | None = None,
     **keys: Any,
 ) -> TextData:
-    """A reopened run, which has a `run_folder`, keeps the tokenizer and the classes that it began with."""
+    """A reopened run, which has a `run_folder`, keeps the tokenizer and the classes that it began with.
+
+    With `only`, `root` is that split alone.
+    """
     if root is None:
         raise InputError(
             "data=text needs data.root: a text file, a folder of them, or a CSV, JSON lines or Parquet file."
         )
-    is_table = text is not None or Path(root).suffix.lower() in _TABLES
+    has_rows = text is not None or is_table(root)
     kind = target_kind or (None if target is not None else "next_token")
-    _check_keys(root, is_table, kind, {"text_pair": text_pair, "target": target, **keys})
+    _check_keys(root, has_rows, kind, {"text_pair": text_pair, "target": target, **keys})
     saved = Encoding.saved_in(run_folder) if run_folder else None
     choice = Choice(saved.tokenizer) if saved else choose(tokenizer, vocabulary_size, str(kind), config)
-    if is_table:
+    if has_rows:
         require_pyarrow()
         from .rows import read_rows
 
         columns = [str(each) for each in (_USUAL_COLUMN if text is None else text, text_pair) if each is not None]
         keys.update({"classes": saved.classes} if saved and saved.classes else {})
         corpus = read_rows(
-            root, columns, None if target is None else str(target), choice, sequence_length, kind, **keys
+            root, columns, None if target is None else str(target), choice, sequence_length, kind, only=only, **keys
         )
     else:
-        roots = {"train": root, **{x: keys[f"{x}_file"] for x in ("val", "test") if keys.get(f"{x}_file")}}
+        roots = {only or "train": root, **{x: keys[f"{x}_file"] for x in ("val", "test") if keys.get(f"{x}_file")}}
         shares = {split: keys.get(f"{split}_share") for split in ("val", "test")}
         corpus = read_plain(roots, shares, keys.get("split_seed", 0), choice, sequence_length, str(kind))
     return TextData(corpus, f"text ({printable(root)})", packing)
@@ -127,6 +131,10 @@ def text_mini(
     return data
 
 
+def is_table(path: str) -> bool:
+    return Path(path).suffix.lower() in _TABLES
+
+
 def outline(config: Config, target_kind: str | None) -> TextData:
     """For planning a run whose corpus is not given. A tokenizer that would be fitted is taken to reach its size."""
     keys, kind = config.data.arguments, target_kind or "next_token"
@@ -138,10 +146,10 @@ def outline(config: Config, target_kind: str | None) -> TextData:
     return TextData.without_samples(Encoding(tokenizer, keys["sequence_length"], kind, [], []), "text")
 
 
-def _check_keys(root: str, is_table: bool, kind: str | None, keys: Mapping[str, Any]) -> None:
+def _check_keys(root: str, has_rows: bool, kind: str | None, keys: Mapping[str, Any]) -> None:
     given = {name for name, value in keys.items() if value is not None}
     for_labels = sorted(given & {"target", "classes", "label_separator", "decimal"})
-    if not is_table and (kind not in _OF_ITSELF or for_labels or "text_pair" in given):
+    if not has_rows and (kind not in _OF_ITSELF or for_labels or "text_pair" in given):
         raise InputError(
             f"{printable(root)} is read as plain text, which has no labels or columns. Use task=language_model or "
             "task=masked_language_model or, if it is a table, name its column as data.text."

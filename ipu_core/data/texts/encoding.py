@@ -31,7 +31,7 @@ class Encoding:
     tokenizer: Tokenizer
     length: int
     kind: str  # A task's `target_kind`.
-    columns: Sequence[str]  # The headings of the text and of any second text. None for plain files.
+    columns: Sequence[str]  # The headings of the text and of any second text. Plain files have none.
     classes: Sequence[str]
 
     @classmethod

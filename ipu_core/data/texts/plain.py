@@ -34,7 +34,7 @@ _CUTS = (re.compile(r".*\S(?=[^\S\n]*\n)", re.DOTALL), re.compile(r".*\S(?=\s)",
 def read_plain(
     roots: Mapping[str, str], shares: Mapping[str, float | None], seed: int, choice: Choice, length: int, kind: str
 ) -> Corpus:
-    """`roots` has a file or folder for "train", and for any other split that is not a share of it."""
+    """`roots` has a file or folder for each split that is not a share of "train"."""
     files = {split: _listed(root) for split, root in roots.items()}
     real = [os.path.realpath(path) for paths in files.values() for path in paths]
     if len(set(real)) < len(real):
@@ -42,7 +42,7 @@ def read_plain(
     for split in (split for split in files if shares.get(split) is not None):
         raise InputError(f"data.{split}_share would be ignored, since data.{split}_file gives that split.")
     taken = {split: share for split, share in shares.items() if share}
-    if "val" not in files:
+    if "train" in files and "val" not in files:
         taken.setdefault("val", _USUAL_VAL_SHARE)
     if sum(taken.values()) >= 1:
         raise InputError("data.val_share and data.test_share leave the train split empty.")
@@ -53,14 +53,14 @@ def read_plain(
     has_ends = kind == "next_token"
     folder, facts = cached((*key, tokenizer.digest, has_ends), functools.partial(_write, blocks, tokenizer, has_ends))
     splits = {split: Windows(encoding, Column(folder / split)) for split in sorted(facts["checksums"])}
-    if splits["train"].stride < 1:
+    if any(each.stride < 1 for each in splits.values()):
         raise InputError(f"data.sequence_length={length} leaves no room for text beside the tokenizer's own markers.")
     for split in (split for split in (*files, *taken) if split not in splits or len(splits[split].ids) < 2):
-        raise InputError(f"{printable(roots.get(split, roots['train']))} is too short to give a {split} split.")
+        raise InputError(f"{printable(roots.get(split) or roots['train'])} is too short to give a {split} split.")
     origins = {split: f"data.{split}_file" for split in files if split != "train"}
     origins.update({split: f"a share of {share:g}, by data.split_seed={seed}" for split, share in taken.items()})
-    counts = [f"{len(splits[split].ids):,} {split} tokens from {origin}" for split, origin in origins.items()]
-    note = "; ".join([f"{len(splits['train'].ids):,} training tokens", *counts])
+    origins = {split: f" from {origins[split]}" if split in origins else "" for split in (*files, *taken)}
+    note = "; ".join(f"{len(splits[split].ids):,} {split} tokens{origin}" for split, origin in origins.items())
     fingerprint = zlib.crc32(ascii(sorted(facts["checksums"].items())).encode())
     return Corpus(
         encoding, splits, f"{fingerprint:08x}", [note, f"Cut into full rows of {length}: nothing is truncated"]
@@ -82,7 +82,9 @@ class _Blocks:
 
     def __iter__(self) -> Iterator[tuple[str, str, bool]]:
         """The split, the text, and whether it ends its file."""
-        size = min(max(sum(self.sizes[path] for path in self.files["train"]) // _BLOCKS, _LEAST_BLOCK), _MOST_BLOCK)
+        size = min(
+            max(sum(self.sizes[path] for path in self.files.get("train", ())) // _BLOCKS, _LEAST_BLOCK), _MOST_BLOCK
+        )
         counts = {path: -(-characters // size) for path, characters in self.sizes.items()}
         for split, paths in self.files.items():
             total = sum(counts[path] for path in paths)
@@ -101,7 +103,9 @@ class _Blocks:
 
 def _write(blocks: _Blocks, tokenizer: Tokenizer, has_ends: bool, writer: Writer) -> dict[str, Any]:
     end, remaining = tokenizer.special["eos"] if has_ends else None, iter(blocks)
-    with tqdm(None, "Tokenising", sum(blocks.sizes.values()), leave=False, unit_scale=True, delay=2) as bar:
+    with tqdm(
+        None, "Tokenising", sum(blocks.sizes.values()), leave=False, unit_scale=True, delay=2, disable=None
+    ) as bar:
         while some := list(itertools.islice(remaining, _BLOCKS_AT_ONCE)):
             for (split, text, is_last), ids in zip(some, tokenizer.bare_ids([text for _, text, _ in some])):
                 writer.add(split, [*ids, end] if is_last and end is not None else ids)
@@ -123,7 +127,7 @@ def _listed(root: str) -> list[Path]:
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def opened(path: Path) -> Iterator[Any]:
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     try:
         with opener(path, "rt", encoding="utf-8-sig") as file:
@@ -136,7 +140,7 @@ def _opened(path: Path) -> Iterator[Any]:
 
 def _characters(path: Path) -> int:
     count, is_blank = 0, True
-    with _opened(path) as file:
+    with opened(path) as file:
         for piece in iter(functools.partial(file.read, 2**20), ""):
             count, is_blank = count + len(piece), is_blank and piece.isspace()
     if is_blank:
@@ -146,7 +150,7 @@ def _characters(path: Path) -> int:
 
 def _pieces(path: Path, size: int, count: int) -> Iterator[str]:
     rest = ""
-    with _opened(path) as file:
+    with opened(path) as file:
         for _ in range(count - 1):
             new = file.read(size)
             cut = next((found.end() for pattern in _CUTS if (found := pattern.match(new))), size)

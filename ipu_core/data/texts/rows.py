@@ -16,7 +16,6 @@ from ipu_core.data.notes import describe_counts, describe_numbers, some
 from ipu_core.data.tables.column import quoted
 from ipu_core.data.tables.files import TableFile
 from ipu_core.data.tables.labelled import read_labelled
-from ipu_core.data.tables.rows import Rows
 
 from .choice import Choice
 from .encoding import Encoding
@@ -37,7 +36,7 @@ def read_rows(
     found = read_labelled(root, None if has_tags else target, kind, [], streamed=streamed, **keys)
     files, kind = [part.file for part in found.rows.parts], found.targets.kind if found.targets else str(kind)
     is_training = np.zeros(len(found.rows), bool)
-    is_training[found.splits["train"]] = True
+    is_training[found.splits.get("train", [])] = True
 
     def training_texts() -> Iterator[str]:
         for _, cells in itertools.compress(_cells(files, streamed, has_tags), is_training):
@@ -59,7 +58,7 @@ def read_rows(
         encoding = dataclasses.replace(encoding, classes=_tag_classes(facts["tags"], given, str(target)))
         targets = np.array([encoding.classes.index(_named(tag, given)) for tag in facts["tags"]], np.int64)
         notes.insert(0, f"{len(encoding.classes)} tags: {some(encoding.classes, 20)}")
-    elif found.targets:
+    elif found.targets and "train" in found.splits:
         train, val = (targets[found.splits[split]] for split in ("train", "val"))
         notes[:0] = describe_counts(encoding.classes, train, val) if encoding.classes else describe_numbers(train)
     stored = {name: Column(folder / name) for name in ("ids", "types", "tags") if name in facts["checksums"]}
@@ -71,20 +70,18 @@ def read_rows(
     return Corpus(encoding, splits, fingerprint(encoding.classes, checksums, targets, *found.splits.values()), notes)
 
 
-def texts_of(rows: Rows, heading: str, as_words: bool) -> list[Any]:
-    """A column's texts, or lists of words. A table that holds no lists gives words between spaces."""
-    texts: list[Any] = []
-    for row, cell in enumerate(rows.cells(heading)):
-        if isinstance(cell, dict) or (isinstance(cell, list) and not as_words):
-            raise InputError(f"{rows.place(row)}, column {quoted(heading)}: a {type(cell).__name__} is not a text.")
-        if isinstance(cell, list):
-            texts.append([str(word) for word in cell])
-        else:
-            text = "" if cell is None else re.sub(r"\r\n?", "\n", str(cell))
-            texts.append(text.split() if as_words else text)
-        if not "".join(texts[-1]).strip():
-            raise InputError(f"{rows.place(row)}, column {quoted(heading)}: the text is empty. Remove the row.")
-    return texts
+def text_of(cell: Any, heading: str, place: str, as_words: bool) -> Any:
+    """A text, or a list of words. A cell that is no list gives the words between its spaces."""
+    if isinstance(cell, dict) or (isinstance(cell, list) and not as_words):
+        raise InputError(f"{place}, column {quoted(heading)}: a {type(cell).__name__} is not a text.")
+    if isinstance(cell, list):
+        text: Any = [str(word) for word in cell]
+    else:
+        text = "" if cell is None else re.sub(r"\r\n?", "\n", str(cell)).strip()
+        text = text.split() if as_words else text
+    if not any(part.strip() for part in text):
+        raise InputError(f"{place}, column {quoted(heading)}: the text is empty. Fill it in, or remove the row.")
+    return text
 
 
 def _cells(files: Sequence[TableFile], names: Sequence[str], as_words: bool) -> Iterator[tuple[str, tuple[Any, ...]]]:
@@ -92,13 +89,14 @@ def _cells(files: Sequence[TableFile], names: Sequence[str], as_words: bool) -> 
     for file in files:
         headings = file.require(names, "which the config names")
         for rows in file.batches():
-            yield from zip(map(rows.place, range(len(rows))), zip(*(texts_of(rows, x, as_words) for x in headings)))
+            for place, cells in zip(map(rows.place, range(len(rows))), zip(*map(rows.cells, headings))):
+                yield place, tuple(text_of(*each, place, as_words) for each in zip(cells, headings))
 
 
 def _write(cells: Iterator[tuple[str, Any]], total: int, encoding: Encoding, writer: Writer) -> dict[str, Any]:
     """Tags are numbered as they come, and the facts give each one's first place."""
     tags: dict[str, str] = {}
-    with tqdm(None, "Tokenising", total, leave=False, delay=2) as bar:
+    with tqdm(None, "Tokenising", total, leave=False, delay=2, disable=None) as bar:
         while rows := list(itertools.islice(cells, _TEXTS_AT_ONCE)):
             encoded = encoding.encode([row if encoding.has_pairs else row[0] for _, row in rows])
             for (place, _), each in zip(rows, encoded):

@@ -32,7 +32,7 @@ def adamw(params: Any, decay_1d: bool = True, **settings: Any) -> Any:
 def lamb(params: Any, decay_1d: bool = True, **settings: Any) -> Any:
     if not decay_1d:
         settings["max_weight_norm"] = _RECIPE_MAX_WEIGHT_NORM
-    return backend.poptorch().optim.LAMB(_groups(params, decay_1d, max_weight_norm=0.0), **settings)
+    return backend.poptorch().optim.LAMB(_groups(params, decay_1d, max_weight_norm=0.0), **_with_float_betas(settings))
 
 
 def own(configured: Any, **settings: Any) -> Any:
@@ -78,5 +78,5 @@ def _groups(params: Any, decay_1d: bool, **exemptions: float) -> Any:
 
 
 def _with_float_betas(settings: dict[str, Any]) -> dict[str, Any]:
-    # The command line reads the 0 of [0,0.99] as an integer, which torch refuses.
-    return {**settings, "betas": tuple(map(float, settings["betas"]))}
+    # The SDK refuses a list, and torch the integer that the command line makes of the 0 in [0,0.99].
+    return {**settings, "betas": tuple(map(float, settings["betas"]))} if "betas" in settings else settings

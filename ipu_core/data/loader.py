@@ -54,16 +54,19 @@ class _FlatBatches(torch.utils.data.Dataset):
 
 def _in_poptorchs_process(options: Any, batches: _FlatBatches) -> Generator[Any, None, None]:
     poptorch, structure = backend.poptorch(), tree_flatten(batches.data.example(batches.split))[1]
-    loader = poptorch.DataLoader(
-        options,
-        batches,
-        batch_size=None,
-        drop_last=False,
-        auto_distributed_partitioning=False,
-        mode=poptorch.DataLoaderMode.Async,
-        async_options={"load_indefinitely": False},
-    )
-    try:
+    if not len(batches):  # The SDK refuses an empty dataset.
+        return
+    loader = None
+    try:  # Making the loader reads the first batch.
+        loader = poptorch.DataLoader(
+            options,
+            batches,
+            batch_size=None,
+            drop_last=False,
+            auto_distributed_partitioning=False,
+            mode=poptorch.DataLoaderMode.Async,
+            async_options={"load_indefinitely": False},
+        )
         for batch in loader:
             yield tree_unflatten(list(batch), structure)
     except poptorch.Error as error:
@@ -71,4 +74,5 @@ def _in_poptorchs_process(options: Any, batches: _FlatBatches) -> Generator[Any,
             raise error.__cause__ from None
         raise
     finally:
-        loader.terminate()
+        if loader is not None:
+            loader.terminate()

@@ -6,7 +6,7 @@ import torch
 from helpers import options
 from torch.utils import data
 
-from ipu_core.portable import poptorch
+from ipu_core.portable import poptorch, strict
 
 Mode = poptorch.DataLoaderMode
 
@@ -19,7 +19,7 @@ def test_a_batch_is_a_whole_call_and_the_rest_is_dropped():
     loader = poptorch.DataLoader(options(iterations=50, accumulation=8), range(60000), batch_size=64)
     assert (loader.combinedBatchSize, loader.batch_size, len(loader)) == (25600, 25600, 2)
     assert rows(poptorch.DataLoader(options(replicas=2), range(5), drop_last=False)) == [[0, 1], [2, 3], [4]]
-    assert list(poptorch.DataLoader(options(replicas=2), range(3), batch_size=None)) == [0, 1, 2]
+    assert list(poptorch.DataLoader(options(replicas=2), range(3), batch_size=None, drop_last=False)) == [0, 1, 2]
 
 
 def test_a_batch_sampler_gives_micro_batches():
@@ -120,3 +120,89 @@ def test_rebatching_regroups_strings_too():
         for settings in ({}, dict(mode=Mode.AsyncRebatched, rebatched_worker_size=2))
     )
     assert rebatched == plain
+
+
+class Ragged:
+    """Micro batches of at most `batch_size` samples, whose number is not known."""
+
+    batch_size = 2
+
+    def __iter__(self):
+        return iter([[1, 2], [3], [4], [5, 6], [7]])
+
+
+def padded(samples):
+    return (torch.tensor([*samples, 0][:2]),)
+
+
+@pytest.mark.parametrize("mode", Mode)
+@pytest.mark.parametrize("drop_last", [True, False])
+def test_each_micro_batch_of_a_batch_sampler_is_collated_alone(mode, drop_last, caplog):
+    loader = poptorch.DataLoader(
+        options(2), range(9), batch_sampler=Ragged(), collate_fn=padded, drop_last=drop_last, mode=mode
+    )
+    batches = list(loader)
+    assert [each.tolist() for (each,) in batches] == [[1, 2, 3, 0], [4, 0, 5, 6], [7, 0]][: 2 if drop_last else 3]
+    assert loader.combinedBatchSize == 4
+    assert type(batches[0]) is (tuple if mode is Mode.Sync else list)
+    assert ("batch_sampler is unknown" in caplog.text) == (not drop_last)
+
+
+def test_async_regroups_the_short_batches_that_it_keeps(caplog):
+    def sizes(mode):
+        return [len(each) for each in poptorch.DataLoader(options(), PerWorker(), 4, None, 2, False, mode=mode)]
+
+    assert (sizes(Mode.Sync), sizes(Mode.Async)) == ([4, 4, 3, 3], [4, 4, 4, 2])
+    assert "no worker_init_fn" in caplog.text
+
+
+def test_an_accessor_regroups_and_is_its_own_iterator():
+    accessor = poptorch.AsynchronousDataAccessor(poptorch.DataLoader(options(), range(10), 2), rebatched_size=4)
+    assert (len(accessor), next(accessor).tolist(), next(accessor).tolist()) == (2, [0, 1, 2, 3], [4, 5, 6, 7])
+    assert rows(accessor) == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    accessor.terminate()
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: poptorch.DataLoader(options(), range(4), None), "drop_last=False"),
+        (lambda: poptorch.DataLoader(options(), range(4), 8, mode=Mode.Async), "empty"),
+        (lambda: poptorch.DataLoader(options(), range(4), mode=Mode.AsyncRebatched), "greater than 1"),
+        (lambda: poptorch.DataLoader(options(), range(4), 2, mode=2, rebatched_worker_size=3), "at most"),
+        (lambda: poptorch.AsynchronousDataAccessor(poptorch.DataLoader(options(), range(4), mode=1)), "already uses"),
+        (
+            lambda: poptorch.AsynchronousDataAccessor(poptorch.DataLoader(options(), [0], 2, drop_last=False)),
+            "rebatched",
+        ),
+    ],
+)
+def test_what_only_the_sdks_loader_refuses(make, message, monkeypatch, caplog):
+    with pytest.raises((AssertionError, ValueError, poptorch.Error), match=message):
+        make()
+    monkeypatch.delenv("IPU_CORE_STRICT")
+    strict.request(False)
+    made = make()
+    assert message in caplog.text
+    made.terminate()
+
+
+def test_a_dataset_that_cannot_be_read_fails_as_the_loader_is_made():
+    with pytest.raises(poptorch.Error, match=r"failed to start(.|\n)*KeyError"):
+        poptorch.DataLoader(options(), {"no index": 0}, mode=Mode.Async)
+
+
+def test_passes_that_are_cut_short_have_new_orders_on_which_processes_agree():
+    def first_batches(process, **kwargs):
+        loader = share(process, seed=1, shuffle=True, **kwargs)
+        seen = [next(iter(loader)).tolist() for _ in range(3)]
+        loader.terminate()
+        return seen
+
+    seen = first_batches(1, mode=Mode.Async)
+    assert seen == first_batches(1)
+    assert len({tuple(each) for each in seen}) == 3
+
+
+def test_a_partitioned_loaders_dataset_is_its_share():
+    assert [list(share(1).dataset), len(share(1))] == [list(range(32, 64)), 4]

@@ -63,6 +63,7 @@ def rebuilt(loader: data.DataLoader, options: poptorch.Options) -> poptorch.Data
         arguments["batch_sampler"] = batches
     else:
         arguments["batch_size"] = None if batches is None else batches.batch_size
+        arguments["drop_last"] = batches is not None
         if not isinstance(loader.dataset, data.IterableDataset):
             arguments["sampler"] = (loader if batches is None else batches).sampler
     return poptorch.DataLoader(options, loader.dataset, **arguments)

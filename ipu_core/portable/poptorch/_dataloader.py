@@ -7,9 +7,10 @@ from typing import Any, Iterable, Iterator
 import torch
 from torch.utils import data
 
+from .. import strict
 from ._logging import logger
 from ._prefetch import AsynchronousDataAccessor
-from ._rebatching import Rebatched
+from ._rebatching import Combined, Rebatched
 from .enums import DataLoaderMode
 from .options import Options
 from .poptorch_core import Error
@@ -42,42 +43,56 @@ class DataLoader(data.DataLoader):
         count = options._input_micro_batches()
         partitioned = auto_distributed_partitioning and options.Distributed.numProcesses > 1
         iterable = isinstance(dataset, data.IterableDataset)
-        self._combined: int | None = None
         if batch_sampler is not None:
             if batch_size != 1 or shuffle or partitioned:
-                raise Error("batch_sampler cannot be combined with batch_size, shuffle or automatic partitioning.")
-            kwargs["batch_sampler"] = _CombinedBatches(batch_sampler, count, drop_last)
+                other = "auto_distributed_partitioning=True" if partitioned else "batch_size and shuffle"
+                raise Error(f"The batch_sampler option is mutually exclusive with {other}.")
+            batch_size = getattr(batch_sampler, "batch_size", None) or 1
+        combined = self._combined_batch_size = None if batch_size is None else batch_size * count
+        if batch_sampler is not None:
+            kwargs["batch_sampler"] = batch_sampler
         else:
-            self._combined = None if batch_size is None else batch_size * count
+            if combined is None and (drop_last or partitioned):
+                problem = "batch_size=None needs drop_last=False, and auto_distributed_partitioning=False in processes."
+                strict.breach("no batch size", (AssertionError if partitioned else ValueError)(problem))
             if partitioned:
                 if iterable or "sampler" in kwargs:
-                    raise AssertionError("An iterable dataset or a sampler needs auto_distributed_partitioning=False")
-                kwargs["sampler"] = _Partition(len(dataset), self._combined or 1, options, bool(shuffle), drop_last)
+                    raise AssertionError("An IterableDataset or a sampler needs auto_distributed_partitioning=False")
+                kwargs["sampler"] = _Partition(len(dataset), combined or 1, options, bool(shuffle), drop_last)
                 shuffle = None
-            kwargs.update(batch_size=self._combined, shuffle=shuffle, drop_last=drop_last and batch_size is not None)
+            kwargs.update(batch_size=combined, shuffle=shuffle, drop_last=drop_last and combined is not None)
         # One that is not the global one gives the same order in this process as in the background.
         if kwargs.get("generator") is None:
             seed = int(torch.randint(2**62, ())) if options.random_seed is None else options.random_seed
             kwargs["generator"] = torch.Generator().manual_seed(seed)
         kwargs["persistent_workers"] = num_workers > 0 if persistent_workers is None else persistent_workers
-        super().__init__(dataset, num_workers=num_workers, **kwargs)
-        if self._combined and not drop_last and (iterable or len(self.sampler) % self._combined):  # type: ignore[arg-type]
-            logger.warning("With drop_last=False the last batch may be short, and a compiled model refuses that.")
+        kwargs["num_workers"] = num_workers
+        super().__init__(_Share(dataset, kwargs["sampler"]) if partitioned else dataset, **kwargs)
+        _warn_of_the_data(self, batch_sampler, count, drop_last)
 
+        source: Any = data.DataLoader(dataset, **kwargs)
+        self._source = source if partitioned else None  # What is iterated, if it is not this loader itself.
+        if batch_sampler is not None and count > 1:
+            source = self._source = Combined(source, count, drop_last)
         self._accessor: AsynchronousDataAccessor | None = None
-        if mode is not DataLoaderMode.Sync:
-            source: Iterable[Any] = data.DataLoader(dataset, num_workers=num_workers, **kwargs)
-            if mode is DataLoaderMode.AsyncRebatched and self._combined:
-                size = min(rebatched_worker_size or self._combined, self._combined)
-                pieces = {**kwargs, "batch_size": size, "drop_last": False}
-                source = Rebatched(
-                    data.DataLoader(dataset, num_workers=num_workers, **pieces), self._combined, drop_last
-                )
-            self._accessor = AsynchronousDataAccessor(source, **(async_options or {}))
+        if mode is DataLoaderMode.Sync:
+            return
+        async_options = async_options or {}
+        if "rebatched_size" in async_options:
+            raise AssertionError("A DataLoader sets rebatched_size itself. Leave it out of async_options.")
+        # As in the SDK, Async regroups too if it keeps short batches, of which each worker may have one.
+        keeps_tails = not drop_last and (iterable or batch_sampler is not None) and (combined or 1) > 1
+        if combined and (mode is DataLoaderMode.AsyncRebatched or keeps_tails):
+            if batch_sampler is None:
+                pieces = {**kwargs, "batch_size": _piece_size(rebatched_worker_size, combined), "drop_last": False}
+                source = Rebatched(data.DataLoader(dataset, **pieces), combined, drop_last)
+            elif getattr(batch_sampler, "batch_size", None):
+                source = Rebatched(source, combined, drop_last=False)
+        self._accessor = AsynchronousDataAccessor(source, **async_options)
 
     @property
     def combinedBatchSize(self) -> int | None:
-        return self._combined
+        return self._combined_batch_size
 
     @property
     def options(self) -> Options:
@@ -88,20 +103,69 @@ class DataLoader(data.DataLoader):
         if self._accessor is not None:
             self._accessor.terminate()
 
+    def __len__(self) -> int:
+        return super().__len__() if self._source is None else len(self._source)
+
     def __iter__(self) -> Any:
-        return super().__iter__() if self._accessor is None else iter(self._accessor)
+        if self._accessor is not None:
+            return iter(self._accessor)
+        return super().__iter__() if self._source is None else iter(self._source)
 
 
-class _CombinedBatches:
-    def __init__(self, micro_batches: Iterable[list[int]], count: int, drop_last: bool) -> None:
-        self._groups = data.BatchSampler(micro_batches, count, drop_last)  # type: ignore[arg-type]
+def _piece_size(wanted: int | None, combined: int) -> int:
+    if combined == 1:
+        strict.breach("rebatching", AssertionError("AsyncRebatched needs a combined batch size greater than 1."))
+    if wanted and wanted > combined:
+        problem = f"rebatched_worker_size ({wanted}) must be at most the combined batch size ({combined})."
+        strict.breach("rebatching", AssertionError(problem))
+    return min(wanted or combined, combined)
 
-    def __iter__(self) -> Iterator[list[int]]:
-        groups: Iterable[Any] = self._groups
-        return ([index for micro_batch in group for index in micro_batch] for group in groups)
+
+def _warn_of_the_data(loader: DataLoader, batch_sampler: Any, count: int, drop_last: bool) -> None:
+    iterable = isinstance(loader.dataset, data.IterableDataset)
+    if iterable and loader.num_workers > 1 and loader.worker_init_fn is None:
+        logger.warning(
+            f"An IterableDataset has num_workers={loader.num_workers} and no worker_init_fn. Unless it shares out its "
+            "elements by get_worker_info(), each worker yields all of them."
+        )
+    if drop_last or not loader.combinedBatchSize:
+        return
+    if batch_sampler is None:
+        what, length, step = "elements in the dataset", _length(loader.sampler), loader.combinedBatchSize
+    else:
+        what, length, step = "batches of the batch_sampler", _length(batch_sampler), count
+    if length is None or length % step:
+        reason = "is unknown" if length is None else f"({length}) is not divisible by the {step} of a step"
+        logger.warning(
+            f"The number of {what} {reason}. With drop_last=False the last batch may be short, and a compiled model "
+            "refuses that."
+        )
+
+
+def _length(sampler: Any) -> int | None:
+    try:
+        return len(sampler)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+class _Share(data.Dataset):
+    """A partitioned loader's `dataset`: this process's samples, before any shuffling."""
+
+    def __init__(self, dataset: Any, partition: _Partition) -> None:
+        self._dataset = dataset
+        self._indices = range(partition._start, partition._start + len(partition))
 
     def __len__(self) -> int:
-        return len(self._groups)
+        return len(self._indices)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._dataset[self._indices[index]]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._dataset, name)
 
 
 class _Partition:
@@ -110,7 +174,9 @@ class _Partition:
     def __init__(self, total: int, combined: int, options: Options, shuffle: bool, drop_last: bool) -> None:
         process, processes = options.Distributed.processId, options.Distributed.numProcesses
         if shuffle and options.random_seed is None:
-            raise AssertionError("Shuffling over several processes needs Options.randomSeed(), so that all agree")
+            raise AssertionError(
+                "To shuffle, auto_distributed_partitioning needs Options.randomSeed(), so that all agree"
+            )
         self._total = total
         self._generator = torch.Generator().manual_seed(options.random_seed) if shuffle else None
         self._epoch = 0

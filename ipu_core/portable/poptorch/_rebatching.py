@@ -3,27 +3,46 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from typing import Any, Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 import torch
 
-from ._nested import map_children
+from ._nested import fill, map_children, parsers, tensors_in
 from .poptorch_core import Error
+
+
+class Combined:
+    """Joins micro batches, each collated on its own, `count` at a time."""
+
+    def __init__(self, pieces: Any, count: int, drop_last: bool) -> None:
+        self.pieces = pieces
+        self._count = count
+        self._drop_last = drop_last
+
+    def __len__(self) -> int:
+        return (len(self.pieces) + (0 if self._drop_last else self._count - 1)) // self._count
+
+    def __iter__(self) -> Iterator[Any]:
+        pieces = iter(self.pieces)
+        while group := list(itertools.islice(pieces, self._count)):
+            if len(group) == self._count or not self._drop_last:
+                yield _map_columns(_join, *group, keep_rowless=True)
 
 
 class Rebatched:
     """Regroups pieces of any size into batches of `size` rows."""
 
     def __init__(self, pieces: Iterable[Any], size: int, drop_last: bool) -> None:
-        self._pieces = pieces
+        self.pieces = pieces
         self._size = size
         self._drop_last = drop_last
 
     def __iter__(self) -> Iterator[Any]:
         waiting: list[Any] = []
         rows = 0
-        for piece in self._pieces:
+        for piece in self.pieces:
             waiting.append(piece)
             rows += _rows(piece)
             while rows >= self._size:
@@ -35,22 +54,31 @@ class Rebatched:
             yield _map_columns(_join, *waiting)
 
 
-def _map_columns(function: Callable[..., Any], first: Any, *others: Any) -> Any:
+def _map_columns(function: Callable[..., Any], first: Any, *others: Any, keep_rowless: bool = False) -> Any:
     """A column has an entry for each row: it is a tensor, an array, or a sequence of such things as strings."""
+    if type(first) in parsers:
+        return fill(first, list(map(function, *map(tensors_in, (first, *others)))))
     containers = (torch.Tensor, np.ndarray, Mapping, list, tuple)
-    is_nested = isinstance(first, (list, tuple)) and any(isinstance(child, containers) for child in first)
+    is_nested = isinstance(first, (list, tuple)) and any(
+        isinstance(child, containers) or type(child) in parsers for child in first
+    )
     if is_nested or isinstance(first, Mapping):
-        return map_children(functools.partial(_map_columns, function), first, *others)
+        return map_children(functools.partial(_map_columns, function, keep_rowless=keep_rowless), first, *others)
     if not isinstance(first, containers) or getattr(first, "ndim", 1) == 0:
-        raise Error(
-            f"DataLoaderMode.AsyncRebatched cannot regroup {first!r}, which has no rows. Use DataLoaderMode.Async."
-        )
+        if keep_rowless and not isinstance(first, containers):
+            return (first, *others)[-1]
+        raise Error(f"A batch_sampler or AsyncRebatched cannot regroup {first!r}, which has no rows.")
     return function(first, *others)
 
 
 def _rows(piece: Any) -> int:
     lengths: set[int] = set()
-    _map_columns(lambda column: lengths.add(len(column)), piece)
+
+    def note(column: Any) -> Any:
+        lengths.add(len(column))
+        return column
+
+    _map_columns(note, piece)
     if len(lengths) != 1:
         raise Error(f"DataLoaderMode.AsyncRebatched needs one number of rows in a batch, but found {sorted(lengths)}.")
     return lengths.pop()
@@ -58,6 +86,9 @@ def _rows(piece: Any) -> int:
 
 def _join(*columns: Any) -> Any:
     if isinstance(columns[0], torch.Tensor):
+        shapes = sorted({tuple(column.shape[1:]) for column in columns})
+        if len(shapes) > 1:
+            raise Error(f"Batches that are collated apart must have rows of one shape to be joined, not {shapes}.")
         return torch.cat(columns)
     if isinstance(columns[0], np.ndarray):
         return np.concatenate(columns)

@@ -26,8 +26,6 @@ TINY_VIT = ["model=vit", "model.layers=2", "model.width=16", "model.mlp_width=16
 STAND_IN = """
 from ipu_core.portable.poptorch import *
 
-PoplarExecutor._executable = property(lambda self: self._compiled)  # Lightning's own strategy reads this.
-
 
 def ipuHardwareIsAvailable(num_ipus=1):
     return {available}

@@ -35,10 +35,14 @@ _MODULES = {
     "lightning.pytorch": _Entry("pytorch_lightning"),
     "lightning.fabric": _Entry("lightning_fabric"),
     _TENSORFLOW_IPU: _Entry(".tensorflow.ipu"),
+    "ipu_tensorflow_addons": _Entry(".tensorflow.addons", unless=_TENSORFLOW_IPU),
+    "ipu_tensorflow_addons.keras.layers": _Entry(".tensorflow.addons.layers", unless=_TENSORFLOW_IPU),
+    "keras.optimizer_v2": _Entry("tf_keras.src.optimizers.legacy", unless=_TENSORFLOW_IPU),  # Keras 2.6's place.
     **{f"{name}.ipu": _Entry(".tensorflow.ipu.keras", unless=_TENSORFLOW_IPU) for name in ("keras", *_KERAS)},
 }
 # Once the real module of that name has been imported, it is passed to the `extend` function of ours.
 _EXTENSIONS = {
+    "poptorch": _Entry(".poptorch._as_stand_in", unless="poptorch"),
     "pytorch_lightning": _Entry(".lightning._names", unless="poptorch"),
     "lightning.pytorch": _Entry(".lightning._names", unless="poptorch"),
     **dict.fromkeys(
@@ -101,7 +105,7 @@ class _Alias:
         name = module.__name__
         _aliases[name] = self._ours
         sys.modules[name] = importlib.import_module(self._ours, __package__)
-        if name == _TENSORFLOW_IPU:
+        if name in (_TENSORFLOW_IPU, "poptorch"):
             _extend(name)
 
 
@@ -139,10 +143,10 @@ def _real_spec(name: str, path: Any = None) -> ModuleSpec | None:
 
 
 def _applies(entry: _Entry) -> bool:
-    return entry.unless is None or entry.unless in _aliases or not _is_installed(entry.unless)
+    return entry.unless is None or entry.unless in _aliases or not is_installed(entry.unless)
 
 
-def _is_installed(name: str) -> bool:
+def is_installed(name: str) -> bool:
     """Without importing its parents."""
     spec, parts = None, name.split(".")
     for depth in range(len(parts)):
@@ -154,9 +158,9 @@ def _is_installed(name: str) -> bool:
 
 def _choose_keras_2() -> bool:
     """Graphcore's TensorFlow had Keras 2, so `keras` and `tf.keras` are tf-keras, unless it is too late or unwanted."""
-    if "tensorflow" not in sys.modules and _is_installed("tf_keras") and not _is_installed(_TENSORFLOW_IPU):
+    if "tensorflow" not in sys.modules and is_installed("tf_keras") and not is_installed(_TENSORFLOW_IPU):
         os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
-    return os.environ.get("TF_USE_LEGACY_KERAS") in ("1", "true", "True") and _is_installed("tf_keras")
+    return os.environ.get("TF_USE_LEGACY_KERAS") in ("1", "true", "True") and is_installed("tf_keras")
 
 
 def _extend(name: str) -> None:

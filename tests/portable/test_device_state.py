@@ -85,6 +85,7 @@ def test_a_state_in_which_replicas_shared_a_stream_goes_on_with_it():
     assert torch.equal(replicated(x), single(x))
 
 
+@pytest.mark.lax
 def test_a_run_that_was_fused_with_an_unlisted_operation_goes_on_unfused(monkeypatch):
     warnings = []
     monkeypatch.setattr(poptorch._logging.logger, "warning", warnings.append)

@@ -111,7 +111,7 @@ def test_a_scoped_block_ends_with_its_scope():
         return double(x)
 
     assert poptorch.inferenceModel(Forward(inside), options(2))(torch.ones(2)).tolist() == [4, 4]
-    with pytest.raises(poptorch.Error, match="No active block"):
+    with pytest.raises(poptorch.Error, match="No active Block"):
         poptorch.inferenceModel(Forward(lambda self, x: inside(self, x) + 1), options(2))(torch.ones(2))
 
 
@@ -119,7 +119,7 @@ def test_a_mark_is_in_place_and_survives_copies():
     layer = nn.Linear(5, 5)
     assert poptorch.BeginBlock(layer, ipu_id=1) is layer
     assert (type(layer), list(layer.state_dict())) == (nn.Linear, ["weight", "bias"])
-    with pytest.raises(poptorch.Error, match="already begins a block"):
+    with pytest.raises(poptorch.Error, match="already been assigned to a block"):
         poptorch.BeginBlock(layer, ipu_id=1)
     for duplicate in (copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
         with pytest.raises(poptorch.Error, match="2 stages"):

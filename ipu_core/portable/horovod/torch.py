@@ -13,6 +13,10 @@ from torch import Tensor
 from ipu_core import processes
 from ipu_core.processes.group import Group
 
+from ..absent import absent_from
+
+__getattr__ = absent_from("horovod.torch")
+
 
 class _Reduction(enum.Enum):
     Average = 0

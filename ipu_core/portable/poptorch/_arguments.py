@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._logging import logger
+from .. import strict
+from ._logging import logger, sdk_warning
 from ._nested import Path, fill, parsers, refuse_hidden_tensors, skeleton, tensors_in, walk
-from .poptorch_core import Error
+from .poptorch_core import BadArguments, Error
 
 
 class _TensorSpec(NamedTuple):
@@ -54,6 +55,24 @@ def _name(path: Path) -> str:
     return str(path[0]) + "".join(f"[{key!r}]" for key in path[1:])
 
 
+def _mismatch(expected: Any, found: Any) -> str:
+    """The SDK's word for the difference between two descriptions."""
+    if type(expected) is not type(found):
+        return "Type"
+    if isinstance(expected, _TensorSpec):
+        return "Shape" if expected.dtype == found.dtype else "Data type"
+    kinds = {"a dict with": "Keys", "a sequence of": "Length"}
+    both = [each if isinstance(each, str) else "" for each in (expected, found)]
+    return next((word for start, word in kinds.items() if all(each.startswith(start) for each in both)), "Value")
+
+
+class CompiledInputs(NamedTuple):
+    """`PoplarExecutor._executable_inputs`: a whole call's arguments, whose tensors have only shapes and dtypes."""
+
+    args: list[Any]  # With the defaults, in the order of the signature.
+    kwargs: dict[str, Any]
+
+
 class Arguments:
     """Tensors are split into `micro_batches` along their first dimension. All else is a constant."""
 
@@ -68,15 +87,23 @@ class Arguments:
         tensors = {path: value for path, value in walk(bound) if isinstance(value, Tensor)}
         self._tensor_paths = list(tensors)
         self._structure = skeleton(bound)
+        shapes = inspect.BoundArguments(signature, self._structure)
+        self.as_compiled = CompiledInputs(list(shapes.args), shapes.kwargs)
+        self._sequences = {path: type(value) for path, value in walk(bound) if isinstance(value, (list, tuple))}
+        if not all(tensor.is_contiguous() for tensor in tensors.values()):
+            sdk_warning("An input tensor is not contiguous, so each call copies it.")
         self.micro_batch: list[Tensor] = []  # Shapes and dtypes only.
         for path, tensor in tensors.items():
             rows = len(tensor) if tensor.dim() else 1
             if tensor.numel() == 0:
                 raise Error(f"Input {_name(path)} is empty, and the IPU has no zero-sized tensors.")
             if rows % micro_batches:
-                raise AssertionError(f"Input {_name(path)} has {rows} rows, which is not a multiple of {arithmetic}.")
+                raise AssertionError(
+                    f"Invalid batch dimension: input {_name(path)} has {rows} rows, which is not a multiple of "
+                    f"{arithmetic}."
+                )
             if tensor.requires_grad:
-                logger.warning(f"Input {_name(path)} requires grad, but inputs are detached on the device.")
+                logger.warning(f"Input {_name(path)} requires grad (requires_grad=True), and is detached.")
             shape = (rows // micro_batches, *tensor.shape[1:]) if tensor.dim() else ()
             self.micro_batch.append(torch.empty(shape, dtype=tensor.dtype, device="meta"))
 
@@ -88,9 +115,14 @@ class Arguments:
             found = _describe(given[path])
             if not _same(expected, found):
                 raise Error(
-                    f"Input {_name(path)} was {expected!r} when the model was compiled, but now it is "
-                    f"{found!r}. A compiled model is not recompiled: keep its inputs alike, or destroy() it."
+                    f"{_mismatch(expected, found)} mismatch for {_name(path)}. Input {_name(path)} was {expected!r} "
+                    f"when the model was compiled, but now it is {found!r}. A compiled model is not recompiled: keep "
+                    "its inputs alike, or destroy() it."
                 )
+        for path, kind in self._sequences.items():
+            if type(given[path]) is not kind:
+                change = f"it was a {kind.__name__}, and now is a {type(given[path]).__name__}"
+                strict.breach("input type", Error(f"Type mismatch for {_name(path)}: {change}."))
         for path in [path for path, contents in self._contents.items() if _contents(given[path]) != contents]:
             logger.warning(f"Input {_name(path)} was edited, but the compiled model keeps its first value.")
             del self._contents[path]
@@ -100,6 +132,9 @@ class Arguments:
         return inspect.BoundArguments(self._signature, fill(self._structure, tensors))
 
     def _bind(self, args: Any, kwargs: Any) -> dict[str, Any]:
-        bound = self._signature.bind(*args, **kwargs)
+        try:
+            bound = self._signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise BadArguments(f"forward takes the parameters {list(self._signature.parameters)}: {error}") from None
         bound.apply_defaults()
         return dict(bound.arguments)

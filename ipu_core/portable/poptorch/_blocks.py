@@ -7,14 +7,16 @@ from typing import Any, Callable
 
 from torch import nn
 
+from .. import strict
 from . import _recording
 from .poptorch_core import Error
 
 
-class Block:
+class Block(nn.Module):
     """Puts the operations in a `with` statement in one block."""
 
     def __init__(self, user_id: str | None = None, ipu_id: int | None = None) -> None:
+        super().__init__()
         self._user_id = user_id
         self._ipu_id = ipu_id
 
@@ -41,54 +43,77 @@ class Block:
             recording.end_block()
 
 
-class _BeginBlockHook:
+class _BlockHook:
     """A class and not a closure, so that a marked module can be copied and pickled."""
 
     def __init__(self, user_id: str | None, ipu_id: int | None) -> None:
-        self.user_id = user_id
-        self.ipu_id = ipu_id
+        self._user_id = user_id
+        self._ipu_id = ipu_id
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({f"_{name.lstrip('_')}": value for name, value in state.items()})  # They were once public.
 
     def __call__(self, module: nn.Module, inputs: Any) -> None:
-        Block.start(self.user_id, self.ipu_id)
+        Block.start(self._user_id, self._ipu_id)
 
     def __repr__(self) -> str:
-        return f"BeginBlock(user_id={self.user_id}, ipu_id={self.ipu_id})"
+        return f"BeginBlock(user_id={self._user_id}, ipu_id={self._ipu_id})"
 
 
-class _Callable(nn.Module):
-    def __init__(self, function: Callable[..., Any]) -> None:
+class LegacyBeginBlockFn(nn.Module):
+    """What `BeginBlock` makes of a callable that is not a module."""
+
+    def __init__(
+        self, layer_to_call: Callable[..., Any], user_id: str | None = None, ipu_id: int | None = None
+    ) -> None:
         super().__init__()
-        self.function = function
+        self.function = layer_to_call
+        BeginBlock(self, user_id, ipu_id)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
 
 
+_BeginBlockHook, _Callable = _BlockHook, LegacyBeginBlockFn  # Their names in models that earlier releases pickled.
+
+
 def _marks(module: nn.Module) -> list[int]:
-    return [key for key, hook in module._forward_pre_hooks.items() if isinstance(hook, _BeginBlockHook)]
+    return [key for key, hook in module._forward_pre_hooks.items() if isinstance(hook, _BlockHook)]
 
 
 def BeginBlock(layer_to_call: Callable[..., Any], user_id: str | None = None, ipu_id: int | None = None) -> nn.Module:
     """Mark a module, in place: a new block starts whenever it is called."""
     if not callable(layer_to_call):
-        raise Error(f"BeginBlock needs a module or another callable, but got {layer_to_call!r}.")
-    module = layer_to_call if isinstance(layer_to_call, nn.Module) else _Callable(layer_to_call)
+        raise Error(f"BeginBlock needs a torch.nn.Module or a function, but got {layer_to_call!r}.")
+    if not isinstance(layer_to_call, nn.Module):
+        return LegacyBeginBlockFn(layer_to_call, user_id, ipu_id)
+    module = layer_to_call
     if _marks(module):
-        raise Error(f"This {type(module).__name__} already begins a block. Call removeBlocks() first.")
+        raise Error(f"This {type(module).__name__} has already been assigned to a block. Call removeBlocks() first.")
     # First, so that what other hooks compute (weight norm, say) falls inside the block.
-    module.register_forward_pre_hook(_BeginBlockHook(user_id, ipu_id), prepend=True)
+    module.register_forward_pre_hook(_BlockHook(user_id, ipu_id), prepend=True)
     return module
 
 
 def removeBlocks(module: nn.Module) -> None:
     """Remove the marks of `BeginBlock` from a module and all its children."""
+    if not isinstance(module, nn.Module):
+        error = AssertionError(f"removeBlocks takes a torch.nn.Module, not a {type(module).__name__}")
+        if not hasattr(module, "modules"):
+            raise error
+        strict.breach("blocks of an executor", error)
     for child in module.modules():
         for key in _marks(child):
             del child._forward_pre_hooks[key]
 
 
-def module_repr(module: nn.Module) -> str:
+def print_module(m: Any) -> None:
+    print(module_repr(m) if isinstance(m, nn.Module) else m)
+
+
+def module_repr(m: nn.Module) -> str:
     """As `repr`, with each mark of `BeginBlock` in front of its module."""
+    module = m
     shown = object.__new__(type(module))
     children = {name: None if child is None else _Shown(child) for name, child in module._modules.items()}
     vars(shown).update(vars(module), _modules=children)

@@ -11,6 +11,7 @@ from . import _wrapping, optim
 from ._arguments import Arguments
 from ._host_copy import HostCopy
 from ._module_state import ModuleState
+from ._optimizer_settings import OptimizerSettings
 from ._runtime import device_state
 from ._runtime.program import Program
 from .enums import ConnectionType
@@ -31,6 +32,7 @@ class DeviceCopy:
     _options: Options
     _training: bool
     _optimizer: torch.optim.Optimizer
+    _sent_settings: list[dict[str, Any]]  # The optimiser's, when it was last given to the executor.
 
     def __init__(self) -> None:
         self._compiled: Compiled | None = None
@@ -38,6 +40,11 @@ class DeviceCopy:
         self._seen_weight_changes = 0
         self._state_to_restore: dict[str, Tensor] | None = None
         self._fused_micro_batches: int | None = None
+
+    @property
+    def _executable(self) -> Compiled | None:
+        """Programs test this for whether the model is compiled."""
+        return self._compiled
 
     def isCompiled(self) -> bool:
         return self._compiled is not None
@@ -48,9 +55,9 @@ class DeviceCopy:
     def attachToDevice(self) -> None:
         compiled = self._require_compiled("attachToDevice")
         if self._attached:
-            raise Error("The model is already attached to the device.")
+            raise Error("Device is already attached to this model.")
         if self._options.connection_type is ConnectionType.Never:
-            raise AssertionError("This model is for an offline target (ConnectionType.Never): it cannot run.")
+            raise AssertionError("This model is for an offline device (ConnectionType.Never): it can only compile().")
         self.copyWeightsToDevice()
         if self._state_to_restore:
             if self._training:  # First, so that it cannot undo the restoring.
@@ -62,7 +69,7 @@ class DeviceCopy:
     def detachFromDevice(self) -> None:
         compiled = self._require_compiled("detachFromDevice")
         if not self._attached:
-            raise Error("The model is not attached to the device.")
+            raise Error("Device is not attached to this model.")
         compiled.host.refresh()
         compiled.program.release_unchanging_state()
         self._attached = False
@@ -79,15 +86,15 @@ class DeviceCopy:
         compiled.host.mark_stale()
         compiled.host.refresh()
 
-    def copyWeightsToHostIfNeeded(self) -> None:
-        if self._compiled:
-            self._compiled.host.refresh()
+    def copyWeightsToHostIfNeeded(self) -> bool:
+        """Whether the module was behind the device."""
+        return self._compiled is not None and self._compiled.host.refresh()
 
     def copyNamedBuffersToDevice(self) -> None:
         """Send only the buffers that `Options.updatableNamedBuffers` lists."""
         compiled = self._require_compiled("copyNamedBuffersToDevice")
         if not self._options.updatable_named_buffers:
-            raise Error("copyNamedBuffersToDevice() needs the buffers' names in Options.updatableNamedBuffers().")
+            raise Error("No named buffers are marked as updatable. List them in Options.updatableNamedBuffers().")
         tensors = compiled.state.tensors()
         for index in map(compiled.state.buffer_index, self._options.updatable_named_buffers):
             compiled.program.write_tensor(index, tensors[index])
@@ -119,9 +126,15 @@ class DeviceCopy:
         if isinstance(optimizer, optim.Optimizer) and optimizer._saved_state is not None and program.updater:
             with torch.inference_mode(False):
                 program.updater.write_state(optimizer._saved_state)
-            optimizer._saved_state = None
+            if optimizer._has_loaded_settings:
+                self._sent_settings = OptimizerSettings(optimizer).groups
+                program.updater.settings.update_variables(self._sent_settings)
+            optimizer._saved_state, optimizer._has_loaded_settings = None, False
 
     def _require_compiled(self, method: str) -> Compiled:
         if not self._compiled:
-            raise TooEarly(f"{method}() needs a compiled model. Call the model, or compile(), first.")
+            raise TooEarly(
+                f"Model has not been compiled or has been destroyed, but {method}() needs a compiled model. "
+                "Call the model, or compile(), first."
+            )
         return self._compiled

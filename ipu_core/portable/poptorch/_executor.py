@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import datetime
 import inspect
+import time
 from typing import Any
 
 import torch
@@ -12,7 +14,7 @@ from torch import Tensor, nn
 from .. import strict
 from ..device import get_device
 from . import _hooks, _wrapping, optim
-from ._arguments import Arguments
+from ._arguments import Arguments, CompiledInputs
 from ._blocks import module_repr
 from ._compiler.trace import trace
 from ._device_copy import Compiled, DeviceCopy
@@ -22,14 +24,15 @@ from ._host_settings import without_host_settings
 from ._logging import logger
 from ._module_state import ModuleState
 from ._nested import fill
-from ._optimizer_settings import OptimizerSettings, check_optimizer
+from ._optimizer_checks import OptimizerChecks
+from ._optimizer_settings import OptimizerSettings
 from ._runtime.device_state import has_one_stream, read_random_state, write_random_state
 from ._runtime.program import Program, Training
 from ._runtime.replicas import training_group
 from ._runtime.updater import Updater
-from .enums import ConnectionType
+from .enums import ConnectionType, OutputMode
 from .options import Options
-from .poptorch_core import Error, TooEarly
+from .poptorch_core import BadArguments, Error, TooEarly
 
 
 class PoplarExecutor(DeviceCopy, HardwareMethods):
@@ -40,30 +43,38 @@ class PoplarExecutor(DeviceCopy, HardwareMethods):
         model: nn.Module,
         options: Options | None,
         training: bool,
-        optimizer: torch.optim.Optimizer | None = None,
-        user_model: nn.Module | None = None,
-        poptorch_version: str | None = None,
+        poptorch_version: Any = None,
+        optimizer: Any = None,
+        user_model: Any = None,
     ) -> None:
         """`model` is traced. `user_model`, if given, is the module that it is a shallow copy of."""
+        if isinstance(poptorch_version, torch.optim.Optimizer) or isinstance(optimizer, nn.Module):
+            optimizer, user_model, poptorch_version = poptorch_version, optimizer, user_model  # The version came last.
         options = options or Options()
         if not isinstance(model, nn.Module) or not isinstance(options, Options):
-            raise AssertionError(
-                f"An executor takes a torch.nn.Module and poptorch.Options, but got a {type(model).__name__} "
-                f"and a {type(options).__name__}"
+            raise BadArguments(
+                "Invalid type: an executor takes a torch.nn.Module and poptorch.Options, but got a "
+                f"{type(model).__name__} and a {type(options).__name__}"
             )
         _check_options(options, training)
         super().__init__()
         options._freeze()
         self._options = options.clone()
+        if options.defaultOutputMode():
+            self._options.outputMode(OutputMode.Final if training else OutputMode.All)
         self._options._freeze()
         self._user_model = model if user_model is None else user_model
         self._poptorch_version = poptorch_version
         self._model = _shallow_copy(model)  # Fixes the top module's flags, and shares all that is below it.
         self._training = training
         self._saved_optimizer_state: dict[str, Tensor] | None = None
+        self._executable_inputs: CompiledInputs | None = None
+        self._compile_seconds = 0.0
+        self._optimizer = None  # type: ignore[assignment]
         if training:
-            self._optimizer = optimizer or optim.SGD(model.parameters(), lr=0.01)
-            check_optimizer(self._optimizer, options._relax_optimizer_checks)
+            optimizer = optimizer or optim.SGD(model.parameters(), lr=0.01)
+            self._optimizer_checks = OptimizerChecks(optimizer, self._options)
+            self.setOptimizer(optimizer)
             _wrapping.wrap(self)
 
     @property
@@ -77,7 +88,15 @@ class PoplarExecutor(DeviceCopy, HardwareMethods):
     def __getattr__(self, name: str) -> Any:
         if "_user_model" not in self.__dict__ or name.startswith("__"):
             raise AttributeError(name)
-        return getattr(self._user_model, name)
+        try:
+            return getattr(self._user_model, name)
+        except AttributeError as error:
+            if hasattr(type(self._user_model), name):  # A property of the model failed.
+                raise
+            raise AttributeError(
+                f"ipu-core's emulation of PoplarExecutor has no attribute {name!r}, and nor has the "
+                f"{type(self._user_model).__name__} that it wraps. docs/compatibility.md lists what is emulated."
+            ) from error
 
     def __repr__(self) -> str:
         return module_repr(self._user_model)
@@ -113,9 +132,16 @@ class PoplarExecutor(DeviceCopy, HardwareMethods):
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """Compile for a full-size batch, without running it."""
         if self._compiled:
-            logger.warning("The model is already compiled, so compile() does nothing.")
+            logger.warning("The call to compile() is ignored: the model is already compiled.")
         else:
             self._compile(args, kwargs)
+
+    def compilationTime(self) -> datetime.timedelta:
+        """How long the emulation took to compile. It says nothing about Poplar's time."""
+        self._require_compiled("compilationTime")
+        if not self._options._show_compilation_progress_bar:
+            strict.breach("compilation time", Error("compilationTime() needs Options.showCompilationProgressBar()."))
+        return datetime.timedelta(seconds=self._compile_seconds)
 
     def getTensorNames(self) -> list[str]:
         """The names that `Options.anchorTensor` takes."""
@@ -124,7 +150,7 @@ class PoplarExecutor(DeviceCopy, HardwareMethods):
     def getAnchoredTensor(self, short_name: str) -> Tensor:
         anchors = self._require_compiled("getAnchoredTensor").program.anchors
         if short_name not in anchors.wanted:
-            raise Error(f"No tensor is anchored as {short_name!r}. Options.anchorTensor gave {list(anchors.wanted)}.")
+            raise BadArguments(f"No tensor is anchored as {short_name!r}. anchorTensor gave {list(anchors.wanted)}.")
         if short_name not in anchors.values:
             raise TooEarly("getAnchoredTensor() reads the last call, but the model has not run.")
         return anchors.values[short_name]
@@ -150,12 +176,18 @@ class PoplarExecutor(DeviceCopy, HardwareMethods):
         if not self._training:
             raise Error("Only a training model has an optimiser.")
         if optimizer is not self._optimizer:
-            check_optimizer(optimizer, self._options._relax_optimizer_checks)
+            self._optimizer_checks.check_new(optimizer)
+        self._optimizer_checks.check_settings(optimizer, self.isCompiled())
+        settings, former = OptimizerSettings(optimizer), self._optimizer
         updater = self._compiled and self._compiled.program.updater
         if updater:
-            updater.settings.update(OptimizerSettings(optimizer))
+            updater.settings.update(settings)
+            if former is not optimizer and isinstance(former, optim.Optimizer):  # It keeps the state as it left it.
+                former._saved_state, former._read_device_state = former._ipu_state(), None
             _expose_state(optimizer, updater)
-        self._optimizer = optimizer
+        if isinstance(optimizer, optim.Optimizer):
+            optimizer._has_loaded_settings = False
+        self._optimizer, self._sent_settings = optimizer, settings.groups
 
     def destroy(self) -> None:
         """Save the weights and the optimiser's state, and drop the compiled program."""
@@ -181,13 +213,14 @@ class PoplarExecutor(DeviceCopy, HardwareMethods):
         return self._compiled.program.statistics if self._compiled else []
 
     def _compile(self, args: Any, kwargs: Any) -> Compiled:
-        options, device = self._options, get_device()
+        options, device, start = self._options, get_device(), time.perf_counter()
         count, arithmetic = _input_split(options)
         if self._training:
             _wrapping.wrap(self)
         with torch.inference_mode(False):
             signature = inspect.signature(self._model.forward)
             arguments = Arguments(signature, args, kwargs, count, arithmetic)
+            self._executable_inputs = arguments.as_compiled
             state = ModuleState(self._model)
             for name in options.updatable_named_buffers:
                 state.buffer_index(name)
@@ -209,6 +242,7 @@ class PoplarExecutor(DeviceCopy, HardwareMethods):
                     program.updater.write_state(self._saved_optimizer_state)
         host = HostCopy(state, program.read_state)
         self._compiled = Compiled(arguments, state, program, host, traced.output_structure)
+        self._compile_seconds = time.perf_counter() - start
         if options.connection_type is ConnectionType.Always:
             self.attachToDevice()
         if not strict.is_on():
@@ -218,6 +252,17 @@ class PoplarExecutor(DeviceCopy, HardwareMethods):
     def _training_setup(self, state: ModuleState, trained: list[int]) -> Training:
         tensors = state.tensors()
         settings = OptimizerSettings(self._optimizer)
+        is_loaded = getattr(self._optimizer, "_has_loaded_settings", False)
+        if (
+            not is_loaded
+            and len(settings.groups) == len(self._sent_settings)
+            and settings.groups != self._sent_settings
+        ):
+            strict.warn_once(
+                "Warning: the optimiser's settings changed after trainingModel() was given it, as making a scheduler "
+                "may change them. As on an IPU, the earlier ones hold until setOptimizer() is called."
+            )
+            settings.update_variables(self._sent_settings)
         given = {id(each) for group in self._optimizer.param_groups for each in group["params"]}
         others = [state.names[i] for i in trained if id(tensors[i]) not in given]
         if others:
@@ -241,7 +286,7 @@ def _shallow_copy(module: nn.Module) -> nn.Module:
 
 
 def _refuse_backward(*args: Any, **kwargs: Any) -> None:
-    raise Error("backward() cannot be called on an executor's output: a training model runs it on the device.")
+    raise Error("backward() cannot be called explicitly on outputs: a trainingModel runs it on the device.")
 
 
 def _expose_state(optimizer: torch.optim.Optimizer, updater: Updater) -> None:
@@ -266,7 +311,8 @@ def _input_split(options: Options) -> tuple[int, str]:
 def _check_options(options: Options, training: bool) -> None:
     accumulation = options.Training.gradient_accumulation
     if not training and accumulation != 1:
-        raise Error(f"Inference needs Options.Training.gradientAccumulation(1), but it is {accumulation}.")
+        remedy = " To fill a pipeline, raise Options.deviceIterations." * options.execution_strategy._is_pipeline
+        raise Error(f"An inferenceModel needs Options.Training.gradientAccumulation(1), not {accumulation}.{remedy}")
     if training:
         training_group(options)
 

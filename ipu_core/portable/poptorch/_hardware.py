@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 from .poptorch_core import Error
 
 _EXECUTABLES = "a Poplar executable. Call compile(), which takes seconds here, and keep weights with state_dict()"
+_GEOMETRIC = "the operations of poptorch_geometric, which is not covered"
 _COUNTERS = "an IPU's own counters. getLatency() gives the time that emulation took"
 
 
@@ -16,11 +17,34 @@ def ipuHardwareIsAvailable(num_ipus: int = 1) -> bool:
 
 
 def ipuHardwareVersion() -> int:
-    raise AssertionError("There is no IPU hardware: this PopTorch is ipu-core's emulation.")
+    """That of the chip that is emulated, the Mk2. Libraries check it before they choose their options."""
+    return 2
 
 
 def load(filename: str, edit_opts_fn: Any = None) -> NoReturn:
     _refuse("poptorch.load()", _EXECUTABLES)
+
+
+def importPoptorchMetadataFromFile(filename: str) -> NoReturn:
+    _refuse("importPoptorchMetadataFromFile()", _EXECUTABLES)
+
+
+def ctc_beam_search_decoder(
+    probs: Any, lengths: Any, blank: int = 0, beam_width: int = 100, top_paths: int = 1
+) -> NoReturn:
+    _refuse("ctc_beam_search_decoder()", "Poplar's decoder. Return the log probabilities, and decode on the host")
+
+
+def fps(src: Any, ptr: Any, ratio: float = 0.5, random_start: bool = False) -> NoReturn:
+    _refuse("fps()", _GEOMETRIC)
+
+
+def nearest(x: Any, y: Any, batch_x: Any = None, batch_y: Any = None) -> NoReturn:
+    _refuse("nearest()", _GEOMETRIC)
+
+
+def replicaGrouping(parameter: Any, *args: Any, **kwargs: Any) -> NoReturn:
+    _refuse("replicaGrouping()", "weights that differ between replicas. Emulated replicas share theirs")
 
 
 class HardwareMethods:
@@ -36,7 +60,7 @@ class HardwareMethods:
         _refuse("loadExecutable()", _EXECUTABLES)
 
     def cycleCount(self) -> NoReturn:
-        _refuse("cycleCount()", _COUNTERS)
+        _refuse("cycleCount(), like Options.logCycleCount,", _COUNTERS)
 
     def getPerfCounters(self) -> NoReturn:
         _refuse("getPerfCounters()", _COUNTERS)

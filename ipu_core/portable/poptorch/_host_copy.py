@@ -30,12 +30,13 @@ class HostCopy:
             self._stale[index] = tensor, type(tensor)
             tensor.__class__ = self._stale_class(type(tensor))
 
-    def refresh(self) -> None:
-        """Fetch the device's values, if the host's are stale."""
+    def refresh(self) -> bool:
+        """Fetch the device's values if the host's are stale, and say whether they were."""
         stale = self.discard()
         with torch.inference_mode(False), torch.no_grad():
             for index, value in self._read_device().items() if stale else ():
                 stale[index].copy_(value)
+        return bool(stale)
 
     def discard(self) -> dict[int, Tensor]:
         """Keep the host's values as they are. Returns the tensors that were stale."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import copy
 import functools
-from typing import Any, Callable, Iterable, Iterator, Tuple
+from typing import Any, Callable, Dict, Iterable, Iterator, Tuple
 
 import torch
 from torch import Tensor, nn
@@ -22,18 +22,34 @@ class ICustomArgParser(abc.ABC):
     def yieldTensors(self, struct: Any) -> Iterable[Tensor]: ...
 
     @abc.abstractmethod
-    def reconstruct(self, structure: Any, tensor_iterator: Iterator[Tensor]) -> Any:
-        """A new object like `structure`, with the next tensors of the iterator in the order of `yieldTensors`."""
+    def reconstruct(self, original_structure: Any, tensor_iterator: Iterator[Tensor]) -> Any:
+        """A new object like the original, with the next tensors of the iterator in the order of `yieldTensors`."""
 
 
-parsers: dict[type, ICustomArgParser] = {}
+class _Parsers(Dict[type, ICustomArgParser]):
+    """A subclass without a parser of its own has that of its nearest base."""
+
+    def __contains__(self, kind: Any) -> bool:
+        return not self.keys().isdisjoint(kind.__mro__)
+
+    def __missing__(self, kind: type) -> ICustomArgParser:
+        for base in kind.__mro__[1:]:
+            if base in self:
+                return self[base]
+        raise KeyError(kind)
 
 
-def registerCustomArgParser(arg_data_type: type, arg_parser: ICustomArgParser) -> None:
-    """Let inputs and outputs hold tensors in objects of exactly this type."""
-    if not isinstance(arg_parser, ICustomArgParser):
-        raise Error(f"The parser must be an instance of a subclass of ICustomArgParser, but got {arg_parser!r}.")
-    parsers[arg_data_type] = arg_parser
+parsers = _Parsers()
+
+
+def registerCustomArgParser(arg_data_type: type, arg_parser: ICustomArgParser | None) -> None:
+    """Let inputs and outputs hold tensors in objects of this type. None removes the type's parser."""
+    if arg_parser is None:
+        parsers.pop(arg_data_type, None)
+    elif isinstance(arg_parser, ICustomArgParser):
+        parsers[arg_data_type] = arg_parser
+    else:
+        raise Error(f"arg_parser must inherit from ICustomArgParser, and be an instance, but is {arg_parser!r}.")
 
 
 def walk(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import inspect
+import logging
 import math
-from typing import Any, Sequence
+from typing import Any, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -35,6 +36,8 @@ _STRUCTURAL = (
 )
 _TORCH_CONSTANTS = ("betas", "alpha")
 _HOST_ONLY = ("foreach", "fused", "capturable", "differentiable")  # They choose among torch's implementations.
+# The SDK's compiler has these names for them. The others are in camel case.
+_LOGGED_AS = {"lr": "learning_rate", "velocity_accum_type": "first_order_momentum_accum_type"}
 
 
 def accepted_class(optimizer: torch.optim.Optimizer) -> type:
@@ -42,23 +45,9 @@ def accepted_class(optimizer: torch.optim.Optimizer) -> type:
         if cls in _CLASSES:
             return cls
     raise AssertionError(
-        f"PopTorch does not support {type(optimizer).__name__}. Use SGD, Adam, AdamW or RMSprop from "
+        f"Unsupported optimizer type {type(optimizer).__name__}. Use SGD, Adam, AdamW or RMSprop from "
         "torch.optim or poptorch.optim, or poptorch.optim.LAMB."
     )
-
-
-def check_optimizer(optimizer: torch.optim.Optimizer, relaxed: bool) -> None:
-    cls = accepted_class(optimizer)
-    if cls is not type(optimizer):
-        logger.warning(f"{type(optimizer).__name__} runs as {cls.__name__}: the device ignores its overrides.")
-    if any(optimizer.state.values()):
-        logger.warning("The optimiser has state from steps on the host, which the device does not use.")
-    for name in ("amsgrad", "maximize"):
-        if any(group.get(name) for group in optimizer.param_groups):
-            raise ValueError(f"PopTorch does not support {name}=True.")
-    for name in () if relaxed else _CLASSES[cls]._EXTRAS:
-        if name not in PER_GROUP and any(name in group for group in optimizer.param_groups):
-            logger.warning(f"{name} has no effect in a parameter group. Pass it to a poptorch.optim constructor.")
 
 
 @functools.lru_cache(maxsize=None)
@@ -95,6 +84,7 @@ class OptimizerSettings:
             constants = [name for name in group if self._is_constant(optimizer, name, group[name])]
             self._constants.append(constants)
             group["has_velocity"] = bool(group.get("momentum")) or "momentum" not in constants
+        self._log()
         if self.groups[0].get("use_combined_accum"):
             return rules.CombinedSGD()
         return getattr(rules, self._name)()
@@ -111,12 +101,33 @@ class OptimizerSettings:
                         f"The optimiser's {name} was compiled as the constant {group[name]}, and cannot change to "
                         f"{changed[name]}. To vary a number, pass it to a poptorch.optim constructor."
                     )
-        for group, changed in zip(self.groups, new.groups):
-            group.update(changed)
+        self.update_variables(new.groups)
+
+    def update_variables(self, groups: list[dict[str, Any]]) -> None:
+        """Take the values that are not compiled in. Before `compile`, that is all of them."""
+        before = [dict(group) for group in self.groups]
+        for group, changed, constants in zip(self.groups, groups, self._constants or [[]] * len(groups)):
+            group.update({name: value for name, value in changed.items() if name not in constants})
+        if self._constants and self.groups != before:
+            self._log()
 
     def group_numbers(self, parameters: Sequence[Tensor]) -> list[int]:
         numbers = {member: number for number, members in enumerate(self._members) for member in members}
         return [numbers.get(id(parameter), len(self._members)) for parameter in parameters]
+
+    def _log(self) -> None:
+        """What the device has now, under PopART's names."""
+        if not logger.isEnabledFor(logging.DEBUG):
+            return
+        for number, (group, constants) in enumerate(zip(self.groups, self._constants)):
+            is_default = number == len(self._members)
+            shown = []
+            for name, value in group.items():
+                is_shared = (name in _CLASSES[self._class]._EXTRAS and name not in PER_GROUP) or name == "max_grad_norm"
+                if name != "has_velocity" and (is_default or not is_shared):
+                    shown += _as_logged(name, value, "default_" * (is_default and not is_shared), name in constants)
+            owner = "graph" if is_default else f"group {number}"
+            logger.debug(f"Updating {owner} optimizer with {self._name}, {', '.join(shown)}, on the device")
 
     def _is_constant(self, optimizer: torch.optim.Optimizer, name: str, value: Any) -> bool:
         if name in _STRUCTURAL or name.endswith("accum_type"):
@@ -124,6 +135,13 @@ class OptimizerSettings:
         if isinstance(optimizer, optim.Optimizer):
             return optimizer.variable_attrs.isConstant(name)
         return name != "lr" and (name in _TORCH_CONSTANTS or value == _argument_defaults(self._class).get(name, value))
+
+
+def _as_logged(name: str, value: Any, prefix: str, is_constant: bool) -> Iterator[str]:
+    for part, each in zip(("beta1", "beta2"), value) if name == "betas" else [(_LOGGED_AS.get(name, name), value)]:
+        first, *others = (prefix + part).split("_")
+        text = f"{each:g}" if isinstance(each, (int, float)) else str(each).replace("torch.", "")
+        yield f"{first}{''.join(map(str.capitalize, others))}={text}{' (const)' * is_constant}"
 
 
 def _plain(value: Any) -> Any:

@@ -27,6 +27,7 @@ class Recording:
         self.training = training
         self.real_weights = real_weights  # Gives the model back its own tensors for a while.
         self.in_multi_conv = False
+        self.strided_groups = False  # Whether group norm puts channel c in group c % groups.
         self.calls: list[object] = []  # What the graph's opaque operators stand for.
         self.blocks: list[BlockMark] = []
         self.losses: list[LossMark] = []

@@ -21,8 +21,12 @@ class Stage:
     def __init__(self, *block_ids: str) -> None:
         if not all(isinstance(block_id, str) for block_id in block_ids):
             raise AssertionError(f"Block ids must be strings, but got {block_ids!r}")
-        self.blocks = block_ids
+        self._blocks = block_ids
         self._ipu: int | None = None
+
+    @property
+    def blocks(self) -> tuple[str, ...]:
+        return self._blocks
 
     def ipu(self, ipu: int) -> Stage:
         if not isinstance(ipu, int):

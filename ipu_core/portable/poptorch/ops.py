@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import host_ops
+from ..absent import absent_from
 from . import _recording
 from ._annotations import (
     Attribute,
@@ -20,9 +21,10 @@ from ._annotations import (
     set_overlap_for_input,
     set_overlap_for_output,
 )
-from ._blocks import BeginBlock, Block, BlockFunction, removeBlocks
+from ._blocks import BeginBlock, Block, BlockFunction, LegacyBeginBlockFn, _BlockHook, removeBlocks  # noqa: F401
 from ._compiler.custom_ops import record_custom_op
 from ._compiler.loops import record_branch, record_loop
+from ._hardware import ctc_beam_search_decoder, fps, nearest
 from ._host_calls import CPU, ipu_print_tensor
 from ._indexing import dynamic_slice, dynamic_update
 from ._logging import logger
@@ -35,16 +37,20 @@ __all__ = [
     "BeginBlock",
     "Block",
     "BlockFunction",
+    "LegacyBeginBlockFn",
     "MultiConv",
     "NameScope",
     "cond",
+    "ctc_beam_search_decoder",
     "custom_op",
     "dynamic_slice",
     "dynamic_update",
     "for_loop",
+    "fps",
     "identity_loss",
     "ipu_print_tensor",
     "isRunningOnIpu",
+    "nearest",
     "nop",
     "recomputationCheckpoint",
     "removeBlocks",
@@ -53,6 +59,7 @@ __all__ = [
     "set_overlap_for_input",
     "set_overlap_for_output",
 ]
+__getattr__ = absent_from("poptorch.ops")
 
 
 def isRunningOnIpu() -> bool:
@@ -60,11 +67,17 @@ def isRunningOnIpu() -> bool:
     return _recording.current() is not None
 
 
+class _UnsupportedReduction(ValueError, AssertionError):
+    """The SDK asserts."""
+
+
 def identity_loss(x: Tensor, reduction: str) -> Tensor:
     """Reduce `x` by "sum", "mean" or "none", and mark the result as a loss."""
     reductions = {"sum": Tensor.sum, "mean": Tensor.mean, "none": Tensor.clone}
     if reduction not in reductions:
-        raise ValueError(f'The reduction must be "sum", "mean" or "none", not {reduction!r}')
+        raise _UnsupportedReduction(
+            f'Unsupported reduction type: it must be "sum", "mean" or "none", not {reduction!r}'
+        )
     loss = reductions[reduction](x)  # type: ignore[operator]
     recording = _recording.current()
     return recording.mark_loss(loss) if recording else loss

@@ -52,8 +52,10 @@ class SGD(Optimizer, torch.optim.SGD):
         max_grad_norm: float | None = None,
     ) -> None:
         self._configure(locals())
-        if velocity_scaling not in (None, 1) and not use_combined_accum:
-            logger.warning("velocity_scaling is ignored without use_combined_accum=True.")
+        if velocity_scaling is not None and not use_combined_accum:
+            logger.warning(
+                "The velocity_scaling value is ignored by the separate variant: set use_combined_accum=True."
+            )
 
 
 class Adam(Optimizer, torch.optim.Adam):

@@ -25,6 +25,10 @@ class TooEarly(Error, AssertionError):
     """Something was asked of a model before it had compiled or run. PopTorch raises either class for that."""
 
 
+class BadArguments(Error, AssertionError, TypeError):
+    """Arguments that do not fit a signature. PopTorch raises either of the first two, and Python the third."""
+
+
 class FloatingPointTrap(Error, RuntimeError):
     """Raised where the chip would halt, once `Precision.enableFloatingPointExceptions` is on."""
 

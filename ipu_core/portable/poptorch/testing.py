@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 
-def allclose(t1: Any, t2: Any) -> bool:
+def allclose(ref: Any, other: Any) -> bool:
     """Whether two tensors, or two nests of tuples and lists of them, are alike in structure and close in value."""
-    if isinstance(t1, torch.Tensor) and isinstance(t2, torch.Tensor):
-        return t1.shape == t2.shape and torch.allclose(t1.double(), t2.double())
-    if isinstance(t1, (list, tuple)) and isinstance(t2, (list, tuple)):
-        return len(t1) == len(t2) and all(map(allclose, t1, t2))
+    if isinstance(ref, torch.Tensor) and isinstance(other, torch.Tensor):
+        return ref.shape == other.shape and torch.allclose(ref.double(), other.double())
+    if isinstance(ref, (list, tuple)) and isinstance(other, (list, tuple)):
+        return len(ref) == len(other) and all(map(allclose, ref, other))
     return False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Callable
 
 import torch
@@ -10,12 +11,13 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from ...strict import warn_once
 from .._logging import logger
 from .._nested import map_tensors, tensors_in
 from .._recording import Recording
 from ..poptorch_core import Error
 from .ctc import ctc_loss
-from .layers import cumulative_batch_norm
+from .layers import cumulative_batch_norm, strided_group_norm
 from .losses import LOSS_FUNCTIONS
 from .old_torch import traceable
 
@@ -36,6 +38,15 @@ _PROMOTE = {
     for name in ("addmm", "baddbmm", "bmm", "dot", "einsum", "matmul", "mm", "mv", "__matmul__")
     if hasattr(owner, name)
 }
+_BATCH_NORM_IN_INFERENCE = (
+    "Warning: an inferenceModel has batch norm in training mode, which uses each micro batch's own statistics. As on "
+    "an IPU, its running statistics stay as they are. Call model.eval() to use them."
+)
+_HOST_TENSOR_CHANGED = (
+    "Warning: forward changes a tensor that is neither an input nor a buffer. As on an IPU that happens once, on the "
+    "host, when the model is compiled. To change it in every step, use register_buffer()."
+)
+_IN_PLACE_OPERATORS = {f"__{name}__" for name in ("iadd", "idiv", "imul", "isub", "itruediv", "setitem")}
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
@@ -52,6 +63,7 @@ class IpuFunctions(TorchFunctionMode):
         self._recording = recording
         self._fake_mode = fake_mode
         self._reported: set[int] = set()
+        self._constants: set[int] = set()  # The host's tensors that the graph reads, by the id of their base.
         self._stand_ins = dict(zip(map(id, state), stand_ins))
         # From the running mean of each batch norm that has no momentum, to its count of batches.
         self._counters = {id(self._stand_ins[id(mean)]): self._stand_ins[id(count)] for mean, count in counters}
@@ -70,6 +82,10 @@ class IpuFunctions(TorchFunctionMode):
         operands = tensors_in((args, kwargs))
         if any(getattr(tensor, "fake_mode", self._fake_mode) is not self._fake_mode for tensor in operands):
             raise Error("forward uses a tensor that an earlier compilation left behind, and that holds no data.")
+        if self._changes_only_the_host(func, operands):
+            warn_once(_HOST_TENSOR_CHANGED)
+            with ThreadPoolExecutor(1) as untraced:  # Tracing is a state of the thread.
+                return untraced.submit(func, *args, **(kwargs or {})).result()
         if self._recording.training:
             self._report_untrained(operands)
         if any(id(tensor) in self._stand_ins for tensor in operands):
@@ -80,6 +96,11 @@ class IpuFunctions(TorchFunctionMode):
         args, kwargs = with_matching_dtypes(func, *_on_the_tracing_device(func, args, kwargs or {}))
         if func in LOSS_FUNCTIONS:
             return self._recording.mark_loss(_call_loss(self._recording, func, args, kwargs))
+        if func in (F.group_norm, torch.group_norm) and self._recording.strided_groups:
+            return strided_group_norm(func, *args, **kwargs)
+        if func is F.batch_norm and kwargs["training"] and args[1] is not None and not self._recording.training:
+            warn_once(_BATCH_NORM_IN_INFERENCE)
+            args = args[0], None, None
         if func is F.batch_norm and id(args[1]) in self._counters and kwargs["training"]:
             return cumulative_batch_norm(self._counters[id(args[1])], *args, **kwargs)
         if func is Tensor.random_:
@@ -92,6 +113,18 @@ class IpuFunctions(TorchFunctionMode):
             if tensor.dtype == torch.bfloat16 or tensor.is_complex():
                 raise Error(f"{func.__name__} gives {tensor.dtype}, which the IPU has no arithmetic for.")
         return result
+
+    def _changes_only_the_host(self, func: Callable[..., Any], operands: list[Tensor]) -> bool:
+        """Whether the call changes a plain attribute, say, by values that need no device."""
+        on_host = [each for each in operands if not isinstance(each, FakeTensor) and id(each) not in self._stand_ins]
+        bases = [id(each if each._base is None else each._base) for each in on_host]
+        name = getattr(func, "__name__", "")
+        is_in_place = name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+        # The graph takes a constant's value when tracing ends, so one that it reads already must not change.
+        if is_in_place and len(on_host) == len(operands) > 0 and bases[0] not in self._constants:
+            return not any(each.requires_grad for each in on_host)
+        self._constants.update(bases)
+        return False
 
     def _report_untrained(self, operands: list[Tensor]) -> None:
         for tensor in operands:

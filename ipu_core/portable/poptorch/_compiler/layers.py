@@ -53,6 +53,27 @@ def cumulative_batch_norm(count: Tensor, images: Tensor, mean: Tensor, variance:
     return result
 
 
+def strided_group_norm(
+    norm: Callable[..., Tensor],
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
+    """Channel c is in group c % num_groups, and keeps its own weight and bias. Torch groups neighbours."""
+    if input.shape[1] % num_groups:
+        return norm(input, num_groups)  # For torch's own error.
+
+    def regrouped(tensor: Tensor, dim: int, groups: int) -> Tensor:
+        return tensor.unflatten(dim, (-1, groups)).transpose(dim, dim + 1).flatten(dim, dim + 1)
+
+    affine = [None if each is None else regrouped(each, 0, num_groups) for each in (weight, bias)]
+    result = norm(regrouped(input, 1, num_groups).contiguous(), num_groups, *affine, *args, **kwargs)
+    return regrouped(result, 1, input.shape[1] // num_groups).contiguous()
+
+
 def _check_shape_only(layer: nn.RNNBase, check: Callable[..., None], sequence: Tensor, batch_sizes: Any) -> None:
     check(sequence.to(next(layer.parameters()).dtype) if sequence.is_floating_point() else sequence, batch_sizes)
 

@@ -32,7 +32,7 @@ LOSS_FUNCTIONS = {
 _REMEDY = "Wrap the value to train on in poptorch.identity_loss()."
 
 
-def find_loss(recording: Recording) -> Tensor:
+def find_loss(recording: Recording, needs_gradient: bool = True) -> Tensor:
     upstream = _marks_that_feed_marks(recording.graph, {mark.node for mark in recording.losses})
     final = [mark.value for mark in recording.losses if mark.node not in upstream]
     if not final:
@@ -42,7 +42,7 @@ def find_loss(recording: Recording) -> Tensor:
     (loss,) = final
     if loss.numel() != 1:
         raise Error(f'The loss must hold one element, but has shape {tuple(loss.shape)}. Reduce it by "mean" or "sum".')
-    if not loss.requires_grad:
+    if needs_gradient and not loss.requires_grad:
         raise Error("The loss depends on no trainable parameter, so there is nothing to train.")
     return loss
 

@@ -55,7 +55,7 @@ def _label_nodes(forward: list[fx.Node], marks: list[BlockMark], locations: dict
             location = None if block_id is None else locations[block_id]
         if node.op == "call_function":
             if location is None:
-                raise Error(f"No active block: {node.target} runs after a Block has closed, and outside any other.")
+                raise Error(f"No active Block: {node.target} runs after a Block has closed, and outside any other.")
             node.meta["location"] = location
 
 
@@ -76,12 +76,13 @@ def _check_depth(path: list[Location], options: Options, training: bool) -> None
     if training and accumulation < least_accumulation(stages):
         raise Error(
             f"Training a pipeline of {stages} stages needs Options.Training.gradientAccumulation of at least "
-            f"2 x {stages} - 1 = {least_accumulation(stages)}, but it is {accumulation}."
+            f"2 x {stages} - 1 = {least_accumulation(stages)}, but it is {accumulation}. Under "
+            "poptorch.PipelinedExecution, the backward pass adds to the number of pipeline stages."
         )
     if not training and options.device_iterations < stages:
         raise Error(
             f"Inference on a pipeline of {stages} stages needs Options.deviceIterations of at least {stages}, "
-            f"but it is {options.device_iterations}."
+            f"but it is {options.device_iterations}. poptorch.PipelinedExecution must fill all its pipeline stages."
         )
 
 

@@ -76,6 +76,7 @@ def trace(model: nn.Module, state: ModuleState, arguments: Arguments, options: O
         graph = _graph_being_traced()
         bound = arguments.with_tensors(fake_inputs)
         recording = _recording.Recording(graph, training, run.real_weights)
+        recording.strided_groups = options._Popart._flag("groupNormStridedChannelGrouping")
         with forgetting_stand_ins(model), run.forward(recording), warning_of_seeding(graph):
             returned.append(model(*bound.args, **bound.kwargs))
         register_cache_parsers(returned[0])
@@ -86,7 +87,10 @@ def trace(model: nn.Module, state: ModuleState, arguments: Arguments, options: O
         weights = dict(zip(state.names[: state.parameter_count], nodes))
         place(nodes, recording.blocks, weights, options, training)
         results = tensors_in(returned[0])
-        if training:
+        if training and not trainable:
+            find_loss(recording, needs_gradient=False)
+            strict.warn_once("Warning: no parameter of this trainingModel requires grad, so it trains nothing.")
+        elif training:
             loss = find_loss(recording)
             losses.append(loss)
             seed = fake_scale.to(loss.dtype).reshape(loss.shape)

@@ -15,6 +15,7 @@ from .arithmetic import Arithmetic
 from .outputs import OutputPlan, Outputs
 
 _GRADIENT, _UPDATED = "Gradient___", "UpdatedVar___"
+_LOSS_SCALE = "finalLossScale"
 
 
 class _Source(NamedTuple):
@@ -34,6 +35,8 @@ class Anchors:
         sources = [_Source("", place) for place in range(len(trace.state))]
         sources += [_Source(prefix, place) for prefix in (_GRADIENT, _UPDATED) for place in trace.trained]
         self.available = {each.prefix + trace.state_names[each.place]: each for each in sources}
+        if training:
+            self.available[_LOSS_SCALE] = _Source(_LOSS_SCALE, -1)
         self.wanted = {
             name: (self._find(anchor[0]), OutputPlan(options, training, *anchor[2:]))
             for name, anchor in options.anchored_tensors.items()
@@ -43,10 +46,12 @@ class Anchors:
 
     def begin_call(self) -> None:
         for name, (source, plan) in self.wanted.items():
-            self._gathering[name] = Outputs(plan, [self._trace.state[source.place]], self._arithmetic, self._device)
+            like = torch.empty(()) if source.prefix == _LOSS_SCALE else self._trace.state[source.place]
+            self._gathering[name] = Outputs(plan, [like], self._arithmetic, self._device)
 
-    def add_step(self, state: Sequence[Tensor], gradients: Sequence[Tensor], numbers: range) -> None:
+    def add_step(self, state: Sequence[Tensor], gradients: Sequence[Tensor], scale: Tensor, numbers: range) -> None:
         self._add_weights("", state, numbers)
+        self._add_weights(_LOSS_SCALE, [scale], numbers)
         for name, (source, _) in self.wanted.items():
             if source.prefix == _GRADIENT:
                 self._gathering[name].add([gradients[self._trace.trained.index(source.place)]], numbers)

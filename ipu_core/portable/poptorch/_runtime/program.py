@@ -176,7 +176,7 @@ class Program:
             outputs.add(results[:output_count], numbers)
             if self.anchors.wanted:
                 state = self.replica_states[numbers[0] % len(self.replica_states)]
-                self.anchors.add_step(state, results[output_count:], numbers)
+                self.anchors.add_step(state, results[output_count:], self._loss_scale, numbers)
             if updater:
                 updater.accumulate(results[output_count:], positions)
         if not updater:

@@ -201,7 +201,7 @@ def _buffer_dtypes(settings: dict[str, Any], weights: torch.dtype) -> dict[str, 
 
 
 def _clip(gradients: list[Tensor], limit: float) -> None:
-    if limit != math.inf:
+    if limit != math.inf and gradients:
         factor = limit / torch.stack(torch._foreach_norm(gradients)).norm().clamp(min=limit)
         for gradient in gradients:
             gradient.mul_(factor)

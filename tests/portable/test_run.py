@@ -130,16 +130,41 @@ class LightningOne(pytorch_lightning.LightningModule):
     def training_epoch_end(self, outputs):
         self.log("losses", sum(each["loss"] for each in outputs).sum())
 
+    def on_train_batch_end(self, outputs, batch, batch_idx, dataloader_idx):
+        self.log("last", outputs["loss"] + dataloader_idx)  # One loss for each replica.
+
+    def on_validation_batch_start(self, batch, batch_idx, dataloader_idx):
+        assert dataloader_idx == 0
+
     def configure_optimizers(self):
         return SGD(self.parameters(), lr=0.0)
+
+class OldCallback(pytorch_lightning.Callback):
+    loaders = []
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx, dataloader_idx):
+        self.loaders.append(dataloader_idx)
 
 module, rows = LightningOne(), torch.utils.data.DataLoader(torch.arange(9.0))
 module.weight = torch.nn.Parameter(torch.ones(()))
 plugin = pytorch_lightning.plugins.IPUPlugin(device_iterations=2)
 trainer = pytorch_lightning.Trainer(ipus=2, plugins=[plugin], progress_bar_refresh_rate=0, max_epochs=2,
-                                    logger=False, enable_checkpointing=False, enable_model_summary=False)
+                                    logger=False, enable_checkpointing=False, enable_model_summary=False,
+                                    callbacks=[OldCallback()])
 trainer.fit(module, rows, rows)
-assert trainer.callback_metrics == {"total": 2 * sum(range(8)), "losses": 2 + 3 + 6 + 7}, trainer.callback_metrics
+expected = {"total": 2 * sum(range(8)), "losses": 2 + 3 + 6 + 7, "last": (6 + 7) / 2}
+assert trainer.callback_metrics == expected and OldCallback.loaders == [0] * 4, trainer.callback_metrics
+
+import poptorch._poplar_executor, popdist
+from poptorch._impl import rewrapModelIfNecessary, unwrapModelIfNecessary
+
+assert poptorch.ipuHardwareVersion() == 2 and poptorch._poplar_executor.PoplarExecutor is poptorch.PoplarExecutor
+assert [popdist.execute_on_instances(each, max, 1, 2) for each in ({0}, [1, 2])] == [2, None]
+poptorch.logger.error("shown")
+try:
+    poptorch.inferenceModel(torch.nn.Linear(1, 1)).weight.replicaGrouping(poptorch.CommGroupType.NoGrouping, 0, 0)
+except poptorch.Error as error:
+    print(str(error).partition(":")[0])
 try:
     import poptorch.absent
 except ModuleNotFoundError as error:
@@ -149,7 +174,8 @@ except ModuleNotFoundError as error:
 
 def test_the_names_that_programs_import(tmp_path):
     result = python("-c", NAMES, cwd=tmp_path, env={**os.environ, "POPTORCH_LOG_LEVEL": "ERR"})
-    assert result.stdout == "No module named 'poptorch.absent'\n", result.stderr
+    assert result.stdout == "replicaGrouping() cannot be emulated\nNo module named 'poptorch.absent'\n", result.stderr
+    assert "[poptorch::python] [error] shown" in result.stderr
 
 
 @pytest.mark.parametrize(

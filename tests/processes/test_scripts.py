@@ -1,7 +1,9 @@
 """A program that uses `popdist` and `horovod.torch`, under `ipu-core run`."""
 
+from importlib.util import find_spec
 from pathlib import Path
 
+import pytest
 from helpers import assert_close
 from launching import as_open_mpi_would
 from safetensors.torch import load_file
@@ -24,3 +26,12 @@ def test_a_slow_process_is_waited_for_and_a_failing_one_stops_all(tmp_path):
         outputs = processes.expect(1, 1, 1)
     assert "Traceback" in outputs[2]
     assert all("Process 2 of 3: KeyError" in each for each in outputs[:2]), outputs
+
+
+def test_popdist_trains_keras_on_the_mean_over_all_processes():
+    if not find_spec("tf_keras"):
+        pytest.skip("needs TensorFlow")
+    program = ["-m", "ipu_core", "run", Path(__file__).with_name("keras_script.py")]
+    with as_open_mpi_would(2, *program, POPDIST_NUM_TOTAL_REPLICAS=4) as processes:
+        outputs = processes.expect(0, 0)
+    assert ["alike" in each for each in outputs] == [False, True]

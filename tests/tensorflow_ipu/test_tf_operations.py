@@ -122,7 +122,9 @@ def test_an_iterator_is_an_infeed_only_if_enabled_and_static():
 
 def test_the_compatibility_table_is_true():
     statuses = {}
-    for names, status, last in re.findall(r"^\| (`.*) \| (Emulated|Recorded|Refused|Absent) \| (.*) \|$", PAGE, re.M):
+    for names, status, last in re.findall(
+        r"^\| (`.*) \| (Emulated|Recorded|Refused|Absent|Not applicable) \| (.*) \|$", PAGE, re.M
+    ):
         assert status != "Emulated" or "`test_" in last
         owner = ""
         for name in re.findall(r"`([\w.]+)`", names):
@@ -130,7 +132,7 @@ def test_the_compatibility_table_is_true():
             statuses[name], owner = status, name.rpartition(".")[0]
     listed = []
     for name, status in statuses.items():
-        if status == "Absent":
+        if status in ("Absent", "Not applicable"):
             with pytest.raises(AttributeError):
                 operator.attrgetter(name)(ipu)
         elif status == "Refused":
@@ -150,5 +152,5 @@ def test_the_compatibility_table_is_true():
         for name, value in vars(module).items():
             if callable(value) and value.__module__ == module.__name__ and name[0] != "_" and name not in ours:
                 assert value in listed, name
-    sources = "".join(path.read_text() for path in Path(__file__).parent.rglob("*.py"))
+    sources = "".join(path.read_text() for path in Path(__file__).parents[1].rglob("*.py"))
     assert set(re.findall(r"`(test_\w+)`", PAGE)) - set(re.findall(r"^def (test_\w+)", sources, re.M)) == set()

@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections import defaultdict
 from typing import Any
+
+import torch
 
 from ._strategy import StrategyMixin
 
 _STEPS = ("training", "validation", "test")
+_HOOKS_OF_A_LOADER = [
+    *(f"on_{stage}_batch_{end}" for stage in ("train", "validation", "test", "predict") for end in ("start", "end")),
+    *(f"{stage}_step" for stage in ("validation", "test", "predict")),
+]
 
 
 @functools.lru_cache(maxsize=None)
@@ -16,6 +23,7 @@ def extend(lightning: Any, strategy: type) -> None:
     lightning.plugins.IPUPlugin = strategy
     _take_old_arguments(lightning)
     _call_old_hooks(lightning)
+    _log_means(lightning)
 
 
 def _take_old_arguments(lightning: Any) -> None:
@@ -49,6 +57,29 @@ def _as_list(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, (list, tuple)) else [value]
 
 
+def _log_means(lightning: Any) -> None:
+    """A step's scalar comes back with a value for each replica. Lightning 1 logged their mean, and 2 refuses them."""
+    log = lightning.LightningModule.log
+
+    @functools.wraps(log)
+    def log_mean(self: Any, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+        is_on_ipus = isinstance(getattr(self._trainer, "strategy", None), StrategyMixin)
+        if is_on_ipus and isinstance(value, torch.Tensor) and value.dim() == 1 and len(value) > 1:
+            value = value.float().mean()
+        log(self, name, value, *args, **kwargs)
+
+    lightning.LightningModule.log = log_mean
+
+
+def _default_to_the_first_loader(owner: Any) -> None:
+    """Lightning 2 passes `dataloader_idx` only if there are several loaders. A default leaves nothing to undo."""
+    for name in _HOOKS_OF_A_LOADER:
+        hook = inspect.unwrap(getattr(type(owner), name, len))
+        has_no_defaults = inspect.isfunction(hook) and not hook.__defaults__
+        if has_no_defaults and inspect.getfullargspec(hook).args[-1:] == ["dataloader_idx"]:
+            hook.__defaults__ = (0,)
+
+
 def _call_old_hooks(lightning: Any) -> None:
     """A step cannot log on an IPU, so these hooks are where the examples do."""
     owner = lightning.trainer.trainer
@@ -57,6 +88,9 @@ def _call_old_hooks(lightning: Any) -> None:
 
     def verify_without_old_hooks(trainer: Any) -> None:
         module = trainer.lightning_module
+        if isinstance(trainer.strategy, StrategyMixin):
+            for each in (module, *trainer.callbacks):
+                _default_to_the_first_loader(each)
         names = (f"{step}_{unit}_end" for step in _STEPS for unit in ("step", "epoch"))
         hooks = [name for name in names if hasattr(module, name)]
         if not hooks or not isinstance(trainer.strategy, StrategyMixin):

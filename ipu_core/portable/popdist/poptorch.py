@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from typing import NoReturn
 
 from .. import popdist, poptorch
@@ -22,11 +21,7 @@ class _LaunchersDistribution(_DistributedOptions):
 class Options(poptorch.Options):
     def __init__(self, ipus_per_replica: int | None = None) -> None:
         super().__init__()
-        launched = popdist.getNumIpusPerReplica()
-        if "POPDIST_NUM_IPUS_PER_REPLICA" in os.environ and ipus_per_replica not in (None, launched):
-            raise RuntimeError(
-                f"ipus_per_replica is {ipus_per_replica}, but the launcher gave each replica {launched}."
-            )
+        popdist._ipus_per_replica(ipus_per_replica)
         self._set(replication_factor=popdist.getNumLocalReplicas())
         self._distributed = _LaunchersDistribution()
 

@@ -8,9 +8,11 @@ import sys
 from types import ModuleType
 from typing import Any
 
+from ...absent import absent_from
 from . import (
     config,
     cross_replica_ops,
+    distributed,
     gradient_accumulation,
     ipu_compiler,
     ipu_infeed_queue,
@@ -25,7 +27,7 @@ from . import (
     utils,
 )
 
-# The SDK spreads over many modules what we keep in two. Each of them is both `ipu.NAME` and `ipu.PARENT.NAME`.
+# The SDK spreads over many modules what we keep in three. Each of them is both `ipu.NAME` and `ipu.PARENT.NAME`.
 _SUBMODULES = {
     ops: {
         "embedding_ops": ["embedding_lookup"],
@@ -35,6 +37,10 @@ _SUBMODULES = {
         "normalization_ops": ["group_norm", "instance_norm", "layer_norm"],
         "rand_ops": ["dropout"],
         "replication_ops": ["replication_index"],
+    },
+    distributed: {
+        "host_collective_ops": ["allgather", "allreduce", "broadcast"],
+        "popdist_strategy": ["PopDistStrategy"],
     },
     optimizers: {
         "cross_replica_optimizer": ["CrossReplicaOptimizer"],
@@ -54,6 +60,7 @@ _SUBMODULES = {
 _REFUSED = ("custom_ops", "dataset_benchmark", "ipu_estimator", "ipu_pipeline_estimator", "ipu_run_config", "serving")
 
 outlined_function = ops.outlined_function
+__getattr__ = absent_from("tensorflow.python.ipu", "docs/tensorflow.md")
 
 
 def _place(parent: ModuleType, name: str, module: ModuleType) -> None:
@@ -92,6 +99,7 @@ _lay_out()
 __all__ = [
     "config",
     "cross_replica_ops",
+    "distributed",
     "gradient_accumulation",
     "ipu_compiler",
     "ipu_infeed_queue",

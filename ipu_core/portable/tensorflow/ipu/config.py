@@ -11,6 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from ipu_core import processes
 from ipu_core.portable import strict
 
 from .._system import reserved, system, uses_ipu_model
@@ -77,7 +78,9 @@ class IPUConfig(_Category):
             floating_point_behaviour=_Category(esr=StochasticRoundingBehaviour.OFF, **flags),
             matmuls=_Category(poplar_options={}),
             convolutions=_Category(poplar_options={}),
-            experimental=_Category(enable_prng_stability=False),
+            experimental=_Category(
+                enable_prng_stability=False, multi_replica_distribution=_Category(process_count=0, process_index=0)
+            ),
             device_connection=_Category(type=DeviceConnectionType.ALWAYS),
         )
         for path, default in HARDWARE_FIELDS.items():
@@ -108,6 +111,7 @@ class IPUConfig(_Category):
         # On a GPU, float32 would have float16's precision, and a convolution other bits each time.
         tf.config.experimental.enable_tensor_float_32_execution(False)
         os.environ.setdefault("TF_CUDNN_DETERMINISTIC", "1")
+        _join_processes(self.experimental.multi_replica_distribution)
         system.is_configured = True
         system.change(
             ipus=ipus,
@@ -132,6 +136,18 @@ def configure_ipu_system(config: IPUConfig, device: str = "cpu", reset_configura
 def reset_ipu_configuration() -> None:
     IPUConfig().configure_ipu_system()
     system.is_configured = False
+
+
+def _join_processes(distribution: _Category) -> None:
+    index, count = distribution.process_index, distribution.process_count
+    if count:
+        group = processes.join()
+        if (index, count) != (group.rank, group.size):
+            raise ValueError(
+                f"multi_replica_distribution names process {index} of {count}, but this was started as process "
+                f"{group.rank} of {group.size}. Use a launcher, and popdist.tensorflow.set_ipu_config(config)."
+            )
+        system.change(process=index, processes=count)
 
 
 def _checked(name: str, value: Any, previous: Any) -> Any:

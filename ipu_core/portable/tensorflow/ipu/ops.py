@@ -29,11 +29,13 @@ def hard_sigmoid(x: Any, name: str | None = None) -> tf.Tensor:
     return _fused(lambda x: tf.clip_by_value(0.2 * x + 0.5, 0.0, 1.0, name), x)
 
 
-def softmax(x: Any, name: str | None = None) -> tf.Tensor:
+def softmax(x: Any, stable: bool = False, name: str | None = None) -> tf.Tensor:
+    """Always the stable one, which differs from the other only where that overflows."""
     return tf.nn.softmax(x, name=name)
 
 
-stable_softmax = softmax
+def stable_softmax(x: Any, name: str | None = None) -> tf.Tensor:
+    return softmax(x, True, name)
 
 
 def embedding_lookup(

@@ -3,8 +3,9 @@ VENV := .venv
 BIN := $(VENV)/bin
 SDK_VENV := .venv-sdk
 HOROVOD_VENV := .venv-horovod
+OPTIMUM := $(SDK_VENV)/optimum
 
-.PHONY: setup train test test-quick check-quick test-network differential bench lint wheel test-sdk-stack test-presets test-horovod clean
+.PHONY: setup train test test-quick check-quick test-network differential bench lint wheel test-sdk-stack test-presets test-horovod test-optimum clean
 
 # Without a C++ compiler everything else still works, so that is not an error.
 setup: $(VENV)/.installed
@@ -81,6 +82,17 @@ test-sdk-stack: wheel $(SDK_VENV)/.installed
 	$(SDK_VENV)/bin/pip uninstall --quiet --yes ipu-core
 	$(SDK_VENV)/bin/pip install --quiet dist/*.whl
 	cd dist && ../$(SDK_VENV)/bin/pytest --numprocesses 2 --dist worksteal -p no:cacheprovider ../tests --ignore ../tests/checkout $(ARGS)
+
+# In a folder of its own, since it needs an older Transformers than the other tests do.
+$(OPTIMUM)/.installed: tests/programs/optimum-graphcore.txt $(SDK_VENV)/.installed
+	rm -rf $(OPTIMUM)
+	$(SDK_VENV)/bin/pip install --quiet --no-deps --target $(OPTIMUM) --requirement $<
+	touch $@
+
+test-optimum: wheel $(OPTIMUM)/.installed
+	$(SDK_VENV)/bin/pip uninstall --quiet --yes ipu-core
+	$(SDK_VENV)/bin/pip install --quiet dist/*.whl
+	cd dist && PYTHONPATH=$(CURDIR)/$(OPTIMUM) HF_HUB_OFFLINE=1 ../$(SDK_VENV)/bin/pytest -p no:cacheprovider -m long ../tests/programs $(ARGS)
 
 test-presets: setup
 	$(MAKE) test ARGS="-m long -k every_trainer"

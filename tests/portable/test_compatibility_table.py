@@ -61,9 +61,9 @@ def test_every_public_name_is_listed_and_every_listed_name_is_there():
         public |= {f"{prefix}.{name}" for name in dir(cls) if not name.startswith("_") and name not in shared}
     assert public - set(statuses()) - {f"Options.{part}" for part in parts} == set()
 
-    assert set(statuses().values()) == {"Emulated", "Recorded", "Refused", "Absent"}
+    assert set(statuses().values()) == {"Emulated", "Recorded", "Refused", "Absent", "Not applicable"}
     for name, status in statuses().items():
-        if status == "Absent":
+        if status in ("Absent", "Not applicable"):
             with pytest.raises(AttributeError):
                 look_up(name)
         else:

@@ -6,6 +6,7 @@ stages: 1 # Pipeline stages, an IPU each.
 layers_per_ipu: auto # The quickest split that fits. Or a list with an entry for each stage.
 async_loading: false # Load batches ahead, in another process.
 reduction: mean # Of the micro batches' gradients in a step: mean or sum.
+embedding_serialization: 1 # Pieces of a language model's matmul over its vocabulary. More need less memory.
 # The rest tunes an IPU's memory and compilation, and changes no result.
 recomputation: stages # What a pipeline keeps for the backward pass: the ends of its stages, layers or half_layers.
 optimizer_state: on_chip # Or off_chip.

@@ -14,6 +14,7 @@ from ipu_core.config import Config, InputError
 from ipu_core.config.schema import OWN_OPTIMIZER, TRANSFORMERS, Component
 from ipu_core.formats import FLOAT32, format_for
 from ipu_core.interfaces import Data
+from ipu_core.models import attention
 from ipu_core.tasks.base import Batching, Task, TaskSettings
 from ipu_core.tasks.lightning_module import LightningSteps, defines, runs_its_own_steps
 from ipu_core.tasks.user_steps import takes_step_number
@@ -22,6 +23,7 @@ from ipu_core.tasks.user_task import UserTask
 from . import precision
 from .components import build, check_arguments, factory_of
 from .input_checks import refuse_integers_in_float_layers
+from .serialization import serialize_vocabulary
 
 _MOST_PLANNED_EPOCHS = 100
 _DEPEND_ON_MODE = (nn.modules.dropout._DropoutNd, nn.modules.batchnorm._NormBase)
@@ -35,6 +37,8 @@ def assemble(model: nn.Module, data: Data, config: Config) -> tuple[Task, Any]:
         precision.cast_activations(model, config.precision)
     if task.pixels is None:
         refuse_integers_in_float_layers(model)
+    _adjust_transformers(model, config)
+    serialize_vocabulary(model, config.ipu.embedding_serialization)
     return task, _optimizer(model, config)
 
 
@@ -49,6 +53,14 @@ def modes_note(task: Task) -> str:
         f"Kept in evaluation mode, as the constructor left them: {', '.join(names[:3])}{more}. They have no "
         "dropout, and fixed statistics. To train them as usual, call .train() there"
     )
+
+
+def _adjust_transformers(model: nn.Module, config: Config) -> None:
+    attention.make_traceable(model)
+    if format_for(config.precision, "compute") != FLOAT32:
+        attention.keep_masks_in_range(model)
+        if config.model.target in TRANSFORMERS:
+            attention.compute_in_half(model)
 
 
 def build_task(model: nn.Module, data: Data, config: Config) -> Task:

@@ -179,5 +179,7 @@ def _logger_problems(logger: Logger) -> Iterator[str]:
 
 def _schedule_problems(config: Config) -> Iterator[str]:
     warmup, total = config.schedule.warmup_steps, config.schedule.total_steps
+    if warmup and config.schedule.warmup_share is not None:
+        yield "schedule.warmup_steps and schedule.warmup_share both set the warm-up. Set schedule.warmup_share=null."
     if total is not None and warmup > total:
         yield f"schedule.warmup_steps={warmup} is more than schedule.total_steps={total}. Use {total} or fewer."

@@ -131,7 +131,8 @@ TARGETS: dict[str, dict[str, dict[str, Rule]]] = {
     "optimizer": {
         "ipu_core.optimizers.adam": {**_UPDATE, **_MOMENTS, **_CLIPPING},
         "ipu_core.optimizers.adamw": {**_UPDATE, **_MOMENTS, **_CLIPPING},
-        "ipu_core.optimizers.lamb": {**_UPDATE, **_MOMENTS},  # PopTorch's LAMB cannot clip.
+        # PopTorch's LAMB cannot clip, and its other optimisers always correct the bias.
+        "ipu_core.optimizers.lamb": {**_UPDATE, **_MOMENTS, "bias_correction": FLAG.absent_means(True)},
         "ipu_core.optimizers.sgd": {**_UPDATE, "momentum": BELOW_ONE, **_CLIPPING},
         OWN_OPTIMIZER: {},
     },
@@ -152,6 +153,7 @@ class Ipu:
     optimizer_state: str = key(one_of("on_chip", "off_chip").absent_means("on_chip"))
     optimizer_sharding: bool = key(FLAG.absent_means(False))
     memory_proportion: float | list[float] | None = key((_PROPORTION | list_of(_PROPORTION) | NULL).absent_means(None))
+    embedding_serialization: int = key(whole(1, 1024).absent_means(1))
     executable_cache: str | None = key((TEXT | NULL).absent_means(None))
     chip: str = key(one_of("GC200", "Bow", "C600").absent_means("GC200"))
     report: bool = key(FLAG.absent_means(False))
@@ -198,6 +200,7 @@ class Precision:
 class Schedule:
     decay: str = key(one_of("cosine", "linear", "constant"))
     warmup_steps: int = key(whole(0))
+    warmup_share: float | None = key((SHARE | NULL).absent_means(None))
     total_steps: int | None = key(whole(1) | NULL)
 
 

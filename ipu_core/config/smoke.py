@@ -12,7 +12,7 @@ from .data_keys import IMAGE_TARGETS, SYNTHETIC
 from .data_sizes import USUAL_SIZES
 from .errors import InputError
 from .groups import shipped_option
-from .schema import TARGETS, TENSORFLOW, VIT
+from .schema import TARGETS, TENSORFLOW, TRANSFORMERS, VIT
 
 _SMALLEST = "smallest"
 _STEPS = 3
@@ -44,7 +44,8 @@ def _count(value: Any, otherwise: int = 1) -> int:
 def _shrink_batch(values: dict[str, Any]) -> None:
     ipu = values["ipu"]
     stages = _count(ipu.get("stages"))
-    accumulation = least_accumulation(stages)
+    may_be_tied = stages > 1 and values["model"].get("_target_") in TRANSFORMERS  # A tied head is one more stage.
+    accumulation = least_accumulation(stages + may_be_tied)
     if values["trainer"].get("_target_") == TENSORFLOW:
         accumulation += -accumulation % stages
     if values["precision"].get("accumulators") == "float16" and accumulation * _count(ipu.get("replicas")) == 1:

@@ -29,6 +29,7 @@ class Steps:
                 f"schedule.warmup_steps={schedule.warmup_steps} is more than the run's {self.per_epoch} steps x "
                 f"{config.epochs} epochs = {self.in_schedule}. Use {self.in_schedule} or fewer, or more epochs."
             )
+        self.warmup = schedule.warmup_steps or round((schedule.warmup_share or 0) * self.in_schedule)
         limits = {"epochs": self.in_all_epochs, "schedule.total_steps": self.in_schedule}
         if config.max_steps:
             limits["max_steps"] = config.max_steps
@@ -43,7 +44,7 @@ class Steps:
 
     def rate_factor(self, steps_done: int) -> float:
         """What to multiply the learning rate by, for the call that follows so many steps."""
-        warmup = self._schedule.warmup_steps
+        warmup = self.warmup
         if steps_done < warmup:
             return steps_done / warmup
         progress = (steps_done - warmup) / max(1, self.in_schedule - warmup)

@@ -27,6 +27,7 @@ def tensorflow_problems(config: Config) -> Iterator[str]:
         f"optimizer._target_={optimizer}: it has only sgd, adam, adamw and lamb": (
             optimizer == OWN_OPTIMIZER or optimizer not in TARGETS["optimizer"]
         ),
+        "optimizer.bias_correction=false": config.optimizer.arguments.get("bias_correction") is False,
         f"ipu.recomputation={ipu.recomputation}: it recomputes only whole stages": ipu.recomputation != "stages",
         "a list as ipu.memory_proportion: it takes one number": isinstance(ipu.memory_proportion, list),
         "ipu.executable_cache: TensorFlow takes that from TF_POPLAR_FLAGS": ipu.executable_cache is not None,

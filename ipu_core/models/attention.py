@@ -2,59 +2,121 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+import functools
+import math
+from typing import Any, Callable, Iterator
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-# Graphcore's value. Its exponential is 0 in any format, and a score can be added to it without overflow.
+from .structure import is_transformers
+
+# Graphcore's value for float16. Its exponential is 0, and a score can be added to it without overflow.
 MASKED = -10_000.0
-_LIBRARY_MASKS = (torch.finfo(torch.float16).min, torch.finfo(torch.float32).min)
+_LEAST_HALF = torch.finfo(torch.float16).min
 _CLAMPS = {torch.clamp, torch.clamp_min, Tensor.clamp, Tensor.clamp_, Tensor.clamp_min}
 _SOFTMAXES = {F.softmax, torch.softmax, Tensor.softmax}
 _PRODUCTS = {torch.addmm, torch.baddbmm, torch.bmm, torch.matmul, Tensor.baddbmm, Tensor.matmul, Tensor.__matmul__}
+_NOTHING = torch.empty(0, device="cpu")
+_SPELT_OUT_GELUS = ("NewGELUActivation", "AccurateGELUActivation", "FastGELUActivation")
 
 
-class Adjusted(TorchFunctionMode):
-    """`hidden`, of shape (rows, 1, length, length), says which keys each query may not see beyond the model's mask."""
+def keep_masks_in_range(model: nn.Module) -> None:
+    """For float16. The library masks with the format's least number, which overflows when a score is added to it."""
+    for each in _outermost(model):
+        _adjust(each, _SafeMasks)
 
-    def __init__(self, config: Any, hidden: Tensor | None = None) -> None:
+
+def compute_in_half(model: nn.Module) -> None:
+    """For float16, on a model that we built. A user's own keeps the arithmetic that it was written with."""
+    _adjust(model, _HalfProducts)
+    for module in model.modules():
+        if type(module).__name__ in _SPELT_OUT_GELUS:  # Their cube overflows from 41 on, which GPT-2 reaches.
+            module.forward = functools.partial(F.gelu, approximate="tanh")
+
+
+def make_traceable(model: nn.Module) -> None:
+    """An IPU has no empty tensors, and cannot branch on a random draw, as LayerDrop does even at a rate of 0."""
+    for each in _outermost(model):
+        _adjust(each, _NoEmptySlices)
+        rates = [value for name, value in vars(each.config).items() if name.endswith("layerdrop")]
+        if rates and not any(rates):
+            _adjust(each, _NoLayerDrop)
+
+
+class TextsApart(TorchFunctionMode):
+    """Keeps each token's attention within its own text. `segments`, of shape (rows, length), numbers the texts."""
+
+    def __init__(self, segments: Tensor) -> None:
         super().__init__()
-        self.attentions = 0  # How many have been given `hidden`.
-        self._hidden = hidden
-        rates = [value for name, value in vars(config).items() if name.endswith("layerdrop")]
-        self._keeps_layers = bool(rates) and not any(rates)
+        self.attentions = 0  # How many it has masked.
+        self._hidden = segments[:, None, :, None] != segments[:, None, None, :]
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func is torch.rand and self._keeps_layers and args == ([],):
-            return 1.0  # LayerDrop would branch on this draw, even at a rate of 0.
-        if func in _PRODUCTS:
-            args = _in_narrowest(args)
-        elif func in _SOFTMAXES and self._hidden is not None:
-            args = (self._hide(args[0], self._hidden), *args[1:])
-        elif func not in _CLAMPS:
-            args, kwargs = tuple(map(_safe, args)), {name: _safe(value) for name, value in kwargs.items()}
-        return func(*args, **kwargs)
-
-    def _hide(self, scores: Tensor, hidden: Tensor) -> Tensor:
-        if scores.dim() != 4 or scores.shape[2:] != hidden.shape[2:]:
-            return scores
-        self.attentions += 1
-        return scores.masked_fill(hidden, MASKED)
+        if func in _SOFTMAXES and args[0].shape[2:] == self._hidden.shape[2:]:
+            self.attentions += 1
+            least = torch.finfo(torch.float32).min if args[0].dtype == torch.float32 else MASKED
+            args = (args[0].masked_fill(self._hidden, least), *args[1:])
+        return func(*args, **(kwargs or {}))
 
 
-def _safe(value: Any) -> Any:
-    """The library masks with the format's least number, which overflows as soon as a score is added to it."""
-    return MASKED if type(value) is float and value in _LIBRARY_MASKS else value
+class _SafeMasks(TorchFunctionMode):
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def safe(value: Any) -> Any:
+            is_mask = type(value) is float and -math.inf < value <= _LEAST_HALF and func not in _CLAMPS
+            return MASKED if is_mask else value
+
+        return func(*map(safe, args), **{name: safe(value) for name, value in (kwargs or {}).items()})
 
 
-def _in_narrowest(args: Any) -> Any:
-    """With float32 weights and float16 compute, PopTorch would promote a bare product, such as GPT-2's projections."""
-    dtypes = {each.dtype for each in args if isinstance(each, Tensor)}
-    if len(dtypes) < 2 or not all(each.is_floating_point for each in dtypes):
-        return args
-    narrowest = min(dtypes, key=lambda each: torch.finfo(each).bits)
-    return [each.to(narrowest) if isinstance(each, Tensor) else each for each in args]
+class _HalfProducts(TorchFunctionMode):
+    """With float32 weights, PopTorch would promote a bare product, such as GPT-2's projections."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _PRODUCTS and {each.dtype for each in args if isinstance(each, Tensor)} == {torch.half, torch.float}:
+            args = [each.half() if isinstance(each, Tensor) else each for each in args]
+        return func(*args, **(kwargs or {}))
+
+
+class _NoLayerDrop(TorchFunctionMode):
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return 1.0 if func is torch.rand and args == ([],) else func(*args, **(kwargs or {}))
+
+
+class _NoEmptySlices(TorchFunctionMode):
+    """Rotary embeddings cut off the features that they leave alone, which may be none, and then join them on again."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__getitem__ and _selects_nothing(*args):
+            return _NOTHING
+        if func is torch.cat and args:
+            args = ([each for each in args[0] if each is not _NOTHING], *args[1:])
+        return func(*args, **(kwargs or {}))
+
+
+def _selects_nothing(tensor: Tensor, index: Any) -> bool:
+    """Whether `index` is slices alone, of which the last starts at the end of the last dimension."""
+    if not isinstance(index, tuple) or not all(each is ... or isinstance(each, slice) for each in index):
+        return False
+    reaches_last = tensor.dim() > 0 and (... in index or len(index) == tensor.dim())
+    return reaches_last and isinstance(index[-1], slice) and index[-1] == slice(tensor.shape[-1], None)
+
+
+def _outermost(module: nn.Module) -> Iterator[Any]:
+    if is_transformers(module):
+        yield module
+    else:
+        for child in module.children():
+            yield from _outermost(child)
+
+
+def _adjust(model: nn.Module, mode: type[TorchFunctionMode]) -> None:
+    """A pair of hooks would not do, since the second is skipped after an error."""
+    model.forward = functools.update_wrapper(functools.partial(_run, mode, model.forward), model.forward)
+
+
+def _run(mode: type[TorchFunctionMode], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with mode():
+        return forward(*args, **kwargs)

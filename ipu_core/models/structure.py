@@ -36,16 +36,23 @@ def structure(model: Any) -> Structure | None:
 
 def layers_of(model: Any) -> list[nn.Module]:
     """Of a `transformers` model: the entries of the list of modules that holds most weights."""
-    lists = [(owner, each) for owner in model.base_model.modules() for each in owner.children() if _is_list(each)]
+    body = model.base_model
+    if model.config.is_encoder_decoder and hasattr(body, "encoder") and hasattr(body, "decoder"):
+        return [*_stack(body.encoder, model.config), *_stack(body.decoder, model.config)]
+    return _stack(body, model.config)
+
+
+def _stack(body: nn.Module, config: Any) -> list[nn.Module]:
+    lists = [(owner, each) for owner in body.modules() for each in owner.children() if _is_list(each)]
     if not lists:
         return []
     owner, stack = max(lists, key=lambda pair: _size(pair[1]))
-    depths = getattr(model.config, "depths", None)
+    depths = getattr(config, "depths", None)
     if depths and len(depths) == len(stack):
         return [block for stage, depth in zip(stack, depths) for block in _blocks(stage, depth)]
     layers = list(_flattened(stack))
     # A layer that runs several times, as ALBERT's does, cannot be split from itself.
-    is_reused = hasattr(model.config, "num_hidden_groups") and model.config.num_hidden_layers > len(layers)
+    is_reused = hasattr(config, "num_hidden_groups") and config.num_hidden_layers > len(layers)
     return [owner] if is_reused else layers
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import inspect
 from typing import Any, Callable, Mapping
 
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 
 from ipu_core.config import InputError
 
-from .attention import Adjusted
+from .attention import TextsApart
 from .structure import is_transformers, layers_of, with_hidden_states
 
 # Architectures whose texts are tested to have the same logits packed as alone, and the token that each classifies by.
@@ -34,19 +33,22 @@ def text_logits(model: Any, inputs: Mapping[str, Tensor], positions: Tensor | No
         logits = _plain_logits(model, inputs, real)
         return logits if positions is None else _at(positions, logits)
     arguments = _arguments(model, inputs, real)
-    segments = inputs["segments"][:, None]
-    adjusted = Adjusted(model.config, segments[..., None] != segments[:, :, None] if is_packed else None)
 
     def call() -> Tensor:
-        with adjusted:
+        if not is_packed:
+            return model(**arguments)["logits"]
+        with TextsApart(inputs["segments"]) as apart:
             logits = model(**arguments)["logits"]
-        if is_packed and not adjusted.attentions:
+        if not apart.attentions:
             raise InputError("Packing needs a model with attn_implementation=eager. Use data.packing=false.")
         return logits
 
+    classifies_texts = type(model).__name__.endswith("ForSequenceClassification")
+    if classifies_texts and model.config.is_encoder_decoder and hasattr(model, "classification_head"):
+        return _of_end_tokens(model, call, real.long().sum(1, keepdim=True) - 1, positions)
     if positions is None:
         return call()
-    if not type(model).__name__.endswith("ForSequenceClassification"):
+    if not classifies_texts:
         return _of_tokens(model, call, positions)
     if pools_first_token(model.config.model_type):
         return _of_first_tokens(model, call, positions)
@@ -64,7 +66,7 @@ def pools_first_token(model_type: str) -> bool:
 
 def longest_text(model: Any) -> int | None:
     """The most tokens that a `transformers` model takes, if it says."""
-    most = getattr(model.config, "max_position_embeddings", None)
+    most = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     return most - _first_position(model) if most and most > 0 else None
 
 
@@ -76,7 +78,7 @@ def _first_position(model: Any) -> int:
 
 
 def _arguments(model: Any, inputs: Mapping[str, Tensor], real: Tensor) -> dict[str, Any]:
-    config, ids = model.config, inputs["input_ids"].long()
+    config, ids = model.config.get_text_config(), inputs["input_ids"].long()
     padding = getattr(config, "pad_token_id", None)
     if padding is not None and padding >= 0:  # Some models find their positions, or a text's end, by it.
         ids = ids.masked_fill(~real, padding)
@@ -88,8 +90,7 @@ def _arguments(model: Any, inputs: Mapping[str, Tensor], real: Tensor) -> dict[s
     # GPT-2 takes them too, but would look them up as words.
     if "token_type_ids" in inputs and getattr(config, "type_vocab_size", 0) > 1:
         arguments["token_type_ids"] = inputs["token_type_ids"].long()
-    taken = inspect.signature(model.forward).parameters
-    if "use_cache" in taken:
+    if "use_cache" in inspect.signature(model.forward).parameters:
         arguments["use_cache"] = False
     return arguments
 
@@ -120,10 +121,34 @@ def _changing(module: nn.Module, change: Callable[[Tensor], Tensor]) -> contextl
 
 def _of_tokens(model: Any, call: Callable[[], Tensor], positions: Tensor) -> Tensor:
     """The head sees only these tokens."""
-    # OPT calls its decoder, and not the body that holds it.
-    body = getattr(model.base_model, "decoder", model.base_model)
-    with _changing(body, functools.partial(_at, positions)):
-        return call()
+    chosen: list[Tensor] = []
+
+    def choose(hidden: Tensor) -> Tensor:
+        chosen.append(_at(positions, hidden))
+        return chosen[0]
+
+    # OPT calls its decoder, and not the body that holds it. Some others call neither.
+    with _changing(getattr(model.base_model, "decoder", model.base_model), choose):
+        logits = call()
+    return logits if chosen else _at(positions, logits)
+
+
+class _BodyEnded(Exception):
+    """Holds the hidden states."""
+
+
+def _of_end_tokens(model: Any, call: Callable[[], Tensor], ends: Tensor, positions: Tensor | None) -> Tensor:
+    """BART and T5 classify by the token that ends a text. They pick it out with a shape that depends on the data."""
+
+    def stop(hidden: Tensor) -> Tensor:
+        raise _BodyEnded(hidden)
+
+    try:
+        with _changing(model.base_model, stop):
+            return call()
+    except _BodyEnded as ended:
+        logits = model.classification_head(_at(ends, ended.args[0]))
+    return logits[:, 0] if positions is None else logits
 
 
 def _of_first_tokens(model: Any, call: Callable[[], Tensor], positions: Tensor) -> Tensor:

@@ -12,8 +12,10 @@ from .layouts import Layout
 
 # Plans the config with more overrides. None where they are refused.
 Attempt = Callable[[Sequence[str]], Optional[Layout]]
+_SEVERAL = "several changes"
 _STAGE_COUNTS = (2, 4, 8, 16, 32, 64)  # IPUs are reserved in powers of two.
 _LOW_PROPORTION = 0.15
+_PIECES = 4  # Of the vocabulary, as in Graphcore's GPT-2.
 
 
 class Remedy(NamedTuple):
@@ -23,7 +25,7 @@ class Remedy(NamedTuple):
 
 
 def remedies(config: Config, layers: int, attempt: Attempt) -> list[Remedy]:
-    """Each single change that is enough. If none is, the changes are piled up until they are."""
+    """Each single change that is enough. If none is, they are piled up until they are, and then thinned out."""
 
     def fitting(what: str, overrides: list[str]) -> Remedy | None:
         layout = attempt(overrides)
@@ -50,15 +52,17 @@ def remedies(config: Config, layers: int, attempt: Attempt) -> list[Remedy]:
     if any(single):
         return [each for each in single if each]
     piled: list[str] = []
+    found = None
     for override in settings.values():
-        if attempt([*piled, override]):
+        if not found and attempt([*piled, override]):
             piled.append(override)
-            found = fitting("several changes", list(piled))
-            if found:
-                return [found]
+            found = fitting(_SEVERAL, list(piled))
     deeper = [[*piled, *each] for each in deeper]
-    deepest = next((each for each in reversed(deeper) if attempt(each)), piled)
-    found = first_of("several changes", deeper) or largest_micro_batch("several changes", deepest)
+    found = found or first_of(_SEVERAL, deeper)
+    if not found:
+        found = largest_micro_batch(_SEVERAL, next((each for each in reversed(deeper) if attempt(each)), piled))
+    for override in reversed(piled):
+        found = found and (fitting(_SEVERAL, [each for each in found.overrides if each != override]) or found)
     return [found] if found else []
 
 
@@ -67,7 +71,7 @@ def _settings(config: Config) -> Iterator[tuple[str, str]]:
     ipu, shares = config.ipu, config.ipu.memory_proportion
     if ipu.layers_per_ipu != "auto":
         yield "another split", "ipu.layers_per_ipu=auto"
-    if ipu.recomputation == "stages" and ipu.stages > 1:
+    if ipu.recomputation == "stages":
         yield "more checkpoints", "ipu.recomputation=layers"
     if ipu.replicas > 1 and not ipu.optimizer_sharding:
         yield "sharded state", "ipu.optimizer_sharding=true"
@@ -75,8 +79,12 @@ def _settings(config: Config) -> Iterator[tuple[str, str]]:
         yield "off-chip state", "ipu.optimizer_state=off_chip"
     if shares is None or (max(shares) if isinstance(shares, list) else shares) > _LOW_PROPORTION:
         yield "less scratch, and slower", f"ipu.memory_proportion={_LOW_PROPORTION}"
+    if ipu.embedding_serialization < _PIECES:
+        yield "the vocabulary in pieces", f"ipu.embedding_serialization={_PIECES}"
     if config.precision.weights != "float16":
         yield "half precision", "precision=fp16_sr"
+    if config.precision.accumulators != "float16":
+        yield "half accumulators", "precision.accumulators=float16"
 
 
 def _more_stages(config: Config, layers: int) -> Iterator[list[str]]:

@@ -24,11 +24,12 @@ from ipu_core.data import ImageData, Preprocessing, Split
 from ipu_core.data.images.options import image_target_kind
 from ipu_core.data.texts.dataset import outline
 from ipu_core.interfaces import Data
+from ipu_core.models.structure import is_transformers
 from ipu_core.planner import Layout, Layouts, split_layers
 
 
 class DryRun:
-    """`plan` takes variations of the first config, and traces again only for another precision or micro batch."""
+    """`plan` takes variations of the first config, and traces again only for those that change the trace."""
 
     def __init__(self, config: Config, classes: int | None = None) -> None:
         backend.select("cpu", is_strict=config.ipu.strict)
@@ -40,19 +41,21 @@ class DryRun:
         self._surveys: dict[object, planning.Surveyed] = {}
 
     def plan(self, config: Config) -> Layout:
-        if config.precision not in self._models:
-            self._models[config.precision] = assemble(
-                _without_weights(config.model, config.seed, self._data), self._data, config
-            )
-        task, optimizer = self._models[config.precision]
+        variant = (config.precision, config.ipu.embedding_serialization)
+        if variant not in self._models:
+            model = _without_weights(config.model, config.seed, self._data)
+            self._models[variant] = assemble(model, self._data, config)
+        task, optimizer = self._models[variant]
         self.layers = placement.count_layers(task.model, config.ipu)
         split_layers(config.ipu, self.layers)
         placement.check_recomputation(task.model, config.ipu.recomputation)
-        key = (config.precision, config.ipu.micro_batch)
+        key = (variant, config.ipu.micro_batch)
         if key not in self._surveys:
             try:
                 self._surveys[key] = planning.survey(task, optimizer, config, self._data)
             except Exception as error:
+                if is_transformers(task.model):
+                    raise planning.untraceable(error) from error
                 raise InputError(f"The model could not be analysed: {planning.reason(error)}") from error
         layout = Layouts(*self._surveys[key], config, self.layers).choose()
         planning.refuse_breaches(layout)

@@ -48,9 +48,9 @@ def describe_plan(
     }
     if steps.per_call > 1:
         rows["Calls"] = f"{steps.per_call} steps each; the learning rate changes only between calls"
-    if config.schedule.warmup_steps:
+    if steps.warmup:
         first = "step" if steps.per_call == 1 else f"call's {steps.per_call} steps"
-        rows["Warm-up"] = f"{config.schedule.warmup_steps:,} steps, from a rate of 0 for the first {first}"
+        rows["Warm-up"] = f"{steps.warmup:,} steps, from a rate of 0 for the first {first}"
     return _table(rows)
 
 

@@ -13,7 +13,7 @@ from ipu_core.assembly.components import build, build_data, import_trainer
 from ipu_core.assembly.footprint import check_footprint
 from ipu_core.assembly.network import settle_pretrained
 from ipu_core.config import Config, InputError, load_config
-from ipu_core.config.schema import TENSORFLOW
+from ipu_core.config.schema import HF, TENSORFLOW
 from ipu_core.config.steps import Steps
 from ipu_core.interfaces import Callback, Data, FloatingPointTrap, Trainer
 from ipu_core.models.hf import model_files
@@ -95,9 +95,10 @@ def prepare(
     if checkpoint is None and config.weights_from:
         weights, source = weights_at(Path(config.weights_from))
         notes = [str(source)]
-    elif checkpoint is None:
-        resolved, notes = settle_pretrained(config, resolved, overridden)
-        config = load_config(resolved, processes=None) if notes else config  # With notes, the values changed.
+    if checkpoint is None and (not config.weights_from or config.model.target == HF):
+        resolved, settled = settle_pretrained(config, resolved, overridden)
+        notes += settled
+        config = load_config(resolved, processes=None) if settled else config  # With notes, the values changed.
     data = build_data(config) if data is None else data
     check_same_run(config, data, checkpoint.progress["step"] if checkpoint else 0)
     steps = Steps(config, len(data.train))

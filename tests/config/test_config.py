@@ -24,7 +24,7 @@ from ipu_core.planner import split_layers
         ("modle=vit", "Did you mean model?"),
         ("lr=0.1", "Did you mean optimizer.lr?"),
         ("+zzz.q=1", "Unknown key zzz"),
-        ("model.layers=8", "It belongs to model=resnet, vit, vit_b16, vit_b16_finetune or vit_b16_pretrain."),
+        ("model.layers=8", "resnet, vit, vit_b16, vit_b16_finetune or vit_b16_pretrain."),
         ("+optimizer.momentum=0.9", "It belongs to optimizer=plain_sgd, resnet_sgd, sgd or vit_sgd."),
         ("model=vti", "Did you mean model=vit?"),
         ("experiment=lightning_minimla", "Did you mean experiment=lightning_minimal?"),

@@ -96,6 +96,7 @@ def _depth(config: Any, changes: Mapping[str, Any], layers: int) -> dict[str, An
     # Lists with an entry for each layer, and names of layers, follow the depth.
     kinds = {name: each for name, each in values.items() if name.endswith("layer_types") and each}
     following: dict[str, Any] = {name: (list(each) * layers)[:layers] for name, each in kinds.items()}
+    following.update({name: layers for name in ("decoder_layers", "num_decoder_layers") if name in values})
     following.update({name: None for name in ("out_features", "out_indices") if hasattr(config, name)})
     return {**{name: each for name, each in following.items() if name not in changes}, key: layers}
 

@@ -48,9 +48,10 @@ def pretrained(
         if fitted is not ours:
             original, model = model, _untrained(fitted, trust_remote_code)
             notes += images.copy_fitted(original, model)
+        loading.match_reopened(model, outline)
+        heads.refuse_seeing_ahead(model.train())  # `from_pretrained` leaves it in evaluation mode.
     else:
         model, notes = _untrained(fitted, trust_remote_code), []
-    model.train()  # `from_pretrained` leaves it in evaluation mode, where a task would keep it.
     return model, notes + tuning.choose_trained(model, freeze, lora)
 
 
@@ -100,11 +101,12 @@ def _choose_head(config: Any, request: Request, keys: Mapping[str, Any]) -> None
         heads.name_outputs(config, kind, request.classes)
     if keys.get("num_labels", config.num_labels) != config.num_labels:
         raise InputError(f"model.config.num_labels={keys['num_labels']}, but the data needs {config.num_labels}.")
-    if head == heads.SEQUENCE and getattr(config, "pad_token_id", None) is None:
+    text = config.get_text_config()
+    if head == heads.SEQUENCE and getattr(text, "pad_token_id", None) is None:
         # A decoder finds a text's last token by this.
         special = sizes.get("special_tokens", {})
-        known = (special.get("pad"), special.get("eos"), getattr(config, "eos_token_id", None))
-        config.pad_token_id = next((each for each in known if isinstance(each, int)), None)
+        known = (special.get("pad"), special.get("eos"), getattr(text, "eos_token_id", None))
+        text.pad_token_id = next((each for each in known if isinstance(each, int)), None)
 
 
 def _checked_outline(config: Any, request: Request, trust_remote_code: bool) -> Any:
@@ -114,7 +116,7 @@ def _checked_outline(config: Any, request: Request, trust_remote_code: bool) -> 
     length, most = request.sizes.get("sequence_length", 0), longest_text(model)
     if most is not None and length > most:
         raise InputError(f"data.sequence_length={length} is more than the {most:,} tokens that this model can take.")
-    tokens, rows = request.sizes.get("vocabulary_size", 0), getattr(config, "vocab_size", None)
+    tokens, rows = request.sizes.get("vocabulary_size", 0), getattr(config.get_text_config(), "vocab_size", None)
     if rows is not None and tokens > rows:
         raise InputError(f"The tokenizer has {tokens:,} tokens, but the model has only vocab_size={rows}.")
     if not torch.empty(0).is_meta:  # A dry run allocates nothing.
@@ -128,4 +130,4 @@ def _untrained(config: Any, trust_remote_code: bool) -> Any:
     if head not in heads.HEADS:
         raise InputError(f"The run's {architecture.FOLDER}/config.json is damaged: it does not name the head.")
     with refusing(f"transformers cannot build this {config.model_type} model"):
-        return heads.auto_class(head).from_config(config, **loading.options(config, trust_remote_code))
+        return heads.auto_class(head).from_config(config, **loading.options(trust_remote_code))

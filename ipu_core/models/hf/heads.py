@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ipu_core.config import InputError
-from ipu_core.hugging_face import imported
+from ipu_core.hugging_face import imported, refusing
 
 HEAD = "ipu_core_head"  # The key of a run's config.json that holds one of these names.
 IMAGE, SEQUENCE, TOKEN, CAUSAL, MASKED = HEADS = (
@@ -19,6 +19,7 @@ IMAGE, SEQUENCE, TOKEN, CAUSAL, MASKED = HEADS = (
     "MaskedLM",
 )
 _OF_TOKENS = {"next_token": CAUSAL, "masked_token": MASKED, "token_class": TOKEN}
+_ROUNDING = 1e-5  # As a share of the largest logit.
 _PROBLEMS = {"class": "single_label_classification", "labels": "multi_label_classification", "number": "regression"}
 _MAPPINGS = {
     IMAGE: "IMAGE_CLASSIFICATION",
@@ -70,6 +71,25 @@ def head_for(config: Any, target_kind: str | None, has_images: bool | None, has_
             "task=masked_language_model, or model.config.is_decoder=true where the model has that key."
         )
     return head
+
+
+def refuse_seeing_ahead(model: Any) -> None:
+    """The library offers a causal head on some models that attend both ways, whose loss would fall to nothing."""
+    if getattr(model.config, HEAD) != CAUSAL:
+        return
+
+    def earlier_logits(last: int) -> torch.Tensor:
+        ids = torch.tensor([[5, 6, 7, last]]) % len(model.get_input_embeddings().weight)
+        with torch.random.fork_rng(devices=[]), torch.no_grad():  # So that both have the same dropout.
+            return model(input_ids=ids, attention_mask=torch.ones_like(ids))["logits"][0, :-1]
+
+    with refusing(f"This {model.config.model_type} model cannot run"):
+        first, second = earlier_logits(8), earlier_logits(9)
+    if (first - second).abs().max() > _ROUNDING * first.abs().max():
+        raise InputError(
+            f"This {model.config.model_type} model sees the tokens that it would have to predict, so it cannot train "
+            "with task=language_model."
+        )
 
 
 def name_outputs(config: Any, target_kind: str | None, classes: Sequence[str]) -> None:

@@ -13,10 +13,12 @@ from ..structure import layers_of
 from . import architecture, heads
 
 
-def options(config: Any, trust_remote_code: bool) -> dict[str, Any]:
-    """Float32 whatever the checkpoint holds, and attention as plain operations, which PopTorch has."""
-    dtype = "torch_dtype" if is_version_4() else "dtype"
-    return {dtype: torch.float32, "attn_implementation": "eager", "trust_remote_code": trust_remote_code}
+def options(trust_remote_code: bool) -> dict[str, Any]:
+    """Float32 whatever the checkpoint holds, and attention and experts as plain operations of fixed shapes."""
+    chosen = {"attn_implementation": "eager", "trust_remote_code": trust_remote_code}
+    if is_version_4():
+        return {**chosen, "torch_dtype": torch.float32}
+    return {**chosen, "dtype": torch.float32, "experts_implementation": "batched_mm"}
 
 
 def load(name: str, config: Any, had: list[str], trust_remote_code: bool) -> tuple[Any, list[str]]:
@@ -32,7 +34,7 @@ def load(name: str, config: Any, had: list[str], trust_remote_code: bool) -> tup
             config=config,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
-            **options(config, trust_remote_code),
+            **options(trust_remote_code),
             **safety,
         )
     resized = {each[0]: each[1:] for each in report["mismatched_keys"]}
@@ -45,6 +47,14 @@ def load(name: str, config: Any, had: list[str], trust_remote_code: bool) -> tup
     elif head not in (heads.CAUSAL, heads.MASKED):
         notes.append(heads.reuse_head(model, had))
     return model, notes
+
+
+def match_reopened(model: Any, outline: Any) -> None:
+    """A reopened run builds its model from the config, as `outline` was, and must get the same one."""
+    for name, parameter in outline.named_parameters():
+        model.get_parameter(name).requires_grad_(parameter.requires_grad)  # Loading thaws a table of sines.
+    if len(list(model.parameters())) > len(list(outline.parameters())):
+        model.config.tie_word_embeddings = False  # The library leaves two weights untied if the checkpoint's differ.
 
 
 def _refuse_untrained_body(name: str, model: Any, new: list[str], resized: dict[str, Any]) -> None:

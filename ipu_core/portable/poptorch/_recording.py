@@ -54,6 +54,9 @@ class Recording:
     def mark_checkpoint(self) -> None:
         """It changes only an IPU's memory, so a trace that is to run ignores it."""
 
+    def mark_serialized(self, whole: Tensor, pieces: int) -> None:
+        """The last matmul runs in pieces of all its matrices but `whole`. This too changes only an IPU's memory."""
+
     def mark_loss(self, value: Tensor) -> Tensor:
         """Mark `value`, and hand back a copy, so that `loss *= 5` cannot change what is trained on."""
         copy = value.clone()

@@ -153,7 +153,8 @@ def serializedMatMul(
     """`lhs @ rhs` in `factor` pieces. Only pieces of the summed dimension, added in half, change the result."""
     if not isinstance(mode, MatMulSerializationMode):
         raise AssertionError(f"mode must be a MatMulSerializationMode, but got {mode!r}")
-    if mode is MatMulSerializationMode.Disabled or factor < 2 or not isRunningOnIpu():
+    recording = _recording.current()
+    if mode is MatMulSerializationMode.Disabled or factor < 2 or not recording:
         return torch.matmul(lhs, rhs)
     size = {
         MatMulSerializationMode.InputChannels: lhs.shape[:-1].numel(),
@@ -163,7 +164,10 @@ def serializedMatMul(
     if size % factor:
         raise Error(f"serializedMatMul cannot split {mode.name} of size {size} into {factor} equal pieces.")
     if mode is not MatMulSerializationMode.ReducingDim or keep_precision or {lhs.dtype, rhs.dtype} != {torch.half}:
-        return torch.matmul(lhs, rhs)
+        product = torch.matmul(lhs, rhs)
+        whole = {MatMulSerializationMode.InputChannels: rhs, MatMulSerializationMode.OutputChannels: lhs}
+        recording.mark_serialized(whole.get(mode, product), factor)
+        return product
     pieces = map(torch.matmul, lhs.chunk(factor, -1), rhs.chunk(factor, max(0, rhs.dim() - 2)))
     return functools.reduce(torch.add, pieces)
 

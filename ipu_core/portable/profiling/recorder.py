@@ -28,6 +28,7 @@ class Recorder(TorchDispatchMode):
         self._places: dict[int, int] = {}
         self._made: list[tuple[Tensor, int]] = []
         self._alive: list[Any] = []  # Or their addresses would be used again.
+        self._serialized: dict[tuple[int, int, int], int] = {}  # A piece's bytes, by segment, FLOPs and whole bytes.
         self._segment = 0
         self._backward = False
 
@@ -48,6 +49,14 @@ class Recorder(TorchDispatchMode):
                     seen.add(node)
                     node.register_prehook(functools.partial(self._return_to, segment))
                     waiting += [earlier for earlier, _ in node.next_functions]
+
+    def serialize_last_product(self, whole: Tensor, pieces: int) -> None:
+        """Its two gradients are products of matrices of the same three sizes, and are split as it is."""
+        index = max(i for i, each in enumerate(self.operations) if each.operand_bytes)
+        product, kept = self.operations[index], whole.numel() * element_bytes(whole)
+        piece = kept + (product.operand_bytes - kept) // pieces
+        self._serialized[product.segment, product.flops, product.operand_bytes] = piece
+        self.operations[index] = product._replace(operand_bytes=piece)
 
     def place_of(self, tensor: Tensor) -> int:
         storage = tensor.untyped_storage()
@@ -71,6 +80,7 @@ class Recorder(TorchDispatchMode):
         product = _product_flops(func.overloadpacket, args, results)
         written = results if func._schema.is_mutable else made
         elements = max(each.numel() for each in (*operands, *written)) if written else 0
+        size = sum(each.numel() * element_bytes(each) for each in (*operands, *results)) if product else 0
         self.operations.append(
             Operation(
                 func,
@@ -81,7 +91,7 @@ class Recorder(TorchDispatchMode):
                 tuple(map(self.place_of, made)),
                 product or FLOPS_PER_ELEMENT * elements,
                 results[0].dtype == torch.float16,
-                sum(each.numel() * element_bytes(each) for each in (*operands, *results)) if product else 0,
+                self._serialized.get((self._segment, product, size), size) if self._backward else size,
             )
         )
         return result

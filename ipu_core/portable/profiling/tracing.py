@@ -26,7 +26,7 @@ from ..strict import without_warnings
 from .recorder import Recorder, aten, element_bytes
 from .survey import Survey, Weight
 
-_ONLY_PASS_ON = (aten.add, aten._to_copy, aten.clone)
+_ONLY_PASS_ON = (aten.add, aten._to_copy, aten.cat, aten.clone)
 _MOST_STAGES = 1024
 
 
@@ -132,6 +132,9 @@ class _Marks(_recording.Recording):
 
     def mark_checkpoint(self) -> None:
         self._recorder.begin_segment("checkpoint")
+
+    def mark_serialized(self, whole: Tensor, pieces: int) -> None:
+        self._recorder.serialize_last_product(whole, pieces)
 
     def mark_loss(self, value: Tensor) -> Tensor:
         self.loss = value  # In a model that compiles, every other mark feeds the last.

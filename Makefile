@@ -95,7 +95,7 @@ test-optimum: wheel $(OPTIMUM)/.installed
 	cd dist && PYTHONPATH=$(CURDIR)/$(OPTIMUM) HF_HUB_OFFLINE=1 ../$(SDK_VENV)/bin/pytest -p no:cacheprovider -m long ../tests/programs $(ARGS)
 
 test-presets: setup
-	$(MAKE) test ARGS="-m long -k every_trainer"
+	$(MAKE) test ARGS="-m long -k 'every_trainer or tf_weighted'"
 	$(MAKE) test-sdk-stack ARGS="-m long -k every_trainer"
 
 test-horovod: wheel $(HOROVOD_VENV)/.installed

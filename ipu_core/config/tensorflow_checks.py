@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Iterator
 
-from .schema import CLASSIFICATION, OWN_OPTIMIZER, TARGETS, Config
+from .data_keys import IMAGE_TARGETS
+from .groups import shipped_options
+from .schema import CLASSIFICATION, OWN_OPTIMIZER, TARGETS, Component, Config
 
 _KERAS_MODELS = ("ipu_core.models.CNN", "ipu_core.models.ResNet", "ipu_core.models.ViT")
 
@@ -20,10 +22,8 @@ def tensorflow_problems(config: Config) -> Iterator[str]:
         f"model._target_={config.model.target}: only cnn, resnet and the ViTs have Keras versions": (
             config.model.target not in _KERAS_MODELS
         ),
-        f"task._target_={config.task.target}: it only classifies": config.task.target != CLASSIFICATION,
-        "task.class_weights or task.label_smoothing": any(
-            config.task.arguments.get(name) for name in ("class_weights", "label_smoothing")
-        ),
+        f"{_named(config.task)}: it has only task=classification": config.task.target != CLASSIFICATION,
+        f"{_named(config.data)}: it reads only images": config.data.is_ours and config.data.target not in IMAGE_TARGETS,
         f"optimizer._target_={optimizer}: it has only sgd, adam, adamw and lamb": (
             optimizer == OWN_OPTIMIZER or optimizer not in TARGETS["optimizer"]
         ),
@@ -34,3 +34,10 @@ def tensorflow_problems(config: Config) -> Iterator[str]:
     }
     for setting in (setting for setting, used in refused.items() if used):
         yield f"trainer=tensorflow cannot honour {setting}. Change that, or use trainer=poptorch."
+
+
+def _named(component: Component) -> str:
+    """By its option, if it is one of ours."""
+    options = shipped_options(component.group).items()
+    name = next((name for name, keys in options if keys.get("_target_") == component.target), None)
+    return f"{component.group}={name}" if name else f"{component.group}._target_={component.target}"

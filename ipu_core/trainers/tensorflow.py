@@ -9,10 +9,10 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-import itertools
 import re
-from typing import TYPE_CHECKING, Any, Callable, Generator, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Generator, Iterator, Mapping
 
+import numpy as np
 import tensorflow as tf
 import torch
 
@@ -30,10 +30,12 @@ from ipu_core.data.order import evaluation_rows, rows_of_calls
 from ipu_core.data.workers import worker_count
 from ipu_core.interfaces import CallResult, Data, FloatingPointTrap
 from ipu_core.models import keras as twins
+from ipu_core.tasks.classification import Classifier
 from ipu_core.tasks.mixup import mixup_coefficient
 from ipu_core.tasks.scores import Scorer
 
 from .sharding import all_rows, own_rows
+from .tensorflow_loss import Loss
 from .tensorflow_programs import Loops, Program, configure_ipus, placing_variables
 
 if TYPE_CHECKING:
@@ -55,6 +57,8 @@ class TensorFlowTrainer:
         self.config, self.data, self.steps = config, data.images(), steps
         self.model, pretrained = build_network(config.model, config.seed, data, weights)
         self._task = build_task(self.model, data, config)  # For its work on the host.
+        assert isinstance(self._task, Classifier)
+        self._loss = Loss(self._task)
         self.notes = {"Pretrained": "\n".join(pretrained), "Task": self._task.plan_note()}
         self._group = processes.current()
         self._group.broadcast_(self.model.state_dict().values())
@@ -66,15 +70,15 @@ class TensorFlowTrainer:
         configure_ipus(config)  # First, since the variables are made on the configured device.
         with placing_variables():
             self._keras = _keras_model(config.model, config.precision, self.data)
-            self._loops = Loops(config, self.data, self._keras, trained, self.layout.layers_per_ipu)
+            self._loops = Loops(config, self.data, self._keras, self._loss, trained, self.layout.layers_per_ipu)
         self._keras.set_torch_weights({name: value.numpy() for name, value in self.model.state_dict().items()})
         self._system = backend.tensorflow_system()
 
     def fit(self, loop: Loop) -> None:
         with contextlib.ExitStack() as programs, self._raising_traps():
             with loop.compiling():
-                training = programs.enter_context(self._program(self._loops.training, counting=True))
-                evaluation = programs.enter_context(self._program(self._loops.evaluation))
+                training = programs.enter_context(self._program(training=True))
+                evaluation = programs.enter_context(self._program(training=False))
             loop.run(
                 functools.partial(self._feed, training),
                 lambda _: self._train(training, loop.step),
@@ -82,7 +86,7 @@ class TensorFlowTrainer:
             )
 
     def evaluate(self, split: str = "val") -> dict[str, Any]:
-        with self._raising_traps(), self._program(self._loops.evaluation) as evaluation:
+        with self._raising_traps(), self._program(training=False) as evaluation:
             return self._score(evaluation, split, None)
 
     def take_weights(self, weights: Mapping[str, torch.Tensor] | None) -> None:
@@ -110,16 +114,21 @@ class TensorFlowTrainer:
         ipu, seed, split = self.config.ipu, self.config.seed, self.data.train
         if ipu.async_loading:
             split = dataclasses.replace(split, workers=max(1, worker_count(split.workers)))
-        rows = own_rows(rows_of_calls(len(split), seed, self.steps, epoch, first_call), self._rows_in_turn)
-        calls = batches(split, rows, ipu.combined_batch // self._group.size, draw=(seed, epoch))
+        rows = rows_of_calls(len(split), seed, self.steps, epoch, first_call)
+        own = own_rows(rows, self._rows_in_turn)
+        calls = batches(split, own, ipu.combined_batch // self._group.size, draw=(seed, epoch))
         first_step = epoch * self.steps.per_epoch + first_call * self.steps.per_call + 1
-        with program.reading(calls, self._mixups(first_step)) as arrivals:
+        with program.reading(calls, self._scalars(rows, first_step)) as arrivals:
             yield from arrivals
 
-    def _mixups(self, first_step: int) -> Iterator[list[float]]:
+    def _scalars(self, rows: np.ndarray, first_step: int) -> Iterator[list[Any]]:
+        """For each call: its steps' mixup shares and, with class weights, their scales."""
         alpha, seed, per_call = self.config.mixup_alpha, self.config.seed, self.steps.per_call
-        for start in itertools.count(first_step, per_call):
-            yield [mixup_coefficient(alpha, seed, step) for step in range(start, start + per_call)] if alpha else [1.0]
+        for number, call in enumerate(rows.reshape(-1, per_call, self.config.ipu.global_batch)):
+            steps = range(first_step + number * per_call, first_step + (number + 1) * per_call)
+            mixups = [mixup_coefficient(alpha, seed, step) for step in steps] if alpha else [1.0]
+            weighted = self._loss.weights is not None
+            yield [mixups, self._loss.step_scales(self.data.train.labels[call])] if weighted else [mixups]
 
     def _train(self, program: Program, steps_done: int) -> CallResult:
         per_call, rate = self.steps.per_call, self.config.optimizer.arguments["lr"] * self.steps.rate_factor(steps_done)
@@ -154,9 +163,11 @@ class TensorFlowTrainer:
             for variable, value in zip(variables, values):
                 variable.assign(value.numpy())
 
-    def _program(self, build: Callable[..., Any], counting: bool = False) -> contextlib.closing[Program]:
-        with self._system.counting_rounding() if self._system and counting else contextlib.nullcontext():
-            return contextlib.closing(Program(build, self.config.ipu.micro_batch, self.data))
+    def _program(self, training: bool) -> contextlib.closing[Program]:
+        build = self._loops.training if training else self._loops.evaluation
+        scalars = 2 if training and self._loss.weights is not None else 1
+        with self._system.counting_rounding() if self._system and training else contextlib.nullcontext():
+            return contextlib.closing(Program(build, self.config.ipu.micro_batch, self.data, scalars))
 
     @contextlib.contextmanager
     def _raising_traps(self) -> Iterator[None]:

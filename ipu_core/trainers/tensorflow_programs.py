@@ -17,6 +17,7 @@ from ipu_core.models.keras import Staged
 from ipu_core.pipeline import can_group
 
 from .tensorflow_feed import Feed, Rows
+from .tensorflow_loss import Loss
 from .tensorflow_optimizer import Optimizer
 
 _DEVICE = "/device:IPU:0"
@@ -83,13 +84,15 @@ def _power_of_two(least: int) -> int:
 
 
 class Program:
-    """`build(rate, infeed, outfeed)` makes the loop. An element of the infeed is images, labels and a mixup share."""
+    """`build(rate, infeed, outfeed)` makes the loop. An element of the infeed is images, labels, and so many
+    `scalars` of their step: the mixup share, and with class weights the loss's scale.
+    """
 
-    def __init__(self, build: Callable[..., Any], micro_batch: int, data: ImageData) -> None:
+    def __init__(self, build: Callable[..., Any], micro_batch: int, data: ImageData, scalars: int = 1) -> None:
         ipu = backend.tensorflow_ipu()
         self._micro_batch = micro_batch
         images = tf.TensorSpec((micro_batch, *data.preprocessing.shape), tf.uint8)
-        self._feed = Feed([images, tf.TensorSpec((micro_batch,), tf.int32), tf.TensorSpec((), tf.float32)])
+        self._feed = Feed([images, tf.TensorSpec((micro_batch,), tf.int32), *[tf.TensorSpec((), tf.float32)] * scalars])
         self._outfeed = ipu.ipu_outfeed_queue.IPUOutfeedQueue()
 
         def on_ipu(rate: tf.Tensor) -> None:
@@ -103,9 +106,11 @@ class Program:
         self._function(tf.constant(False), tf.constant(0.0))
 
     @contextlib.contextmanager
-    def reading(self, calls: Batches, mixups: Iterable[Any] = itertools.repeat(1.0)) -> Iterator[Iterator[None]]:
-        """Gives an iterator that yields as each call's samples arrive. `mixups` has each call's shares, by step."""
-        rows = (self._rows(*samples, mixup) for samples, mixup in zip(calls, mixups))
+    def reading(
+        self, calls: Batches, scalars: Iterable[Sequence[Any]] = itertools.repeat([1.0])
+    ) -> Iterator[Iterator[None]]:
+        """Gives an iterator that yields as each call's samples arrive. `scalars` has each call's, each by step."""
+        rows = (self._rows(*samples, own) for samples, own in zip(calls, scalars))
         with contextlib.closing(calls), contextlib.closing(self._feed.serve(rows)) as arrivals:
             yield arrivals
 
@@ -120,21 +125,28 @@ class Program:
             self._feed.close()
             _ = self._outfeed.deleter
 
-    def _rows(self, images: np.ndarray, labels: np.ndarray, mixup: Any) -> Rows:
+    def _rows(self, images: np.ndarray, labels: np.ndarray, scalars: Sequence[Any]) -> Rows:
         labels = labels.astype(np.int32).reshape(-1, self._micro_batch)
-        shares = np.repeat(np.float32(mixup), len(labels) // np.size(mixup))
-        return images.reshape(*labels.shape, *images.shape[1:]), labels, shares
+        spread = [np.repeat(np.float32(each), len(labels) // np.size(each)) for each in scalars]
+        return images.reshape(*labels.shape, *images.shape[1:]), labels, *spread
 
 
 class Loops:
     """Builds the training loop and the evaluation loop, each from the same stages."""
 
     def __init__(
-        self, config: Config, data: ImageData, model: Staged, trained: Sequence[str], layers_per_ipu: list[int]
+        self,
+        config: Config,
+        data: ImageData,
+        model: Staged,
+        loss: Loss,
+        trained: Sequence[str],
+        layers_per_ipu: list[int],
     ) -> None:
         self._config = config
         self._data = data
         self._model = model
+        self._loss = loss
         self._ipu = backend.tensorflow_ipu()
         ends = [1 + layers for layers in itertools.accumulate(layers_per_ipu[:-1])]
         self._bounds = list(zip([0, *ends], [*ends, len(model.parts)]))
@@ -211,20 +223,21 @@ class Loops:
         mixes = training and bool(self._config.mixup_alpha)
 
         def stage(start: int, end: int) -> Callable[..., Any]:
-            def run(rate: tf.Tensor, x: tf.Tensor, labels: tf.Tensor, mixup: tf.Tensor) -> tuple[tf.Tensor, ...]:
+            def run(rate: tf.Tensor, x: tf.Tensor, labels: tf.Tensor, mixup: tf.Tensor, *scale: tf.Tensor) -> Any:
                 if start == 0:
                     x = self._pixels(x)
                     x = tf.cast(_mix(mixup, x, _previous(x)) if mixes else x, self._config.precision.compute)
                 for part in self._model.parts[start:end]:
                     x = part(x, training=training)
                 if end < len(self._model.parts):
-                    return rate, x, labels, mixup
+                    return (rate, x, labels, mixup, *scale)
                 logits = tf.cast(x, tf.float32)
                 if not training:
                     return (logits,)
-                scores = _loss_and_accuracy(logits, labels)
+                scores = self._loss.with_accuracy(logits, labels, *scale)
                 if mixes:
-                    scores = [_mix(mixup, *pair) for pair in zip(scores, _loss_and_accuracy(logits, _previous(labels)))]
+                    others = self._loss.with_accuracy(logits, _previous(labels), *scale)
+                    scores = [_mix(mixup, *pair) for pair in zip(scores, others)]
                 return (rate, *scores, self.optimizer.loss_scale())
 
             return run
@@ -235,12 +248,6 @@ class Loops:
         mean, std = (np.reshape(each, (-1, 1, 1)) for each in (self._data.mean, self._data.std))
         pixels = tf.cast(images, tf.float32) * np.float32(1 / (255 * std)) - np.float32(mean / std)
         return tf.transpose(pixels, (0, 2, 3, 1))  # Last, since transposing bytes is several times slower.
-
-
-def _loss_and_accuracy(logits: tf.Tensor, labels: tf.Tensor) -> list[tf.Tensor]:
-    correct = tf.equal(tf.argmax(logits, axis=1, output_type=tf.int32), labels)
-    losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
-    return [tf.reduce_mean(losses), tf.reduce_mean(tf.cast(correct, tf.float32))]
 
 
 def _previous(x: tf.Tensor) -> tf.Tensor:

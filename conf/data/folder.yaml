@@ -1,10 +1,14 @@
 # Your own images. docs/data.md has the layouts.
 _target_: ipu_core.data.folder
-root: null # A folder of class folders, or of train and val (or test) folders of them, or a CSV file.
+root: null # A folder of class folders, or of train, val and test folders of them, or a CSV file.
 csv: null # A CSV file of labels and of file names relative to root.
 val_csv: null
+test_csv: null
+use_test: true # Score a third split when the run finishes. Where there are only two, the second is for validation.
 file_column: null # Their headings, where they are not the usual ones.
 label_column: null
+label_separator: null # For task=multilabel: what stands between a cell's labels, such as ';'.
+decimal: null # For task=regression: point or comma, where the file does not tell how to read 1,234.
 classes: null # The names, in the order of the model's outputs. null takes the training split's, sorted.
 val_share: null # Of each class, where there is no validation split. null is 0.2.
 full_check: false # Decode every file before training.

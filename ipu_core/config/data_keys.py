@@ -46,6 +46,9 @@ IMAGE_TARGETS: dict[str, dict[str, Rule]] = {
     "ipu_core.data.cifar10": {"root": TEXT | NULL, **_STORED_SET},
     FOLDER: {
         **dict.fromkeys(("root", "csv", "val_csv", "file_column", "label_column"), TEXT | NULL),
+        **dict.fromkeys(("test_csv", "label_separator"), (TEXT | NULL).absent_means(None)),
+        "use_test": FLAG.absent_means(False),
+        "decimal": (one_of("point", "comma") | NULL).absent_means(None),
         "classes": _CLASS_NAMES | NULL,
         "val_share": _SOME_SHARE | NULL,
         "channels": Rule("1 or 3", lambda value: type(value) is int and value in (1, 3)),

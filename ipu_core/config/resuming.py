@@ -15,7 +15,7 @@ _CHANGEABLE = (
     "optimizer.lr", "optimizer.weight_decay", "optimizer.betas", "optimizer.eps", "optimizer.max_grad_norm",
     "data.root", "data.csv", "data.val_csv", "data.workers", "ipu.async_loading", "ipu.executable_cache",
     "ipu.memory_proportion", "ipu.optimizer_state", "ipu.optimizer_sharding", "ipu.chip", "ipu.report", "ipu.strict",
-    "callbacks.", "data.val_file", "data.test_file",
+    "callbacks.", "data.val_file", "data.test_file", "data.test_csv", "data.use_test",
 )  # fmt: skip
 
 

@@ -55,14 +55,16 @@ def _grouped(names: Iterable[str], key: Callable[[str], str]) -> dict[str, list[
     return groups
 
 
-def settle_classes(train: Sequence[str], val: Sequence[str], given: Sequence[str], source: str) -> list[str]:
-    """`train` and `val` hold each sample's class name."""
+def settle_classes(
+    train: Sequence[str], val: Sequence[str], given: Sequence[str], source: str, test: Sequence[str] = ()
+) -> list[str]:
+    """`train`, `val` and `test` hold each sample's class name."""
     classes = list(given) or _found_classes(set(train or val), source)
     repeated = [name for name, count in collections.Counter(classes).items() if count > 1]
     if repeated:
         raise InputError(f"data.classes has {some(repeated)} more than once.")
     spellings = {loosely(name): name for name in classes}
-    for split, names in (("training", train), ("validation", val)):
+    for split, names in (("training", train), ("validation", val), ("test", test)):
         unknown = sorted(set(names) - set(classes))
         if unknown:
             hints = (f"{n} (is it {spellings[loosely(n)]}?)" if loosely(n) in spellings else n for n in unknown)

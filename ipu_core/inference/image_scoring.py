@@ -35,7 +35,7 @@ def scored_images(
     if config.data.is_ours and target not in IMAGE_TARGETS:
         raise unfit
     try:
-        data = _build(run, original, config, keys, inputs)
+        data = _build(run, original, config, keys, inputs, split)
     except InputError as error:
         if chosen or "root" not in IMAGE_TARGETS.get(target, ()):
             raise
@@ -50,6 +50,11 @@ def scored_images(
             f"Warning: {data.source} has changed since the run (its fingerprint is {data.record['fingerprint']}, "
             f"and was {recorded}). The scores may differ, and a seeded split may now hold training images."
         )
+    scored_then = run.summary["data"].get("test_fingerprint") if recorded and split == "test" else None
+    if is_own and scored_then not in (None, data.record.get("test_fingerprint")):
+        is_own = False
+        if not chosen:
+            _log.warning(f"Warning: the test split of {data.source} has changed since the run.")
     if chosen and not is_own and getattr(data, split) and original.data.target == FOLDER:
         _warn_of_training_images(run, original, inputs, getattr(data, split))
     for note in data.notes:
@@ -66,7 +71,7 @@ def _warn_of_training_images(run: SavedRun, original: Config, inputs: ImageData,
         return
     own: Any = None
     with contextlib.suppress(InputError):
-        own = _build(run, original, original, set(), inputs)
+        own = _build(run, original, original, set(), inputs, "val")
     if own is None or own.record["fingerprint"] != recorded_fingerprint(run.summary):
         _log.warning(
             "Warning: the run's own data has moved or changed, so these images cannot be compared with it. "
@@ -80,7 +85,7 @@ def _warn_of_training_images(run: SavedRun, original: Config, inputs: ImageData,
         )
 
 
-def _build(run: SavedRun, original: Config, config: Config, keys: set[str], inputs: ImageData) -> Any:
+def _build(run: SavedRun, original: Config, config: Config, keys: set[str], inputs: ImageData, split: str) -> Any:
     target, arguments = config.data.target, config.data.arguments
     if target not in IMAGE_TARGETS:
         return components.build_data(config)
@@ -89,7 +94,7 @@ def _build(run: SavedRun, original: Config, config: Config, keys: set[str], inpu
     if target == SYNTHETIC:
         fixed.update(channels=inputs.channels, image_size=inputs.image_size)
     if target == FOLDER:
-        fixed.update(inputs.preprocessing.to_json(), classes=list(inputs.classes))
+        fixed.update(inputs.preprocessing.to_json(), classes=list(inputs.classes), use_test=split == "test")
 
     def build(chosen: Mapping[str, Any]) -> Any:
         return components.build(dataclasses.replace(config.data, arguments={**chosen, **fixed}))
@@ -112,7 +117,7 @@ def _build(run: SavedRun, original: Config, config: Config, keys: set[str], inpu
             _log.warning("Warning: this is not the run's own split, so it may hold images that the model trained on.")
         return build(own)
     # What the run's config says of the tables and parts of its own folder does not hold for another.
-    stale = {*_SELECTION, "csv", "val_csv", *(() if keys & {"csv", "val_csv"} else _COLUMNS)} - keys
+    stale = {*_SELECTION, "csv", "val_csv", "test_csv", *(() if keys & {"csv", "val_csv"} else _COLUMNS)} - keys
     return build({**arguments, **dict.fromkeys(stale), "evaluation_only": True})
 
 

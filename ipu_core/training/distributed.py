@@ -23,7 +23,15 @@ from ipu_core.runs.saved import recorded_fingerprint
 from ipu_core.runs.storage import StorageError
 
 # These may name a host's own paths, or the time, and do not decide what a process computes.
-_PATHS = ("data.root", "data.csv", "data.val_csv", "data.val_file", "data.test_file", "ipu.executable_cache")
+_PATHS = (
+    "data.root",
+    "data.csv",
+    "data.val_csv",
+    "data.test_csv",
+    "data.val_file",
+    "data.test_file",
+    "ipu.executable_cache",
+)
 _MAY_DIFFER = ("logger.", "data.workers", *_PATHS)
 
 _log = logging.getLogger(__name__)

@@ -74,7 +74,7 @@ class DryRun:
             except OSError as error:
                 raise InputError(f"Only {target} knows the shape of its samples, and it failed: {error}") from error
         channels, size, count, _ = _sizes(config)
-        kind = image_target_kind(target_kind(config))
+        kind = image_target_kind(target_kind(config), given.get("label_separator"))
         if target == FOLDER:
             count = classes or len(given["classes"] or ()) or count
             if not classes and not given["classes"] and kind != "number":

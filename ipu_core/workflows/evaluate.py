@@ -26,7 +26,7 @@ _SCORING_KEYS = {
     *(f"ipu.{name}" for name in _IPU_KEYS.split()),
     *(f"precision.{name}" for name in ("compute", "weights", "partials", "exceptions")),
 }
-_TRAINING_DATA_KEYS = ("train_samples", "random_crop", "flip", "auto_augment")
+_TRAINING_DATA_KEYS = ("train_samples", "random_crop", "flip", "auto_augment", "use_test")
 # These concern only training, but the run's values could clash with another layout or precision.
 _NEUTRAL = {"accumulators": "auto", "momentum": "float32", "stochastic_rounding": "false", "loss_scale": "1"}
 

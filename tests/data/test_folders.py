@@ -46,7 +46,8 @@ def test_splits_inside_the_classes_are_kept(tmp_path):
     data = load(tree(tmp_path, *(f"{name}/{split}/1.png" for name in "ab" for split in ("train", "val", "test"))))
     assert samples(data, data.train, tmp_path) == {"a/train/1.png": "a", "b/train/1.png": "b"}
     assert samples(data, data.val, tmp_path) == {"a/val/1.png": "a", "b/val/1.png": "b"}
-    assert "Not used: a/test, b/test" in notes(data)
+    assert samples(data, data.test, tmp_path) == {"a/test/1.png": "a", "b/test/1.png": "b"}
+    assert "Not used: a/test, b/test" in notes(load(tmp_path, use_test=False))
 
 
 def test_train_can_be_a_class_but_not_a_split_among_classes(tmp_path):

@@ -9,7 +9,7 @@ from pictures import load, no_workers_left, own_cache, tree  # noqa: F401
 from ipu_core.cli import main
 from ipu_core.config import InputError
 from ipu_core.config.printing import printable
-from ipu_core.data.images import folders
+from ipu_core.data.images import targets
 
 SAME = ["red\xa0 fox", "red\xa0fox", "red  fox", "red\tfox", "red\u3000fox", "\ufeffred fox", "red fo\xadx\u200b\ufe0f"]
 
@@ -61,7 +61,7 @@ def test_a_run_that_kept_them_apart_still_resumes_and_evaluates(other, tmp_path,
     root = table(tmp_path / "data", "red fox", other, "owl")
     settings = ["data=folder", f'data.root="{root}"', "data.workers=0", "model=resnet", "ipu.micro_batch=4"]
     with monkeypatch.context() as as_released:
-        as_released.setattr(folders, "join_spellings", lambda names, _: ({n: printable(n) for n in names}, []))
+        as_released.setattr(targets, "join_spellings", lambda names, _: ({n: printable(n) for n in names}, []))
         run = Run(tmp_path / "run", *settings, "epochs=1")
     assert main(["evaluate", str(run.folder)]) == 0
     assert "(as recorded)" in capsys.readouterr().out

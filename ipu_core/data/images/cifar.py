@@ -141,14 +141,16 @@ def _read_archive(path: Path) -> list[Split]:
 
 def _read_class_folders(root: str, workers: int | str) -> tuple[Split, Split, list[str]]:
     listing = list_class_folders(root)
-    for split, names in listing.labels.items():
+    splits = {split: listing.of(split) for split in ("train", "val")}
+    for split, samples in splits.items():
+        names = {each.label for each in samples}
         if {name.lower() for name in names} != set(CLASSES):
             raise InputError(
-                f"The {split} split of data.root={root} has the classes [{some(sorted(set(names)), 12)}], but "
+                f"The {split} split of data.root={root} has the classes [{some(sorted(names), 12)}], but "
                 f"CIFAR-10's are {', '.join(CLASSES)}. For other images, use data=folder."
             )
-    paths = listing.paths["train"] + listing.paths["val"]
-    labels = np.array([CLASSES.index(name.lower()) for names in listing.labels.values() for name in names])
+    paths = [each.path for samples in splits.values() for each in samples]
+    labels = np.array([CLASSES.index(each.label.lower()) for samples in splits.values() for each in samples])
     cache, current = cache_file("cifar-10", root), stamps(paths)
     cached = read_arrays(cache)
     if np.array_equal(cached.get("stamps", ()), current) and not listing.faults:
@@ -162,7 +164,7 @@ def _read_class_folders(root: str, workers: int | str) -> tuple[Split, Split, li
             raise InputError(*faults, "Mend these, or use data=folder, which can resize or skip them.")
         images = np.concatenate([part for part, _ in decoded])
         write_arrays(cache, stamps=current, images=images)
-    count = len(listing.paths["train"])
+    count = len(splits["train"])
     notes = [*listing.notes, "Read from image files. Lossy copies, such as JPEGs, score below the original pixels"]
     return Split(images[:count], labels[:count]), Split(images[count:], labels[count:]), notes
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import collections
-import csv
 import functools
 import itertools
 import os
 import re
 import unicodedata
 from pathlib import Path, PureWindowsPath
-from typing import Callable, Mapping, Sequence
+from typing import Callable, Iterator, Mapping, NamedTuple, Sequence
 
 from ipu_core.config import InputError
 from ipu_core.config.printing import printable
@@ -18,60 +17,101 @@ from ipu_core.data.classes import as_seen
 from ipu_core.data.notes import some
 from ipu_core.data.spelling import MISSING, SPLITS, WHOLE_AS_FLOAT
 
-from .layout import Listing, class_name
+from .layout import Listing, Sample, class_name, used_splits
 from .listing import contents, has_picture_extension
 from .table import Row, read_table
+
+
+class Reading(NamedTuple):
+    """How the CSV files are to be read."""
+
+    file_column: str | None
+    label_column: str | None
+    kind: str  # Of the targets.
+    classes: Sequence[str]  # Those of `data.classes`.
+    use_test: bool
 
 
 def tables_in(root: str) -> dict[str, str]:
     """A folder's only CSV file, or those that are named after splits."""
     tables = [path for path in contents(root)[1] if path.lower().endswith((".csv", ".tsv"))]
-    named = {SPLITS.get(Path(path).stem.lower()): path for path in tables}
-    val = named.get("val") or named.get("test")
-    if "train" in named:
-        return {"train": named["train"], **({"val": val} if val else {})}
-    return {"val" if val else "train": val or tables[0]} if val or len(tables) == 1 else {}
+    stems = {Path(path).stem.lower(): path for path in tables}
+    named = used_splits({SPLITS[stem]: path for stem, path in stems.items() if stem in SPLITS}, use_test=True)
+    return named or ({"train": tables[0]} if len(tables) == 1 else {})
 
 
-def list_tables(
-    root: str, tables: Mapping[str, str], file_column: str | None, label_column: str | None, classes: Sequence[str]
-) -> Listing:
-    """`tables` has a CSV file for "train", "val" or both. File names in them are relative to `root`."""
-    listing = Listing()
-    find = _finder(root)
-    mentions: dict[str, list[tuple[str, str, str]]] = collections.defaultdict(list)
-    for default_split, table in tables.items():
-        try:
-            columns, rows = read_table(Path(table), file_column, label_column)
-        except csv.Error as error:
-            raise InputError(f"{printable(table)} is not valid CSV: {error}.") from error
-        if not rows:
-            raise InputError(f"{printable(table)} has headings but no rows.")
-        if columns:
-            listing.notes.append(f"Columns of {printable(os.path.basename(table))}: {some(columns)}")
-        for row in rows:
-            place = f"{table}, line {row.line}"
-            split = default_split if row.split is None else SPLITS.get(row.split.lower())
-            whole = WHOLE_AS_FLOAT.fullmatch(row.label)
-            label = class_name(whole[1] if whole and row.label not in classes else row.label)
-            path = find(row.file)
-            fault = _fault(row, path, split, printable(label) in classes, root)
-            if path and split and not fault:
-                mentions[path].append((split, label, place))
-            else:
-                listing.faults.append(printable(f"{place}: {fault}."))
-    _add_mentions(listing, mentions)
+def list_tables(root: str, tables: Mapping[str, str], reading: Reading, names_test: bool) -> Listing:
+    """`tables` has CSV files by split, whose file names are relative to `root`. With `names_test`, the user chose the
+    test split's, so it is the test split even without a validation split, and must have labels.
+    """
+    listing, test = Listing(), Listing()
+    find, rows = _finder(root), list(_rows(listing, tables, reading, names_test))
+    has_third = names_test or any(split == "val" for _, split, _ in rows)
+    mentions: dict[str, list[Sample]] = collections.defaultdict(list)
+    for row, split, place in rows:
+        label, path = _label(row, reading), find(row.file)
+        split = "val" if split == "test" and not has_third else split
+        fault = _fault(row, path, split, _is_labelled(row, reading), root)
+        if path and split and not fault:
+            mentions[path].append(Sample(path, label, split, printable(place)))
+        else:
+            (test if split == "test" else listing).faults.append(printable(f"{place}: {fault}."))
+    _add_mentions(listing, test, mentions)
+    test_rows = [row for row, split, _ in rows if split == "test" and has_third]
+    labels = {_label(row, reading) for row in test_rows if row.label and _is_labelled(row, reading)}
+    if test_rows and not reading.use_test:
+        listing.notes.append(f"Not used: the test split of {len(test_rows):,}")
+    elif test_rows:
+        is_labelled = listing.knows_any(labels, reading.classes) if reading.kind == "class" else bool(labels)
+        listing.add_test(test, is_labelled or names_test)
     return listing
 
 
-def _fault(row: Row, path: str | None, split: str | None, known_label: bool, root: str) -> str | None:
+def _rows(
+    listing: Listing, tables: Mapping[str, str], reading: Reading, names_test: bool
+) -> Iterator[tuple[Row, str | None, str]]:
+    """Each row with its split and its place."""
+    for split, table in tables.items():
+        name = printable(os.path.basename(table))
+        if split == "test" and not reading.use_test:
+            listing.notes.append(f"Not used: {name}")
+            continue
+        try:
+            headings, rows = read_table(Path(table), reading.file_column, reading.label_column)
+        except InputError as error:
+            if split != "test" or names_test:
+                raise
+            listing.notes.append(f"Warning: there will be no test score. {error}")  # A competition's has no labels.
+            continue
+        if headings:
+            listing.heading = headings["label"]
+            listing.notes.append(f"Columns of {name}: " + some(f"{role} from '{x}'" for role, x in headings.items()))
+        for row in rows:
+            if split == "test" and SPLITS.get((row.split or split).lower()) != split:
+                raise InputError(f"{printable(table)}, line {row.line}: a test row has the split {row.split!r}.")
+            yield row, split if row.split is None else SPLITS.get(row.split.lower()), f"{table}, line {row.line}"
+
+
+def _label(row: Row, reading: Reading) -> str:
+    whole = reading.kind == "class" and row.label not in reading.classes and WHOLE_AS_FLOAT.fullmatch(row.label)
+    return class_name(whole[1] if whole else row.label)
+
+
+def _is_labelled(row: Row, reading: Reading) -> bool:
+    """Among several labels, an empty cell means none of them."""
+    if reading.kind == "labels" and not as_seen(row.label):
+        return True
+    return not MISSING.fullmatch(as_seen(row.label)) or printable(_label(row, reading)) in reading.classes
+
+
+def _fault(row: Row, path: str | None, split: str | None, is_labelled: bool, root: str) -> str | None:
     if row.overflows:
-        return "the row has more cells than the table has columns. A name that holds the separator needs quotes"
+        return "the row has more cells than the table has columns. A cell that holds the separator needs quotes"
     if not row.file:
         return "the row names no file"
     if re.search("[\r\n]", row.label + row.file):
         return "a cell runs over several lines, so a closing quote may be missing"
-    if MISSING.fullmatch(as_seen(row.label)) and not known_label:
+    if not is_labelled:
         advice = f". If {row.label} is a class, list it in data.classes" if as_seen(row.label) else ""
         return f"{row.file} has no label{advice}"
     if split is None:
@@ -81,25 +121,18 @@ def _fault(row: Row, path: str | None, split: str | None, known_label: bool, roo
     return None if path else f"{os.path.join(root, row.file)} does not exist"
 
 
-def _add_mentions(listing: Listing, mentions: Mapping[str, list[tuple[str, str, str]]]) -> None:
-    has_val = any(split == "val" for each in mentions.values() for split, _, _ in each)
-    repeats = unused = 0
+def _add_mentions(listing: Listing, test: Listing, mentions: Mapping[str, list[Sample]]) -> None:
+    repeats = 0
     for path in sorted(mentions):  # So that sorting the table changes no result.
-        (split, label, _), *others = mentions[path]
-        if any(other[:2] != (split, label) for other in others):
-            ways = " and ".join(f"{label} in {split} ({place})" for split, label, place in mentions[path])
+        first, *others = mentions[path]
+        if any((other.label, other.split) != (first.label, first.split) for other in others):
+            ways = " and ".join(f"{each.label} in {each.split} ({each.place})" for each in mentions[path])
             listing.faults.append(printable(f"{path} is listed as {ways}."))
-        elif split == "test" and has_val:
-            unused += 1
         else:
             repeats += len(others)
-            split = "val" if split == "test" else split
-            listing.paths[split].append(path)
-            listing.labels[split].append(label)
+            (test if first.split == "test" else listing).samples.append(first)
     if repeats:
         listing.notes.append(f"Rows that repeat an earlier one, and count once: {repeats:,}")
-    if unused:
-        listing.notes.append(f"Not used: the test split of {unused:,}")
 
 
 def _finder(root: str) -> Callable[[str], str | None]:

@@ -6,24 +6,47 @@ import dataclasses
 import os
 import re
 import unicodedata
+from typing import Collection, Mapping, NamedTuple
 
 from ipu_core.config import InputError
 from ipu_core.config.printing import printable
+from ipu_core.data.classes import as_seen, loosely
 from ipu_core.data.notes import some
 from ipu_core.data.spelling import SPLITS
 
 from .listing import contents, files_under, is_picture
 
 
+class Sample(NamedTuple):
+    path: str
+    label: str  # Its folder's name, or its cell.
+    split: str  # A set without splits is all "train". Only a third split is "test".
+    place: str = ""  # In a CSV file: "FILE, line N".
+
+
 @dataclasses.dataclass
 class Listing:
-    """Files and their classes' names, for "train" and "val". A set without splits is all under "train"."""
-
-    paths: dict[str, list[str]] = dataclasses.field(default_factory=lambda: {"train": [], "val": []})
-    labels: dict[str, list[str]] = dataclasses.field(default_factory=lambda: {"train": [], "val": []})
+    samples: list[Sample] = dataclasses.field(default_factory=list)
     faults: list[str] = dataclasses.field(default_factory=list)  # One for each sample that cannot be used.
     notes: list[str] = dataclasses.field(default_factory=list)
     empty_splits: list[str] = dataclasses.field(default_factory=list)  # Their folders.
+    heading: str = "label"  # In a CSV file, that of the labels.
+
+    def of(self, split: str) -> list[Sample]:
+        return [each for each in self.samples if each.split == split]
+
+    def add_test(self, test: Listing, is_labelled: bool) -> None:
+        """A competition's test images come without labels, or with a stand-in such as `unknown`."""
+        if is_labelled:
+            self.samples += test.samples
+            self.faults += test.faults
+            self.notes += test.notes
+        else:
+            self.notes.append("Not used: the test split, which has none of the training split's labels")
+
+    def knows_any(self, labels: Collection[str], given: Collection[str]) -> bool:
+        known = {loosely(as_seen(name)) for name in {*given, *(each.label for each in self.samples)}}
+        return any(loosely(as_seen(name)) in known for name in labels)
 
 
 def class_name(text: str) -> str:
@@ -54,15 +77,24 @@ def _split_named_by(folder: str) -> str | None:
     return None
 
 
-def list_class_folders(root: str, evaluation_only: bool = False) -> Listing:
-    listing = Listing()
+def used_splits(found: Mapping[str, str], use_test: bool) -> dict[str, str]:
+    """Without a validation split, the test split is that."""
+    if "val" not in found:
+        return {"val" if split == "test" else split: found[split] for split in ("train", "test") if split in found}
+    return {split: found[split] for split in ("train", "val", "test")[: 2 + use_test] if split in found}
+
+
+def list_class_folders(
+    root: str, evaluation_only: bool = False, use_test: bool = False, given: Collection[str] = ()
+) -> Listing:
+    listing, test = Listing(), Listing()
     folders, files = contents(root)
     splits = split_folders(root)
     if not splits and len(folders) == 1 and split_folders(folders[0]):  # As an archive unpacks.
-        return list_class_folders(folders[0], evaluation_only)
+        return list_class_folders(folders[0], evaluation_only, use_test, given)
     if not splits and len(folders) > 1 and all(len(split_folders(folder)) > 1 for folder in folders):
-        return _list_splits_in_classes(root, folders)
-    used = {"train": splits.get("train"), "val": splits.get("val") or splits.get("test")} if splits else {"train": root}
+        return _list_splits_in_classes(root, folders, use_test)
+    used = used_splits(splits, use_test) if splits else {"train": root}
     if splits:
         unused = [path for path in folders if path not in used.values()]
         loose = [path for path in unused if path not in splits.values() and any(map(is_picture, contents(path)[1]))]
@@ -75,29 +107,28 @@ def list_class_folders(root: str, evaluation_only: bool = False) -> Listing:
         unused += filter(is_picture, files)
         if unused:
             listing.notes.append(f"Not used: {some(os.path.basename(path) for path in unused)}")
-    if evaluation_only and used.get("val"):
-        del used["train"]
+    if evaluation_only and "val" in used:
+        used.pop("train", None)
     others: list[str] = []
     for split, folder in used.items():
-        if folder:
-            others += _add_split(listing, split, folder)
-    listing.empty_splits = [folder for split, folder in used.items() if splits and folder and not listing.paths[split]]
+        others += _add_split(test if split == "test" else listing, split, folder)
+    listing.empty_splits = [used[split] for split in used if splits and split != "test" and not listing.of(split)]
+    if "test" in used:
+        listing.add_test(test, listing.knows_any({each.label for each in test.samples}, given))
     _note_others(listing, others, root)
     return listing
 
 
-def _list_splits_in_classes(root: str, class_folders: list[str]) -> Listing:
+def _list_splits_in_classes(root: str, class_folders: list[str], use_test: bool) -> Listing:
     listing = Listing()
     others: list[str] = []
     unused = list(filter(is_picture, contents(root)[1]))
     for folder in class_folders:
-        splits = split_folders(folder)
-        used = {"train": splits.get("train"), "val": splits.get("val") or splits.get("test")}
+        used = used_splits(split_folders(folder), use_test)
         folders, files = contents(folder)
         unused += [path for path in (*folders, *filter(is_picture, files)) if path not in used.values()]
         for split, inner in used.items():
-            if inner:
-                _add_class(listing, split, inner, os.path.basename(folder), others)
+            _add_class(listing, split, inner, os.path.basename(folder), others)
     if unused:
         listing.notes.append(f"Not used: {some(os.path.relpath(path, root) for path in unused)}")
     _note_others(listing, others, root)
@@ -106,12 +137,13 @@ def _list_splits_in_classes(root: str, class_folders: list[str]) -> Listing:
 
 def _add_class(listing: Listing, split: str, folder: str, name: str, others: list[str]) -> int:
     """Returns how many images it has. Its other files go to `others`."""
-    before = len(listing.paths[split])
+    before, label = len(listing.samples), class_name(name)
     for path in files_under(folder):
-        (listing.paths[split] if is_picture(path) else others).append(path)
-    count = len(listing.paths[split]) - before
-    listing.labels[split] += [class_name(name)] * count
-    return count
+        if is_picture(path):
+            listing.samples.append(Sample(path, label, split))
+        else:
+            others.append(path)
+    return len(listing.samples) - before
 
 
 def _note_others(listing: Listing, others: list[str], root: str) -> None:

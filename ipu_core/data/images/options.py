@@ -19,11 +19,13 @@ from .preprocessing import Preprocessing
 Pixels = Union[float, Sequence[float]]
 
 
-def image_target_kind(asked: str | None) -> str:
-    """A task that does not say gets classes."""
+def image_target_kind(asked: str | None, label_separator: str | None = None) -> str:
+    """A task that does not say gets classes, unless a cell has several."""
+    if label_separator and asked not in (None, "labels"):
+        raise InputError("data.label_separator gives an image several labels, which needs task=multilabel.")
     if asked not in (None, "class", "labels", "number"):
         raise InputError(f"The task needs {asked} targets, but an image has a class, several labels or a number.")
-    return asked or "class"
+    return asked or ("labels" if label_separator else "class")
 
 
 def assemble(

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import csv
 import itertools
 import re
 from pathlib import Path
 from typing import NamedTuple
 
 from ipu_core.config import InputError
+from ipu_core.config.printing import printable
 from ipu_core.data.notes import some
 from ipu_core.data.spelling import DELIMITERS, SAVE_AS_UTF8, encoding_of, filled_rows
 
@@ -21,7 +23,11 @@ _HEADINGS = {
         r"(image|img|photo|file)id",
         r"name|id",
     ),
-    "label": (r"(labels?|class|category|target)(name)?", r"(label|class|category)(id|index)"),
+    "label": (
+        r"(labels?|class|category|target)(name)?",
+        r"(label|class|category)(id|index)",
+        r"tags|classes|categories|targets|value",
+    ),
     "split": (r"split|set|subset|partition",),
 }
 
@@ -34,19 +40,25 @@ class Row(NamedTuple):
     overflows: bool  # It has more cells than there are headings.
 
 
-def read_table(path: Path, file_column: str | None, label_column: str | None) -> tuple[list[str], list[Row]]:
-    """Which columns are used, in words, and the rows."""
+def read_table(path: Path, file_column: str | None, label_column: str | None) -> tuple[dict[str, str], list[Row]]:
+    """The headings of the columns that are used, by their role, and the rows."""
     text = _read_text(path)
     chosen = {"file": file_column, "label": label_column, "split": None}
-    delimiter, header_line, header, columns = _find_header(text, chosen, path)
+    try:
+        delimiter, header_line, header, columns = _find_header(text, chosen, path)
+        filled = list(filled_rows(text, delimiter))
+    except csv.Error as error:
+        raise InputError(f"{printable(path)} is not valid CSV: {error}.") from error
     rows = []
-    for line, cells in filled_rows(text, delimiter):
+    for line, cells in filled:
         if line > header_line and cells != header:  # Files that were joined repeat their headings.
             padded = cells + [""] * len(header)
             split = padded[columns["split"]] if "split" in columns else None
             overflows = len(cells) > (len(header) or 2)
             rows.append(Row(line, padded[columns["file"]], padded[columns["label"]], split, overflows))
-    return [f"{role} from '{header[column]}'" for role, column in columns.items() if header], rows
+    if not rows:
+        raise InputError(f"{printable(path)} has headings but no rows.")
+    return {role: header[column] for role, column in columns.items() if header}, rows
 
 
 def _read_text(path: Path) -> str:

@@ -62,8 +62,9 @@ def of_all(comparison: Comparison) -> Iterator[str]:
         yield f"The runs used different versions of {', '.join(edited)}."
     if _differ(finished, "val_samples") or _differ(finished, "classes"):
         yield "The runs' validation sets differ in size or classes, so their scores may not compare."
-    if _differ(finished, "test_samples"):
-        yield "The runs' test sets differ in size, so their test scores may not compare."
+    tests = {str(data.get("test_fingerprint")) for data in map(_data, finished) if data.get("test_fingerprint")}
+    if _differ(finished, "test_samples") or len(tests) > 1:
+        yield "The runs' test sets differ, so their test scores may not compare."
     changing = " and ".join(loss_settings(comparison))
     if changing:
         yield f"What a loss measures depends on {changing}, so the rows' losses may not compare."
@@ -73,6 +74,11 @@ def of_all(comparison: Comparison) -> Iterator[str]:
 
 def _finished(group: Group) -> list[Result]:
     return [run for run in group.runs if run.status == "finished"]
+
+
+def _data(run: Result) -> dict[str, object]:
+    data = run.summary.get("data")
+    return data if isinstance(data, dict) else {}
 
 
 def _differ(runs: list[Result], name: str) -> bool:

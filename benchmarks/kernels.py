@@ -15,15 +15,16 @@ import torch
 
 from ipu_core import numerics
 
+CLOCK = time.thread_time  # The calling thread works or spins throughout, and this leaves out other processes' turns.
 KEY = numerics.Keys([1])
 Call = Callable[[], object]
 
 
 def seconds(call: Call, repeats: int = 1) -> float:
-    start = time.perf_counter()
+    start = CLOCK()
     for _ in range(repeats):
         call()
-    return (time.perf_counter() - start) / repeats
+    return (CLOCK() - start) / repeats
 
 
 def race(calls: Sequence[Call], rounds: int) -> list[float]:

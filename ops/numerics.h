@@ -1,5 +1,5 @@
-// The C interface of the float16 kernels. ipu_core/numerics/native.py mirrors it.
-// Half values are held in float32 throughout. Strides and offsets count elements, not bytes.
+// The C interface of the rounding kernels. ipu_core/numerics/native.py mirrors it.
+// Narrow values are held in float32 throughout. Strides and offsets count elements, not bytes.
 #pragma once
 
 #include <stdint.h>
@@ -11,6 +11,25 @@ extern "C" {
 // The kernels add to these counters.
 struct IpuTally {
   int64_t seen, saturated, flushed, large, nan;
+};
+
+// The values of a format. Magnitudes are float32 bit patterns. ipu_core/numerics/grids.py fills it in.
+struct IpuGrid {
+  int32_t dropped_bits;  // of float32's mantissa
+  int32_t least_normal;  // 1 where the format's subnormals are float32's own, and need no care
+  int32_t small;         // no less than that, and nothing from here up can become zero
+  int32_t large, largest, negative_zero;
+  float anchor;       // the least value, times 2^23
+  float error_scale;  // 2^24 over the least value
+};
+
+// How a scale is chosen. The first two are for a whole slice, and the rest for each block.
+enum IpuScaleRule { kIpuPowerOfTwo, kIpuExact, kIpuFloor, kIpuCeiling, kIpuNvfp4 };
+
+// Dense memory as [slices][outer][length][inner], with blocks along `length`. Each slice has its own key, and
+// its logical order is [outer][inner][length].
+struct IpuBlocks {
+  int64_t slices, outer, length, inner;
 };
 
 // Where each index along one axis of a product leads: in the two operands, in the output, and in the
@@ -53,10 +72,14 @@ IPU_EXPORT int64_t ipu_plan_bytes();
 IPU_EXPORT void ipu_plan_rounding(void* plan, int rank, const int64_t* shape, const int64_t* strides,
                                   int key_per_slice);
 
-// In both, null `keys` means round to nearest even, and `tally` may be null. An overflow saturates, or with
+// In all of these, null `keys` means round to nearest even, and `tally` may be null. An overflow saturates, or with
 // `nan_on_overflow` (the chip's `nanoo` bit) gives NaN. Either way it counts as saturated.
-IPU_EXPORT void ipu_round_half(float* data, const void* plan, const uint64_t* keys, uint64_t site,
-                               int nan_on_overflow, IpuTally* tally, int threads);
+IPU_EXPORT void ipu_round(const float* from, float* to, const void* plan, const IpuGrid* grid, const uint64_t* keys,
+                          uint64_t site, int nan_on_overflow, IpuTally* tally, int threads);
+// `highest` has the magnitude that each slice's own scale follows, or with `measure` is filled with the largest.
+IPU_EXPORT void ipu_round_scaled(const float* from, float* to, const IpuBlocks* shape, const IpuGrid* grid, int rule,
+                                 int block, int32_t* highest, int measure, const uint64_t* keys, uint64_t site,
+                                 IpuTally* tally, int threads);
 IPU_EXPORT void ipu_half_partials(const float* left, const float* right, float* output,
                                   const IpuProduct* product, const uint64_t* keys, uint64_t site,
                                   int nan_on_overflow, IpuTally* tally, int threads);

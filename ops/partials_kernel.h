@@ -108,7 +108,7 @@ __attribute__((noinline)) void run_chain(const PartialsJob& job, const Chain& ch
       values[i] = Bits(Floats(load(partials + i * kLanes)) + sums[i]);
     }
     const Stream stream(block.counters, first, chain.starts[p]);
-    round_vectors<Stochastic, kTileVectors>(values, partials, stream, history);
+    round_vectors<Stochastic, kTileVectors>(values, partials, stream, kHalf, history);
   }
   IPU_UNROLL for (int i = 0; i < kTileValues; i += kLanes) {
     float* total = block.totals + first + i;
@@ -123,7 +123,7 @@ void round_totals(const PartialsJob& job, Block& block) {
     Bits values[kRowVectors];
     IPU_UNROLL for (int v = 0; v < kRowVectors; ++v) values[v] = load(block.totals + i + v * kLanes);
     History history = {job.counted, job.nan_on_overflow, block.flags + i};
-    round_vectors<Stochastic, kRowVectors>(values, block.totals + i, {block.counters, i, start}, history);
+    round_vectors<Stochastic, kRowVectors>(values, block.totals + i, {block.counters, i, start}, kHalf, history);
   }
 }
 
@@ -137,7 +137,7 @@ void tally_block(const Block& block, IpuTally& tally) {
     const Bits flags = load(block.flags + i) & real;
     saturated -= (flags & uint32_t(History::kSaturated)) != 0;
     flushed -= ((flags & uint32_t(History::kFlushed)) != 0) & (magnitude == 0);
-    large -= (magnitude > kLargeHalf) & (magnitude <= kInfinity);
+    large -= (magnitude > kHalf.large) & (magnitude <= kInfinity);
     nan -= magnitude > kInfinity;
   }
   tally.saturated += sum_lanes(saturated);

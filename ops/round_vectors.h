@@ -1,16 +1,12 @@
-// Rounds vectors of float32 to the float16 grid.
+// Rounds vectors of float32 to the values of a narrower format, which an IpuGrid describes.
 //
 // numerics.cpp includes this once for each instruction set, in a namespace that supplies kLanes, the vector
 // types Floats, Ints and Bits, and any(). No step depends on whether float32 denormals are flushed.
 
 // Bit patterns of float32 magnitudes, which order as integers do.
-constexpr int32_t kLeastNormalHalf = 0x38800000;  // 2^-14
-constexpr int32_t kLargeHalf = 0x45FFE000;        // 8188
-constexpr int32_t kLargestHalf = 0x477FE000;      // 65504
 constexpr int32_t kInfinity = 0x7F800000;
 constexpr int32_t kQuietNan = 0x7FC00000;
 constexpr uint32_t kMagnitude = 0x7FFFFFFF;
-constexpr uint32_t kDroppedBits = 0x1FFF;
 
 IPU_INLINE Bits load(const void* from) {
   Bits value;
@@ -32,73 +28,79 @@ IPU_INLINE Bits random_bits(Stream stream, int vector) {
   return (other ^ (odd >> 16)) * odd;
 }
 
-// Right for zero and for normal halves: a carry out of the dropped bits steps to the next half.
+// Right for zero and for normal values: a carry out of the dropped bits steps to the next value.
 template <bool Stochastic>
-IPU_INLINE Bits round_normal(Bits value, Bits random) {
-  const Bits nudge = Stochastic ? random >> 19 : ((value >> 13) & 1) + (kDroppedBits >> 1);
-  return (value + nudge) & ~kDroppedBits;
+IPU_INLINE Bits round_normal(Bits value, Bits random, int dropped_bits) {
+  const uint32_t dropped = (1u << dropped_bits) - 1;
+  const Bits nudge = Stochastic ? (random >> ((32 - dropped_bits) & 31)) & dropped
+                                : ((value >> dropped_bits) & (dropped & 1)) + (dropped >> 1);
+  return (value + nudge) & ~dropped;
 }
 
-// In [0.5, 1) float32 has the spacing of subnormal halves, 2^-24, so adding 0.5 rounds to nearest.
+// Just above the anchor, float32 has the spacing of the format's subnormals, so adding it rounds to nearest.
 // The exact error of that, plus 24 random bits, then says whether to step to a neighbour.
 template <bool Stochastic>
-IPU_INLINE Bits round_subnormal(Bits magnitude, Bits random) {
-  Floats shifted = Floats(magnitude) + 0.5f;
+IPU_INLINE Bits round_subnormal(Bits magnitude, Bits random, const IpuGrid& grid) {
+  Floats shifted = Floats(magnitude) + grid.anchor;
   if (Stochastic) {
-    const Floats error = Floats(magnitude) - (shifted - 0.5f);
-    const Bits scaled_error = Bits(__builtin_convertvector(error * 0x1p48f, Ints));
+    const Floats error = Floats(magnitude) - (shifted - grid.anchor);
+    const Bits scaled_error = Bits(__builtin_convertvector(error * grid.error_scale, Ints));
     shifted = Floats(Bits(shifted) + Bits(Ints(scaled_error + (random >> 8)) >> 24));
   }
-  return Bits(shifted - 0.5f);
+  return Bits(shifted - grid.anchor);
 }
 
-template <bool Stochastic, bool MayBeLarge, class Events>
-IPU_INLINE Bits round_any(Bits value, Bits random, Events& events, int vector) {
+// Without MayBeSubnormal no float arithmetic is done, which is slow on float32's own denormals.
+template <bool Stochastic, bool MayBeSubnormal, bool MayBeLarge, class Events>
+IPU_INLINE Bits round_any(Bits value, Bits random, const IpuGrid& grid, Events& events, int vector) {
   const Bits magnitude = value & kMagnitude;
-  const Ints subnormal = Ints(magnitude) < kLeastNormalHalf;
-  Ints rounded = subnormal ? Ints(round_subnormal<Stochastic>(magnitude, random))
-                           : Ints(round_normal<Stochastic>(magnitude, random));
+  Ints rounded = Ints(round_normal<Stochastic>(magnitude, random, grid.dropped_bits));
+  if (MayBeSubnormal) {
+    const Ints subnormal = Ints(magnitude) < grid.least_normal;
+    rounded = subnormal ? Ints(round_subnormal<Stochastic>(magnitude, random, grid)) : rounded;
+  }
   if (events.wanted) events.note_flushed(vector, (rounded == 0) & (Ints(magnitude) > 0));
   if (MayBeLarge) {
     const Ints nan = Ints(magnitude) > kInfinity;
-    const Ints beyond = rounded > kLargestHalf;
-    if (events.wanted) events.note_large(vector, beyond & ~nan, (rounded > kLargeHalf) & ~nan, nan);
-    const int32_t overflowed = events.nan_on_overflow ? kQuietNan : kLargestHalf;
+    const Ints beyond = rounded > grid.largest;
+    if (events.wanted) events.note_large(vector, beyond & ~nan, (rounded > grid.large) & ~nan, nan);
+    const int32_t overflowed = events.nan_on_overflow ? kQuietNan : grid.largest;
     rounded = nan ? Ints(magnitude) : beyond ? Ints{} + overflowed : rounded;
   }
-  return Bits(rounded) | (value ^ magnitude);
+  const Ints with_sign = rounded | Ints(value ^ magnitude);
+  return Bits(grid.negative_zero ? with_sign : rounded == 0 ? rounded : with_sign);
 }
 
 // Rounds Count vectors into `to`. One look at their range usually shows that the short form will do, and
 // that there is nothing to tell `events`.
 template <bool Stochastic, int Count, class Events>
-IPU_INLINE void round_vectors(const Bits* values, float* to, Stream stream, Events& events) {
+IPU_INLINE void round_vectors(const Bits* values, float* to, Stream stream, const IpuGrid& grid, Events& events) {
+  const uint32_t wrap = grid.negative_zero;  // zero wraps round and so is not small, unless its sign must go
   Ints highest = Ints(values[0] & kMagnitude);
-  Bits lowest = Bits(highest) - 1;  // zero wraps round, and so does not count as small
+  Bits lowest = Bits(highest) - wrap;
   IPU_UNROLL for (int i = 1; i < Count; ++i) {
     const Ints magnitude = Ints(values[i] & kMagnitude);
-    const Bits below = Bits(magnitude) - 1;
+    const Bits below = Bits(magnitude) - wrap;
     highest = magnitude > highest ? magnitude : highest;
     lowest = below < lowest ? below : lowest;
   }
-  const Ints large = highest > kLargeHalf;
-  const Ints small = Ints(lowest < uint32_t(kLeastNormalHalf - 1));
+  const Ints large = highest > (events.wanted ? grid.large : grid.largest);
+  const Ints small = Ints(lowest < uint32_t(events.wanted ? grid.small : grid.least_normal) - wrap);
 
   if (!any(large | small)) {
     IPU_UNROLL for (int i = 0; i < Count; ++i) {
-      const Bits random = random_bits(stream, i);
-      store(to + i * kLanes, round_normal<Stochastic>(values[i], random));
+      store(to + i * kLanes, round_normal<Stochastic>(values[i], random_bits(stream, i), grid.dropped_bits));
     }
-  } else if (!any(large)) {
+  } else if (!any(large) && grid.least_normal > 1) {
     IPU_UNROLL for (int i = 0; i < Count; ++i) {
-      const Bits random = random_bits(stream, i);
-      store(to + i * kLanes, round_any<Stochastic, false>(values[i], random, events, i));
+      store(to + i * kLanes, round_any<Stochastic, true, false>(values[i], random_bits(stream, i), grid, events, i));
     }
   } else {
     IPU_UNROLL for (int i = 0; i < Count; ++i) store(to + i * kLanes, values[i]);
     for (int i = 0; i < Count; ++i) {
-      const Bits random = random_bits(stream, i);
-      store(to + i * kLanes, round_any<Stochastic, true>(load(to + i * kLanes), random, events, i));
+      const Bits value = load(to + i * kLanes), random = random_bits(stream, i);
+      store(to + i * kLanes, grid.least_normal > 1 ? round_any<Stochastic, true, true>(value, random, grid, events, i)
+                                                   : round_any<Stochastic, false, true>(value, random, grid, events, i));
     }
   }
 }

@@ -99,7 +99,8 @@ void round_half(void* mode, TF_OpKernelContext* context) {
   if (forwarded < 0) memcpy(elements<void>(y), elements<void>(call.input(1)), count * sizeof(float));
   alignas(64) RoundingPlan plan;
   ipu_plan_rounding(&plan, 1, &count, &stride, false);
-  ipu_round_half(elements<float>(y), &plan, call.keys(), call.mode.site, call.mode.nan_on_overflow, &call.tally, 1);
+  ipu_round(elements<float>(y), elements<float>(y), &plan, &kHalf, call.keys(), call.mode.site,
+            call.mode.nan_on_overflow, &call.tally, 1);
 }
 
 // `tables` holds the sizes of the left operand, the right one and the output. For each product there follow:

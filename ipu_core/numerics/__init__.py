@@ -1,4 +1,4 @@
-"""The IPU's float16 arithmetic, on half values held in float32 tensors."""
+"""Arithmetic in float16 and in narrower formats, on values held in float32 tensors."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     )
     from ipu_core.numerics.native import available_paths, use_path
     from ipu_core.numerics.partials import matmul_half_partials
-    from ipu_core.numerics.rounding import round_half_
+    from ipu_core.numerics.rounding import round_, round_half_
+    from ipu_core.numerics.scaled import quantize, round_scaled
     from ipu_core.numerics.tally import Tally
 
 __all__ = [
@@ -30,7 +31,10 @@ __all__ = [
     "fold",
     "library_path",
     "matmul_half_partials",
+    "quantize",
+    "round_",
     "round_half_",
+    "round_scaled",
     "use_path",
 ]
 
@@ -41,7 +45,10 @@ _ON_TORCH = {
     "conv_input_grad_half_partials": "convolution",
     "conv_weight_grad_half_partials": "convolution",
     "matmul_half_partials": "partials",
+    "quantize": "scaled",
+    "round_": "rounding",
     "round_half_": "rounding",
+    "round_scaled": "scaled",
     "use_path": "native",
 }
 

@@ -22,7 +22,8 @@ _SIGNATURES = {
     "ipu_use_openmp": (None, [c_void_p]),
     "ipu_plan_bytes": (c_int64, []),
     "ipu_plan_rounding": (None, [c_void_p, c_int, c_void_p, c_void_p, c_int]),
-    "ipu_round_half": (None, [c_void_p, c_void_p, c_void_p, c_uint64, c_int, c_void_p, c_int]),
+    "ipu_round": (None, [c_void_p] * 5 + [c_uint64, c_int, c_void_p, c_int]),
+    "ipu_round_scaled": (None, [*[c_void_p] * 4, c_int, c_int, c_void_p, c_int, c_void_p, c_uint64, c_void_p, c_int]),
     "ipu_half_partials": (None, [c_void_p] * 5 + [c_uint64, c_int, c_void_p, c_int]),
 }
 _loading = threading.Lock()
@@ -79,7 +80,7 @@ def _load() -> ctypes.CDLL | None:
     except (BuildError, OSError) as error:
         _logger.warning(
             "The C++ kernels are unavailable, so torch operations will stand in. "
-            "They round alike, but are slower: many times so in float16. Cause: %s",
+            "They round alike, but are slower: many times so below float32. Cause: %s",
             error,
         )
         return None

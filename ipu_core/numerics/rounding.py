@@ -1,4 +1,4 @@
-"""Rounds float32 tensors to the float16 grid, as an IPU would."""
+"""Rounds float32 tensors to the values of a scalar format, as an IPU does to float16's."""
 
 from __future__ import annotations
 
@@ -9,62 +9,79 @@ from typing import NoReturn
 
 import torch
 
+from ipu_core.formats import FLOAT16, Format
 from ipu_core.numerics import torch_rounding
+from ipu_core.numerics.grids import grid_of
 from ipu_core.numerics.keys import Keys
 from ipu_core.numerics.native import kernels
 from ipu_core.numerics.tally import Tally
 
 _CACHE_LINE = 64
-_THREADED_ELEMENTS = 1 << 16  # below this, waking the threads costs more than they save
+THREADED_ELEMENTS = 1 << 16  # below this, waking the threads costs more than they save
 
 
 def round_half_(x: torch.Tensor, keys: Keys | None = None, site: int = 0, tally: Tally | None = None) -> torch.Tensor:
-    """Round a float32 tensor to float16 values in place, unseen by autograd, and return it.
+    return round_(x, FLOAT16, keys, site, tally)
+
+
+def round_(
+    x: torch.Tensor, format: Format, keys: Keys | None = None, site: int = 0, tally: Tally | None = None
+) -> torch.Tensor:
+    """Round a float32 tensor to a scalar format's values in place, unseen by autograd, and return it.
 
     Without `keys`, round to nearest even. With them, round away from zero with a probability equal to the
-    distance from the neighbour nearer zero, as a share of the gap. That is exact for magnitudes from 2**-25
-    up; below, the probability is cut to 24 bits. Overflow and infinities saturate at 65504. NaN, subnormals
-    and the sign of zero are kept.
+    distance from the neighbour nearer zero, as a share of the gap. That is exact from half the format's least
+    value up; below, the probability is cut to 24 bits. Overflow and infinities saturate. NaN and subnormals are
+    kept, and so is the sign of zero if the format has one.
 
     The random bits depend only on the key, `site` and the element's logical index. With several keys, `x[i]`
     is rounded as it would be alone with the key `keys.values[i]`.
     """
+    return round_into(x, x, format, keys, site, tally)
+
+
+def round_into(
+    x: torch.Tensor, result: torch.Tensor, format: Format, keys: Keys | None, site: int, tally: Tally | None
+) -> torch.Tensor:
+    """As `round_`, into a `result` that has the strides of `x`."""
     # This runs after nearly every operation of a step, so whatever depends only on the layout is cached.
     if x.dtype is not torch.float32:
-        raise TypeError(f"round_half_ takes half values held in float32, not a {x.dtype} tensor.")
+        raise TypeError(f"Rounding takes values held in float32, not a {x.dtype} tensor.")
     key_count = 1 if keys is None else keys.count
     library = kernels() if x.is_cpu else None
     if library is None:
-        return _round_with_torch(x, keys, site, tally, key_count)
+        _check_layout(x.shape, x.stride(), key_count)
+        # Like the kernel, leave autograd's version counter alone.
+        result.data.copy_(_round_with_torch(x.data, format, keys, site, tally))
+        return result
     _, plan, size = _plan(library, x.shape, x.stride(), key_count)
     if size:
-        library.ipu_round_half(
+        library.ipu_round(
             x.data_ptr() or raise_no_data(x),
+            result.data_ptr(),
             plan,
+            grid_of(format).address,
             keys and keys.address,
             site,
             False,  # PopTorch has no switch for NaN on overflow.
             tally and tally.address,
-            1 if size < _THREADED_ELEMENTS else torch.get_num_threads(),
+            1 if size < THREADED_ELEMENTS else torch.get_num_threads(),
         )
-    return x
+    return result
 
 
 def raise_no_data(x: torch.Tensor) -> NoReturn:
-    raise TypeError(f"The float16 kernels need real data, and this {type(x).__name__} has none.")
+    raise TypeError(f"The rounding kernels need real data, and this {type(x).__name__} has none.")
 
 
 def _round_with_torch(
-    x: torch.Tensor, keys: Keys | None, site: int, tally: Tally | None, key_count: int
+    x: torch.Tensor, format: Format, keys: Keys | None, site: int, tally: Tally | None
 ) -> torch.Tensor:
-    _check_layout(x.shape, x.stride(), key_count)
-    data = x.data  # like the kernel, leave autograd's version counter alone
-    random = None if keys is None else torch_rounding.random_bits_like(data, keys.values, site)
-    rounded = torch_rounding.round_half(data, random)
-    data.copy_(rounded.values)
+    random = None if keys is None else torch_rounding.random_bits_like(x, keys.values, site)
+    rounded = torch_rounding.round_to(x, format, random)
     if tally is not None:
         tally.add_masks(*rounded[1:])
-    return x
+    return rounded.values
 
 
 @functools.lru_cache(maxsize=4096)

@@ -24,9 +24,9 @@ class Tally:
     """Counters that every call given this tally adds to.
 
     - `seen`: all values.
-    - `saturated`: the magnitude would have rounded beyond 65504, or was infinite.
+    - `saturated`: the magnitude would have rounded beyond the format's largest, or was infinite.
     - `flushed`: a non-zero value became zero.
-    - `large`: the result's magnitude is above 8188, the edge that automatic loss scaling watches.
+    - `large`: the result's magnitude is above an eighth of that (8188 in float16), which automatic loss scaling watches.
     - `nan`: not a number. These count as neither saturated nor large.
     """
 

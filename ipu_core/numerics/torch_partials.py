@@ -5,10 +5,11 @@ from __future__ import annotations
 import numpy as np
 import torch
 
+from ipu_core.formats import FLOAT16
 from ipu_core.numerics.keys import Keys, fold
 from ipu_core.numerics.product import CHAIN_PASSES, LEFT, LOGICAL, OUTPUT, PASS_TERMS, RIGHT, Product
 from ipu_core.numerics.tally import Tally
-from ipu_core.numerics.torch_rounding import Rounded, random_bits, round_half
+from ipu_core.numerics.torch_rounding import Rounded, random_bits, round_to
 
 _PARTIALS_AT_ONCE = 1 << 20  # chains run side by side, up to this many partials
 
@@ -73,7 +74,7 @@ class _Run:
         return partials
 
     def round(self, partials: torch.Tensor, seeds: list[int] | None) -> Rounded:
-        rounded = round_half(partials, None if seeds is None else random_bits(self.logical, seeds))
+        rounded = round_to(partials, FLOAT16, None if seeds is None else random_bits(self.logical, seeds))
         self.saturated |= rounded.saturated.any(dim=0)
         self.flushed |= rounded.flushed.any(dim=0)
         return rounded

@@ -6,13 +6,9 @@ from typing import NamedTuple, Sequence
 
 import torch
 
+from ipu_core.formats import Format
+from ipu_core.numerics.grids import INFINITY, grid_of
 from ipu_core.numerics.keys import ODD_STEP, OTHER_STEP, fold
-
-# Bit patterns of float32 magnitudes. Comparing them as integers does not depend on the flush-denormal mode.
-_LEAST_NORMAL_HALF = 0x38800000  # 2**-14
-_LARGE_HALF = 0x45FFE000  # 8188
-_LARGEST_HALF = 0x477FE000  # 65504
-_INFINITY = 0x7F800000
 
 
 class Rounded(NamedTuple):
@@ -42,31 +38,33 @@ def random_bits_like(x: torch.Tensor, keys: Sequence[int], site: int) -> torch.T
     return random_bits(indices, [fold(key, site) for key in keys]).view(x.shape)
 
 
-def round_half(x: torch.Tensor, random: torch.Tensor | None) -> Rounded:
+def round_to(x: torch.Tensor, format: Format, random: torch.Tensor | None) -> Rounded:
     """Round with 24 random bits for each element, or to nearest even without them."""
-    bits = x.view(torch.int32)
-    magnitude = bits & 0x7FFFFFFF
-    nan = magnitude > _INFINITY
+    grid, bits = grid_of(format), x.view(torch.int32)
+    magnitude = bits & 0x7FFFFFFF  # Comparing these as integers does not depend on the flush-denormal mode.
+    nan = magnitude > INFINITY
 
-    nudge = ((magnitude >> 13) & 1) + 0xFFF if random is None else random >> 11
-    normal = (magnitude.clamp(max=_INFINITY) + nudge) & ~0x1FFF
+    shift, dropped = grid.dropped_bits, (1 << grid.dropped_bits) - 1
+    nudge = ((magnitude >> shift) & (dropped & 1)) + (dropped >> 1) if random is None else random >> (24 - shift)
+    rounded = (magnitude.clamp(max=INFINITY) + nudge) & ~dropped
 
-    # Counted in steps of the least half, 2**-24. Every operation here is exact.
-    steps = magnitude.clamp(max=_LEAST_NORMAL_HALF).view(torch.float32) * 2.0**24
-    if random is None:
-        whole = steps.round()
-    else:
-        whole = steps.floor()
-        whole += (((steps - whole) * 2.0**24).to(torch.int32) + random) >> 24
-    subnormal = (whole * 2.0**-24).view(torch.int32)
+    if grid.least_normal > 1:
+        # Counted in steps of the least value. Every operation here is exact.
+        steps = magnitude.clamp(max=grid.least_normal).view(torch.float32) * (1 / format.least)
+        if random is None:
+            whole = steps.round()
+        else:
+            whole = steps.floor()
+            whole += (((steps - whole) * 2.0**24).to(torch.int32) + random) >> 24
+        rounded = torch.where(magnitude < grid.least_normal, (whole * format.least).view(torch.int32), rounded)
 
-    rounded = torch.where(magnitude < _LEAST_NORMAL_HALF, subnormal, normal)
-    values = torch.where(nan, bits, rounded.clamp(max=_LARGEST_HALF) | (bits ^ magnitude))
+    sign = bits ^ magnitude if format.negative_zero else (bits ^ magnitude) * (rounded != 0)
+    values = torch.where(nan, bits, rounded.clamp(max=grid.largest) | sign)
     return Rounded(
         values.view(torch.float32),
-        saturated=(rounded > _LARGEST_HALF) & ~nan,
+        saturated=(rounded > grid.largest) & ~nan,
         flushed=(rounded == 0) & (magnitude != 0),
-        large=(rounded > _LARGE_HALF) & ~nan,
+        large=(rounded > grid.large) & ~nan,
         nan=nan,
     )
 

@@ -157,9 +157,10 @@ def layer_formats(precision: Any, module: str | None = None) -> LayerFormats:
     patterns = layer_patterns(precision.layers)
     parts = module.split(".") if module else []
     for depth in range(len(parts) + 1) if patterns and module is not None else ():
-        found = [pattern for pattern in patterns if matches(pattern, ".".join(parts[:depth]))]
+        # A pattern counts only where it first matches, or `layers.*` would undo `layers.1` for that one's children.
+        found = {key: patterns.pop(key) for key in list(patterns) if matches(key, ".".join(parts[:depth]))}
         if found:
-            chosen = format_named(patterns[max(found, key=_specificity)])
+            chosen = format_named(found[max(found, key=_specificity)])
             blocked = formats._replace(products=Operands(chosen, chosen, chosen))
             formats = blocked if chosen.block else LayerFormats(chosen, chosen)
     return formats

@@ -51,7 +51,7 @@ def own(configured: Any, **settings: Any) -> Any:
     optim, name = backend.poptorch().optim, type(configured).__name__
     if name in ("SGD", "RMSprop") and "first_order_momentum_accum_type" in settings:
         if not configured.defaults["momentum"]:
-            raise InputError("precision.momentum=float16 has nothing to store, since the optimiser has no momentum.")
+            raise InputError("precision.momentum has nothing to store, since the optimiser has no momentum.")
         if name == "SGD":
             settings["velocity_accum_type"] = settings.pop("first_order_momentum_accum_type")
     if isinstance(configured, optim.Optimizer):

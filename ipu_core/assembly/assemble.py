@@ -29,12 +29,12 @@ _MOST_PLANNED_EPOCHS = 100
 _DEPEND_ON_MODE = (nn.modules.dropout._DropoutNd, nn.modules.batchnorm._NormBase)
 
 
-def assemble(model: nn.Module, data: Data, config: Config) -> tuple[Task, Any]:
+def assemble(model: nn.Module, data: Data, config: Config, marked: bool = False) -> tuple[Task, Any]:
+    """`marked` has each traced operation know its module."""
     task = build_task(model, data, config)
-    precision.cast_weights(model, config.precision)
     # A `transformers` model casts its input back to the format of its weights.
-    if not task.casts_inputs or config.model.target in TRANSFORMERS:
-        precision.cast_activations(model, config.precision)
+    casts_layers = not task.casts_inputs or config.model.target in TRANSFORMERS
+    precision.apply(model, config.precision, task.casts_inputs, casts_layers, marked)
     if task.pixels is None:
         refuse_integers_in_float_layers(model)
     _adjust_transformers(model, config)
@@ -66,9 +66,10 @@ def _adjust_transformers(model: nn.Module, config: Config) -> None:
 def build_task(model: nn.Module, data: Data, config: Config) -> Task:
     """The target is a `Task` class, or else a user's function or callable class, which `UserTask` adapts."""
     component, metrics = _without_metrics(config)
-    compute = format_for(config.precision, "compute")
+    by_layer = bool(config.precision.layers)  # The model then casts its own inputs, since its first layer may be wide.
+    compute = FLOAT32 if by_layer else format_for(config.precision, "compute")
     required, batching = _required_scores(config, data), _batching(config, len(data.train))
-    settings = TaskSettings(compute, config.mixup_alpha, config.seed, required, metrics, batching)
+    settings = TaskSettings(compute, config.mixup_alpha, config.seed, required, metrics, batching, by_layer)
     if runs_its_own_steps(model, data, config):
         return LightningSteps(model, data, settings, config.model.target)
     return _named_task(component, model, data, settings)

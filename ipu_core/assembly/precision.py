@@ -8,32 +8,67 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ipu_core import backend, numerics
+from ipu_core.config.precision_checks import only_emulated
 from ipu_core.config.schema import Component, Precision
-from ipu_core.formats import FLOAT32, format_for
+from ipu_core.formats import FLOAT16, FLOAT32, OPERANDS, Emulation, Format, LayerFormats, format_for, layer_formats
+
+from .layer_formats import Boundaries, check_patterns
 
 FIRST_AUTOMATIC_SCALE = 256.0
 
 
-def cast_weights(model: nn.Module, precision: Precision) -> None:
-    """Parameters only: buffers, such as batch norm's running statistics, are totals and stay in float32."""
-    for parameter in model.parameters():
-        parameter.data = parameter.data.to(format_for(precision, "weights").dtype(torch))
+def apply(model: nn.Module, precision: Precision, has_cast_inputs: bool, casts_layers: bool, marked: bool) -> None:
+    """`has_cast_inputs` says that the task hands the model its inputs in the compute format.
 
-
-def cast_activations(model: nn.Module, precision: Precision) -> None:
-    """For a model whose inputs we do not know: its layers work in the compute type, and it answers in float32.
-
-    Layers follow their input's dtype. An embedding has no such input, and follows its weights.
+    `casts_layers` is for a model whose inputs we do not know: its layers work in the compute format, and it answers
+    in float32. `marked` gives each module a scope, even where all have the same formats.
     """
-    dtype = format_for(precision, "compute").dtype(torch)
-    if dtype == torch.float32:
-        return
-    for module in model.modules():
+    if only_emulated(precision):
+        backend.refuse_unless_emulating(only_emulated(precision))
+    check_patterns(model, precision)
+    cast_weights(model, precision)
+    casts_layers = casts_layers and bool(precision.compute != "float32" or precision.layers)
+    if casts_layers:
+        _cast_layers(model, precision)
+    if precision.layers or marked:
+        Boundaries(model, precision, has_cast_inputs)
+    if casts_layers:
+        model.register_forward_hook(functools.partial(_cast_last, torch.float32))
+
+
+def weight_formats(model: nn.Module, precision: Precision) -> dict[nn.Parameter, list[LayerFormats]]:
+    """Those of each module that holds the parameter."""
+    found: dict[nn.Parameter, list[LayerFormats]] = {}
+    for name, module in model.named_modules():
+        for parameter in module.parameters(recurse=False):
+            found.setdefault(parameter, []).append(layer_formats(precision, name))
+    return found
+
+
+def cast_weights(model: nn.Module, precision: Precision) -> None:
+    """Parameters only: buffers, such as batch norm's running statistics, are totals and stay in float32.
+
+    The host has no type for most formats, so it holds their values in float32. A tied weight takes the widest.
+    """
+    for parameter, owners in weight_formats(model, precision).items():
+        format = max((each.weights for each in owners), key=lambda each: (each.bits, each.exponent_bits))
+        is_half = all(each.narrow == format for each in owners)
+        if format == FLOAT32 or (format == FLOAT16 and is_half):
+            parameter.data = parameter.data.to(format.dtype(torch))
+        else:
+            parameter.data = parameter.data.float() if parameter.is_meta else numerics.quantize(parameter, format)
+            backend.hold_in(parameter, format, torch.half if is_half else torch.float32)
+
+
+def _cast_layers(model: nn.Module, precision: Precision) -> None:
+    """Layers follow their input's dtype. An embedding has no such input, and follows its weights."""
+    for name, module in model.named_modules():
+        cast = functools.partial(_cast_last, layer_formats(precision, name).compute.dtype(torch))
         if isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
-            module.register_forward_hook(functools.partial(_cast_last, dtype))
+            module.register_forward_hook(cast)
         elif list(module.parameters(recurse=False)):
-            module.register_forward_pre_hook(functools.partial(_cast_last, dtype))
-    model.register_forward_hook(functools.partial(_cast_last, torch.float32))
+            module.register_forward_pre_hook(cast)
 
 
 def _cast_last(dtype: torch.dtype, *hook_arguments: Any) -> Any:
@@ -54,6 +89,25 @@ def set_options(options: Any, precision: Precision, training: bool) -> None:
     # Evaluation rounds to nearest, so that the same weights always get the same score.
     options.Precision.enableStochasticRounding(training and precision.stochastic_rounding)
     options.Training.setAutomaticLossScaling(training and precision.loss_scale == "auto")
+    if only_emulated(precision):
+        options.Precision._emulate(emulation(precision, training))
+
+
+def emulation(precision: Precision, training: bool = True) -> Emulation:
+    """Evaluation scales each tensor by its own values, so that a score depends on the weights alone."""
+    products = precision.products
+    return Emulation(
+        layer_formats(precision),
+        accumulators=_as_half(format_for(precision, "accumulators")),
+        momentum=_as_half(format_for(precision, "momentum")),
+        scaling=products.scaling,
+        history=products.history if training else 0,
+        stochastic=OPERANDS if products.stochastic == "all" else (products.stochastic,),
+    )
+
+
+def _as_half(format: Format) -> Format:
+    return FLOAT16 if format == FLOAT32 else format
 
 
 def optimizer_settings(precision: Precision, optimizer: Component) -> dict[str, Any]:

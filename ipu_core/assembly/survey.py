@@ -12,13 +12,14 @@ from torch.utils._pytree import tree_map
 from ipu_core import backend
 from ipu_core.backend import profiling
 from ipu_core.config import Config, InputError
+from ipu_core.config.precision_checks import only_emulated
 from ipu_core.interfaces import Data
 from ipu_core.models.structure import is_transformers
 from ipu_core.planner import Layout, Layouts, split_layers
 from ipu_core.planner.layouts import AFTER_LAYER, HALFWAY
 from ipu_core.tasks.base import Task
 
-from . import placement
+from . import placement, precision
 from .assemble import assemble
 from .input_checks import refusal
 
@@ -92,11 +93,15 @@ def survey(task: Task, optimizer: Any, config: Config, data: Data) -> Surveyed:
         task.train()(*task.training_inputs(batch))
 
     inputs = [task.training_batch(_micro_batch(data, "train", config.ipu.micro_batch), range(1, 2), 1)]
+    refused = only_emulated(config.precision)
+    emulation = precision.emulation(config.precision) if refused else None
     with backend.emulating():
-        found = profiling.take_survey(task, forward, inputs, starts, labelled)
+        found = profiling.take_survey(task, forward, inputs, starts, labelled, emulation)
+    if refused:
+        found.breaches.append(backend.strict.Breach("format", f"{refused}."))
     if any(ipu for _, ipu in found.blocks):
         raise InputError("it places its own blocks on IPUs, and the planner knows only ipu.layers_per_ipu.")
-    return Surveyed(found, profiling.optimizer_storage(optimizer))
+    return Surveyed(found, profiling.optimizer_storage(optimizer, emulation))
 
 
 def reason(error: Exception) -> str:

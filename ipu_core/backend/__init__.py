@@ -23,7 +23,12 @@ from ipu_core.portable import device as emulation
 from ipu_core.portable import poptorch as portable_poptorch
 from ipu_core.portable import profiling as profiling  # For the planner, with or without the SDK.
 from ipu_core.portable import strict as strict
+from ipu_core.portable.poptorch import _recording
 from ipu_core.portable.poptorch._compiler.functions import with_matching_dtypes as with_matching_dtypes
+from ipu_core.portable.poptorch._nested import map_tensors as map_tensors
+from ipu_core.portable.poptorch._nested import tensors_in as tensors_in
+from ipu_core.portable.poptorch._scopes import Scope as Scope
+from ipu_core.portable.poptorch._scopes import hold_in as hold_in
 from ipu_core.portable.poptorch._strict.loading import NOT_PICKLED, pickling_problem
 from ipu_core.portable.poptorch.poptorch_core import FloatingPointTrap
 from ipu_core.processes.group import Group
@@ -204,6 +209,21 @@ def is_floating_point_trap(error: Exception) -> bool:
     if _selected.emulated:
         return isinstance(error, FloatingPointTrap)
     return "floating point exception" in str(error).lower().replace("-", " ")
+
+
+def refuse_unless_emulating(reason: str) -> None:
+    """For what only the emulation can do, and strict mode does not let it."""
+    if not _selected.emulated:
+        raise InputError(f"{reason}, and cannot run on IPUs. Use device=cpu to emulate it.")
+    if strict.is_on():
+        raise InputError(f"{reason}, and strict mode refuses it.")
+
+
+def enter_scope(scope: Scope, made: Any) -> None:
+    """While the emulation traces: what follows is in `scope`. The tensors in `made` are of the scope before."""
+    recording = _recording.current()
+    if recording:
+        recording.scopes.enter(scope, tensors_in(made))
 
 
 def numerics_stats(executor: Any) -> list[dict[str, float]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any, Iterator, Mapping
 
 from ipu_core.pipeline import least_accumulation
@@ -10,6 +9,7 @@ from ipu_core.pipeline import least_accumulation
 from .data_keys import TABLE, TEXT_MINI, TEXTS
 from .errors import InputError
 from .parse import parse
+from .precision_checks import precision_problems, settled
 from .schema import CLASSIFICATION, HF, MLP, TENSORFLOW, TRANSFORMERS, VIT, Component, Config, Ipu, Logger
 from .smoke import shrunk_if_smoke
 from .tensorflow_checks import tensorflow_problems
@@ -22,9 +22,9 @@ _FIXED_PARTS = {"ipu_core.models.CNN": 7, "ipu_core.models.LeakyCNN": 6}
 
 def load_config(values: Mapping[str, Any], processes: int | None = 1) -> Config:
     """The typed config, or an `InputError` that lists everything wrong with it. None allows any `processes`."""
-    config = _with_accumulator_type(parse(shrunk_if_smoke(values)))
+    config = settled(parse(shrunk_if_smoke(values)))
     model_problems = list(_model_problems(config.model))
-    problems = [*model_problems, *_ipu_problems(config.ipu), *_precision_problems(config), *_schedule_problems(config)]
+    problems = [*model_problems, *_ipu_problems(config.ipu), *precision_problems(config), *_schedule_problems(config)]
     problems += process_problems(config.ipu, processes) if processes else ()
     if config.mixup_alpha and config.task.target != CLASSIFICATION:
         problems.append(f"mixup_alpha blends class labels, which {config.task.target} may lack. Use mixup_alpha=0.")
@@ -43,14 +43,6 @@ def load_config(values: Mapping[str, Any], processes: int | None = 1) -> Config:
     if problems:
         raise InputError(*problems)
     return config
-
-
-def _with_accumulator_type(config: Config) -> Config:
-    precision, ipu = config.precision, config.ipu
-    if precision.accumulators != "auto":
-        return config
-    dtype = precision.weights if ipu.gradient_accumulation * ipu.replicas > 1 else "float32"
-    return dataclasses.replace(config, precision=dataclasses.replace(precision, accumulators=dtype))
 
 
 def split_problems(ipu: Ipu, layers: int) -> list[str]:
@@ -149,26 +141,6 @@ def process_problems(ipu: Ipu, processes: int) -> Iterator[str]:
             f"ipu.stages={ipu.stages} x ipu.replicas={ipu.replicas} = {ipu.ipus} IPUs, but one process can have "
             f"at most {_MAX_IPUS}. Use {remedy} or fewer."
         )
-
-
-def _precision_problems(config: Config) -> Iterator[str]:
-    precision = config.precision
-    half_only = {
-        "weights=float16": precision.weights == "float16",
-        "accumulators=float16": precision.accumulators == "float16",
-        "momentum=float16": precision.momentum == "float16",
-        "stochastic_rounding=true": precision.stochastic_rounding,
-        "partials=half": precision.partials == "half",
-        "loss_scale=auto": precision.loss_scale == "auto",
-    }
-    if precision.compute == "float32":
-        for setting in (setting for setting, used in half_only.items() if used):
-            yield f"precision.{setting} needs float16 arithmetic. Use precision=mixed, fp16 or fp16_sr."
-        return
-    if precision.accumulators == "float16" and config.ipu.gradient_accumulation * config.ipu.replicas == 1:
-        yield "precision.accumulators=float16 has nothing to sum: raise ipu.gradient_accumulation or ipu.replicas."
-    if precision.momentum == "float16" and config.optimizer.arguments.get("momentum") == 0:
-        yield "precision.momentum=float16 has nothing to store, since optimizer.momentum=0."
 
 
 def _logger_problems(logger: Logger) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from pathlib import Path
 from typing import Any, Callable
 
@@ -20,6 +21,8 @@ _PRECISION_SPELLINGS = {
     "fp32": ("32.32", "32", "float32", "float", "32-true", "full"),
     "mixed": ("16.32", "16-mixed", "mixed_float16", "amp"),
     "fp16": ("16.16", "16", "float16", "half", "16-true"),
+    "bf16": ("bfloat16", "bf16-mixed", "mixed_bfloat16"),
+    "fp8": ("8", "float8"),
 }
 
 
@@ -45,7 +48,13 @@ def shipped_option(group: str, option: str, load: Callable[[Path], Any] | None =
     """The option's keys and values, with those that it inherits."""
     own = (load or _load)(CONF / group / f"{option}.yaml")
     bases = [shipped_option(group, base, load) for base in own.pop("defaults", []) if base != "_self_"]
-    return {name: value for each in (*bases, own) for name, value in each.items()}
+    return functools.reduce(_merged, (*bases, own))
+
+
+def _merged(base: Any, own: Any) -> Any:
+    if not isinstance(base, dict) or not isinstance(own, dict):
+        return own
+    return {**base, **{name: _merged(base.get(name), value) for name, value in own.items()}}
 
 
 def _load(path: Path) -> Any:
@@ -67,9 +76,7 @@ def lacks_header(preset: str) -> str:
 
 def unknown_option(group: str, name: str, known: list[str]) -> str:
     meant = precision_meant_by(name) if group == "precision" else None
-    if group == "precision" and name.lower().startswith("bf"):
-        hint = " The IPU has no bfloat16."
-    elif meant:
+    if meant:
         hint = f" Use precision={meant}."
     else:
         hint = f" Did you mean {group}={nearest(name, known)}?" if nearest(name, known) else ""

@@ -62,10 +62,17 @@ def _all_keys() -> Iterator[str]:
     for field in dataclasses.fields(Config):
         yield field.name
         if "section" in field.metadata:
-            yield from (f"{field.name}.{each.name}" for each in dataclasses.fields(field.metadata["section"]))
+            yield from _section_keys(field.metadata["section"], field.name)
         elif "component" in field.metadata:
             names = {"_target_", *(name for rules in TARGETS[field.name].values() for name in rules)}
             yield from (f"{field.name}.{name}" for name in sorted(names))
+
+
+def _section_keys(schema: Any, prefix: str) -> Iterator[str]:
+    for field in dataclasses.fields(schema):
+        yield f"{prefix}.{field.name}"
+        if "section" in field.metadata:
+            yield from _section_keys(field.metadata["section"], f"{prefix}.{field.name}")
 
 
 def _parse_section(schema: Any, values: Mapping[str, Any], prefix: str, problems: list[str]) -> Any:
@@ -79,9 +86,9 @@ def _parse_section(schema: Any, values: Mapping[str, Any], prefix: str, problems
             if name in given:
                 _check(prefix + name, value, metadata["rule"], problems)
         elif not isinstance(value, Mapping):
-            problems.append(f"{name} is a group of keys, and cannot be set to {spell(value)}.")
+            problems.append(f"{prefix}{name} is a group of keys, and cannot be set to {spell(value)}.")
         elif "section" in metadata:
-            parsed[name] = _parse_section(metadata["section"], value, f"{name}.", problems)
+            parsed[name] = _parse_section(metadata["section"], value, f"{prefix}{name}.", problems)
         elif "components" in metadata:
             parsed[name] = tuple(_parse_components(name, value, problems))
         else:

@@ -43,6 +43,6 @@ def flatten(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
                 values = {"_target_": component.target, **component.arguments}
                 yield from ((f"{component.group}.{name}", each) for name, each in values.items())
         elif dataclasses.is_dataclass(value):
-            yield from flatten(value, f"{field.name}.")
+            yield from flatten(value, f"{prefix}{field.name}.")
         else:
             yield prefix + field.name, value

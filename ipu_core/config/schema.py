@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .data_keys import DATA_TARGETS
+from .format_rules import ANY_FORMAT, LAYER_FORMATS, SCALAR_FORMAT
 from .rules import (
     BELOW_ONE,
     FLAG,
@@ -72,7 +73,6 @@ TRANSFORMERS = (HF, "ipu_core.models.hf.bert", "ipu_core.models.hf.gpt2")
 
 _SIZE = whole(1, 2**18)
 _BATCH = whole(1, 2**20)
-_DTYPE = one_of("float32", "float16")
 _PROPORTION = number("above 0 and at most 1", lambda value: 0 < value <= 1)
 _UPDATE = {"lr": NOT_NEGATIVE, "weight_decay": NOT_NEGATIVE, "decay_1d": FLAG.absent_means(True)}
 _MOMENTS = {"betas": list_of(BELOW_ONE, 2), "eps": POSITIVE}
@@ -185,15 +185,27 @@ class Ipu:
 
 
 @dataclass(frozen=True)
+class Products:
+    activations: str | None = key((ANY_FORMAT | NULL).absent_means(None))
+    weights: str | None = key((ANY_FORMAT | NULL).absent_means(None))
+    gradients: str | None = key((ANY_FORMAT | NULL).absent_means(None))
+    scaling: str = key(one_of("none", "power_of_two", "exact").absent_means("none"))
+    history: int = key(whole(0, 2**16).absent_means(0))
+    stochastic: str = key(one_of("all", "gradients").absent_means("all"))
+
+
+@dataclass(frozen=True)
 class Precision:
-    compute: str = key(_DTYPE)
-    weights: str = key(_DTYPE)
-    accumulators: str = key(_DTYPE | one_of("auto"))  # `load_config` turns auto into a dtype.
-    momentum: str = key(_DTYPE)
+    compute: str = key(SCALAR_FORMAT)
+    weights: str = key(SCALAR_FORMAT)
+    accumulators: str = key(SCALAR_FORMAT | one_of("auto"))  # `load_config` turns auto into a format.
+    momentum: str = key(SCALAR_FORMAT)
     stochastic_rounding: bool = key(FLAG)
     partials: str = key(one_of("float", "half"))
     loss_scale: float | str = key(POSITIVE | one_of("auto"))
     exceptions: bool = key(FLAG)
+    layers: dict[str, str] | None = dataclasses.field(hash=False, metadata={"rule": LAYER_FORMATS.absent_means(None)})
+    products: Products = _section(Products)
 
 
 @dataclass(frozen=True)

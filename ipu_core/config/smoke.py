@@ -6,6 +6,7 @@ import copy
 import os
 from typing import Any, Mapping
 
+from ipu_core.formats import FLOAT32, find_format
 from ipu_core.pipeline import least_accumulation
 
 from .data_keys import IMAGE_TARGETS, SYNTHETIC
@@ -48,7 +49,8 @@ def _shrink_batch(values: dict[str, Any]) -> None:
     accumulation = least_accumulation(stages + may_be_tied)
     if values["trainer"].get("_target_") == TENSORFLOW:
         accumulation += -accumulation % stages
-    if values["precision"].get("accumulators") == "float16" and accumulation * _count(ipu.get("replicas")) == 1:
+    is_narrow = find_format(values["precision"].get("accumulators")) not in (None, FLOAT32)
+    if is_narrow and accumulation * _count(ipu.get("replicas")) == 1:
         accumulation = 2
     # A user's own model may have a batch norm that needs two samples.
     micro_batch = 1 if str(values["model"].get("_target_")) in TARGETS["model"] else 2

@@ -26,7 +26,7 @@ class Tally:
     - `seen`: all values.
     - `saturated`: the magnitude would have rounded beyond the format's largest, or was infinite.
     - `flushed`: a non-zero value became zero.
-    - `large`: the result's magnitude is above an eighth of that (8188 in float16), which automatic loss scaling watches.
+    - `large`: the result's magnitude is above an eighth of that (8188 in float16), as automatic loss scaling counts.
     - `nan`: not a number. These count as neither saturated nor large.
     """
 

@@ -6,6 +6,7 @@ from typing import Callable, Iterator, NamedTuple, Optional, Sequence
 
 from ipu_core.config import Config
 from ipu_core.config.schema import TENSORFLOW
+from ipu_core.formats import format_for
 from ipu_core.pipeline import least_accumulation
 
 from .layouts import Layout
@@ -81,9 +82,9 @@ def _settings(config: Config) -> Iterator[tuple[str, str]]:
         yield "less scratch, and slower", f"ipu.memory_proportion={_LOW_PROPORTION}"
     if ipu.embedding_serialization < _PIECES:
         yield "the vocabulary in pieces", f"ipu.embedding_serialization={_PIECES}"
-    if config.precision.weights != "float16":
+    if format_for(config.precision, "weights").bits > 16:
         yield "half precision", "precision=fp16_sr"
-    if config.precision.accumulators != "float16":
+    if format_for(config.precision, "accumulators").bits > 16:
         yield "half accumulators", "precision.accumulators=float16"
 
 

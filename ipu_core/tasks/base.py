@@ -35,6 +35,7 @@ class TaskSettings(NamedTuple):
     required: Mapping[str, str]  # For each key of `require` that bounds a score, that score's name without its split.
     metrics: Mapping[str, Callable[..., Any]]  # What builds each of `task.metrics`.
     batching: Batching = Batching()
+    by_layer: bool = False  # Whether the model's layers have formats of their own.
 
 
 class Task(nn.Module, abc.ABC):
@@ -119,7 +120,8 @@ class Task(nn.Module, abc.ABC):
             return super().__call__(*inputs)
 
     def casting_weights(self) -> ContextManager[Any]:
-        return contextlib.nullcontext() if self.settings.compute == FLOAT32 else _WeightsFollowInputs()
+        is_mixed = self.settings.compute != FLOAT32 or self.settings.by_layer
+        return _WeightsFollowInputs() if is_mixed else contextlib.nullcontext()
 
     def prepared(self, batch: Any) -> Any:
         """The batch as a user's code sees it."""

@@ -8,6 +8,7 @@ from ipu_core import processes
 from ipu_core.config import Config, InputError
 from ipu_core.config.schema import CLASSIFICATION, OWN_OPTIMIZER, Component, Ipu, Precision
 from ipu_core.config.steps import Steps
+from ipu_core.formats import OPERANDS, beyond_poptorch
 from ipu_core.interfaces import Data, Trainer
 from ipu_core.planner import Layout
 
@@ -119,13 +120,23 @@ def _tuning(ipu: Ipu) -> str:
 
 
 def _precision(precision: Precision) -> str:
-    parts = ["float32"]
-    if precision.compute == "float16":
+    parts, products, is_emulated = ["float32"], precision.products, beyond_poptorch(precision)
+    if precision.compute != "float32" or precision.layers or is_emulated:
         rounding = "stochastic rounding" if precision.stochastic_rounding else "round to nearest"
-        parts = [f"float16 with {precision.weights} weights", rounding, f"{precision.partials} partials"]
-        parts += [f"float16 {name}" for name in ("accumulators", "momentum") if getattr(precision, name) == "float16"]
+        parts = [f"{precision.compute} with {precision.weights} weights", rounding, f"{precision.partials} partials"]
+        formats = {role: getattr(precision, role) for role in ("accumulators", "momentum")}
+        parts += [f"{name} {role}" for role, name in formats.items() if name != "float32"]
     parts += [f"loss scale {precision.loss_scale}"] if precision.loss_scale != 1 else []
-    return ", ".join(parts + (["floating-point exceptions"] if precision.exceptions else []))
+    parts += ["floating-point exceptions"] if precision.exceptions else []
+    operands = [f"{getattr(products, role)} {role}" for role in OPERANDS if getattr(products, role)]
+    if products.scaling != "none":
+        source = f"the last {products.history:,} steps" if products.history else "its own values"
+        operands.append(f"{products.scaling.replace('_', '-')} scales for each tensor from {source}")
+    operands += ["only the gradients rounded stochastically"] if operands and products.stochastic != "all" else []
+    layers = [f"{pattern} in {name}" for pattern, name in (precision.layers or {}).items()]
+    lines = {"": parts, "Matmuls and convolutions take ": operands, "By layer: ": layers}
+    text = "\n".join(start + ", ".join(items) for start, items in lines.items() if items)
+    return f"{text}\nEmulation only" if is_emulated else text
 
 
 def _layers(layout: Layout) -> str:

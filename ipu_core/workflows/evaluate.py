@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Iterator, Sequence
 from ipu_core.config import InputError
 from ipu_core.config.compose import importing_from, overridden_keys
 from ipu_core.config.data_keys import IMAGE_TARGETS, PREPROCESSING, SYNTHETIC, TABLE, TEXT_MINI, TEXTS
+from ipu_core.formats import OPERANDS
 
 from .reopen import Reopened, reopen
 
@@ -24,11 +25,13 @@ _SCORING_KEYS = {
     "ipu",
     "precision",
     *(f"ipu.{name}" for name in _IPU_KEYS.split()),
-    *(f"precision.{name}" for name in ("compute", "weights", "partials", "exceptions")),
+    *(f"precision.{name}" for name in ("compute", "weights", "partials", "exceptions", "layers")),
+    *(f"precision.products.{name}" for name in (*OPERANDS, "scaling")),
 }
 _TRAINING_DATA_KEYS = ("train_samples", "random_crop", "flip", "auto_augment", "use_test")
 # These concern only training, but the run's values could clash with another layout or precision.
 _NEUTRAL = {"accumulators": "auto", "momentum": "float32", "stochastic_rounding": "false", "loss_scale": "1"}
+_NEUTRAL.update({"products.history": "0", "products.stochastic": "all"})
 
 
 def reopen_to_evaluate(path: Path, overrides: Sequence[str], trust_code: bool) -> Reopened:
@@ -68,5 +71,5 @@ def _objections(name: str, data_target: str) -> Iterator[str]:
         yield "cannot be changed: the columns and classes are the run's, and are matched by name."
     elif group == "data" and data_target in (TEXTS, TEXT_MINI) and key in ("tokenizer", "vocabulary_size", "classes"):
         yield "cannot be changed: the tokenizer and the classes are the run's."
-    elif group not in _OPEN_GROUPS and name not in _SCORING_KEYS:
+    elif group not in _OPEN_GROUPS and name not in _SCORING_KEYS and not name.startswith("precision.layers."):
         yield "concerns only training, and cannot change an evaluation."

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from ipu_core.formats import Emulation
+
 from .. import strict
 from ._logging import logger
 from ._popart_options import PARTIALS, _PopartOptions
@@ -62,7 +64,12 @@ class _TrainingOptions(Settings):
 class _PrecisionOptions(Settings):
     def __init__(self, popart_options: _PopartOptions) -> None:
         self._popart = popart_options
+        self._emulation: Emulation | None = None
         super().__init__()
+
+    def _emulate(self, emulation: Emulation) -> _PrecisionOptions:
+        """Use formats that the IPU lacks. PopTorch has no such call."""
+        return self._set_private("_emulation", emulation)
 
     @property
     def stochastic_rounding(self) -> bool:

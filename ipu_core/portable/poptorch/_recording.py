@@ -9,6 +9,8 @@ from typing import Any, Callable, ContextManager, Iterator, NamedTuple
 
 from torch import Tensor, fx
 
+from ._scopes import Scopes
+
 
 class BlockMark(NamedTuple):
     position: int  # How many nodes the graph had when the mark was passed.
@@ -31,6 +33,7 @@ class Recording:
         self.calls: list[object] = []  # What the graph's opaque operators stand for.
         self.blocks: list[BlockMark] = []
         self.losses: list[LossMark] = []
+        self.scopes = Scopes()
         self.restart_block_ids()
 
     def restart_block_ids(self) -> None:

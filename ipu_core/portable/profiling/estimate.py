@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import dataclasses
+import math
 from typing import Mapping, NamedTuple, Sequence
 
 import numpy as np
@@ -124,7 +125,7 @@ class Estimator:
             min(ceiling, chips.SCRATCH_PER_OPERAND_BYTE * operands),
             chips.CODE_BYTES,
         )
-        return Load(ipu, dict(zip(KINDS, memory)), self.picoseconds(stages))
+        return Load(ipu, dict(zip(KINDS, map(math.ceil, memory))), self.picoseconds(stages))
 
     def picoseconds(self, stages: Sequence[Stage]) -> int:
         return int(sum(each.forward + each.backward for each in map(self.passes, stages)))
@@ -170,8 +171,8 @@ class Estimator:
             return liveness.bytes_of(kept), peak
         return 0, peak + liveness.bytes_of(kept[:-1])
 
-    def _optimizer_state(self, trained: Sequence[Weight]) -> int:
-        setting, resident, streamed = self.setting, 0, 0
+    def _optimizer_state(self, trained: Sequence[Weight]) -> float:
+        setting, resident, streamed = self.setting, 0.0, 0.0
         for weight in trained:
             shards = setting.shards if weight.elements >= chips.LEAST_SHARDED_ELEMENTS else 1
             for size in setting.storage[weight.identity].states:

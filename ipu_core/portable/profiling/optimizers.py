@@ -7,25 +7,28 @@ from typing import Any, Mapping, NamedTuple
 
 import torch
 
+from ipu_core.formats import Emulation
+
 
 class Storage(NamedTuple):
     """Bytes for each element of a weight."""
 
-    accumulator: int
-    states: tuple[int, ...]
+    accumulator: float
+    states: tuple[float, ...]
 
 
-def optimizer_storage(optimizer: torch.optim.Optimizer) -> Mapping[int, Storage]:
+def optimizer_storage(optimizer: torch.optim.Optimizer, emulation: Emulation | None = None) -> Mapping[int, Storage]:
     """By each parameter's `id`. An IPU updates one that is in no group by the optimiser's defaults."""
-    found: dict[int, Storage] = defaultdict(lambda: _storage(optimizer, optimizer.defaults))
+    found: dict[int, Storage] = defaultdict(lambda: _storage(optimizer, optimizer.defaults, emulation))
     for group in optimizer.param_groups:
-        found.update(dict.fromkeys(map(id, group["params"]), _storage(optimizer, group)))
+        found.update(dict.fromkeys(map(id, group["params"]), _storage(optimizer, group, emulation)))
     return found
 
 
-def _storage(optimizer: Any, group: Mapping[str, Any]) -> Storage:
-    def size(setting: str) -> int:
-        return 2 if getattr(optimizer, f"{setting}accum_type", None) == torch.float16 else 4
+def _storage(optimizer: Any, group: Mapping[str, Any], emulation: Emulation | None) -> Storage:
+    def size(setting: str) -> float:
+        half = (emulation.momentum if setting else emulation.accumulators).bits / 8 if emulation else 2
+        return half if getattr(optimizer, f"{setting}accum_type", None) == torch.float16 else 4
 
     first, second = size("first_order_momentum_"), size("second_order_momentum_")
     if "momentum" not in group:

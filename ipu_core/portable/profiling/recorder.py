@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections import defaultdict
 from typing import Any, Iterable
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ..poptorch._scopes import Scopes, weight_format
 from .chips import FLOPS_PER_ELEMENT
 from .survey import Operation, Segment
 
@@ -19,8 +21,9 @@ _CONVOLUTIONS = {aten.convolution, aten._convolution}
 
 
 class Recorder(TorchDispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, scopes: Scopes) -> None:
         super().__init__()
+        self.scopes = scopes
         self.operations: list[Operation] = []
         self.segments = [Segment(0, "part")]
         self.sizes: list[int] = []
@@ -53,7 +56,7 @@ class Recorder(TorchDispatchMode):
     def serialize_last_product(self, whole: Tensor, pieces: int) -> None:
         """Its two gradients are products of matrices of the same three sizes, and are split as it is."""
         index = max(i for i, each in enumerate(self.operations) if each.operand_bytes)
-        product, kept = self.operations[index], whole.numel() * element_bytes(whole)
+        product, kept = self.operations[index], self._product_bytes([whole], [])
         piece = kept + (product.operand_bytes - kept) // pieces
         self._serialized[product.segment, product.flops, product.operand_bytes] = piece
         self.operations[index] = product._replace(operand_bytes=piece)
@@ -63,7 +66,7 @@ class Recorder(TorchDispatchMode):
         if storage._cdata not in self._places:
             self._places[storage._cdata] = len(self.sizes)
             self._alive.append(storage)
-            self.sizes.append(storage.nbytes() // tensor.element_size() * element_bytes(tensor))
+            self.sizes.append(math.ceil(storage.nbytes() // tensor.element_size() * self._element_bytes(tensor)))
         return self._places[storage._cdata]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -80,7 +83,7 @@ class Recorder(TorchDispatchMode):
         product = _product_flops(func.overloadpacket, args, results)
         written = results if func._schema.is_mutable else made
         elements = max(each.numel() for each in (*operands, *written)) if written else 0
-        size = sum(each.numel() * element_bytes(each) for each in (*operands, *results)) if product else 0
+        size = self._product_bytes(operands, results) if product else 0
         self.operations.append(
             Operation(
                 func,
@@ -96,13 +99,24 @@ class Recorder(TorchDispatchMode):
         )
         return result
 
+    def _element_bytes(self, tensor: Tensor) -> float:
+        scope = self.scopes.current
+        return scope.formats.narrow.bits / 8 if scope and tensor.dtype == torch.half else element_bytes(tensor)
+
+    def _product_bytes(self, operands: list[Tensor], results: list[Tensor]) -> int:
+        """Where the kinds of operand have formats of different sizes, each counts as the widest."""
+        formats = self.scopes.current.formats.products if self.scopes.current else (None,)
+        sizes = [max(each.bits / 8 if each else self._element_bytes(tensor) for each in formats) for tensor in operands]
+        sizes += map(self._element_bytes, results)
+        return math.ceil(sum(each.numel() * size for each, size in zip((*operands, *results), sizes)))
+
     def _return_to(self, segment: int, gradients: Any) -> None:
         self._segment = segment
 
 
-def element_bytes(tensor: Tensor) -> int:
-    """An IPU has no 64-bit types."""
-    return min(tensor.element_size(), 4)
+def element_bytes(tensor: Tensor) -> float:
+    """An IPU has no 64-bit types. The host's float32 may hold a weight of a narrower format."""
+    return weight_format(tensor).bits / 8 if tensor.is_floating_point() else min(tensor.element_size(), 4)
 
 
 def _tensors(values: Iterable[Any]) -> list[Tensor]:

@@ -33,7 +33,7 @@ class Weight(NamedTuple):
     name: str
     identity: int  # The `id` of the module's tensor.
     elements: int
-    element_bytes: int
+    element_bytes: float
     is_parameter: bool
     trained: bool
     parts: tuple[int, ...]  # Those that use it, in order.

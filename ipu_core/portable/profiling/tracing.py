@@ -14,12 +14,15 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
+from ipu_core.formats import Emulation
+
 from ..poptorch import _recording
 from ..poptorch._arguments import Arguments
 from ..poptorch._compiler.fake_run import FakeRun
 from ..poptorch._compiler.trace import trace
 from ..poptorch._module_state import ModuleState
 from ..poptorch._nested import fill, tensors_in
+from ..poptorch._scopes import Scopes
 from ..poptorch.options import Options
 from ..poptorch.poptorch_core import Error
 from ..strict import without_warnings
@@ -36,13 +39,14 @@ def take_survey(
     micro_batch: Sequence[Any],
     starts: Sequence[nn.Module] = (),
     labelled: Mapping[nn.Module, str] | None = None,
+    emulation: Emulation | None = None,
 ) -> Survey:
     """`forward(*micro_batch)` computes a loss with the model's weights. They and the inputs may be meta tensors.
 
     Part n begins when `starts[n - 1]` is called or, without `starts`, with the model's nth block. A segment begins
     when a `labelled` module ends.
     """
-    recorder, state = Recorder(), ModuleState(model)
+    recorder, state = Recorder(Scopes(emulation)), ModuleState(model)
     run = FakeRun(model, state, tensors_in(micro_batch), training=True)
     tensors, fakes, trainable = run.real_state, run.state, run.trainable
     marks = _Marks(recorder, starts, run.real_weights)
@@ -102,7 +106,7 @@ class _Calling(nn.Module):
 class _Marks(_recording.Recording):
     def __init__(self, recorder: Recorder, starts: Sequence[nn.Module], real_weights: Any) -> None:
         super().__init__(fx.Graph(), True, real_weights)
-        self._recorder = recorder
+        self._recorder, self.scopes = recorder, recorder.scopes
         self._starts = starts
         self.loss: Tensor | None = None
         self.entries: Counter[int] = Counter()

@@ -11,6 +11,7 @@ from typing import Any, Mapping, NamedTuple, Sequence
 from ipu_core.config import InputError, groups
 from ipu_core.config.errors import nearest
 from ipu_core.config.parse import parse, spell
+from ipu_core.config.resuming import flatten
 from ipu_core.config.schema import Component
 from ipu_core.sweeps.results import Result
 from ipu_core.sweeps.scores import higher_is_better, main_scores, scores_among
@@ -148,7 +149,7 @@ def _flat(values: _Settings) -> dict[str, Any]:
 def _plain(section: Any) -> Any:
     if isinstance(section, Component):
         return {"_target_": section.target, **section.arguments}
-    return vars(section) if dataclasses.is_dataclass(section) else section
+    return dict(flatten(section)) if dataclasses.is_dataclass(section) else section
 
 
 def spelled(value: Any) -> str:
@@ -190,7 +191,11 @@ def _relabelled(row: _Settings, group: str, label: str | None, dropped: set[str]
 
 @functools.lru_cache(maxsize=None)
 def shipped_settings(group: str) -> dict[str, dict[str, Any]]:
-    return {name: {f"{group}.{k}": v for k, v in own.items()} for name, own in groups.shipped_options(group).items()}
+    def flat(own: dict[str, Any]) -> dict[str, Any]:
+        products = own.pop("products") if group == "precision" else {}  # The one section within a section.
+        return {f"{group}.{k}": v for k, v in {**own, **{f"products.{k}": v for k, v in products.items()}}.items()}
+
+    return {name: flat(own) for name, own in groups.shipped_options(group).items()}
 
 
 def _nearest_option(group: str, row: _Settings) -> str | None:

@@ -10,6 +10,8 @@ from ipu_core.interfaces import Callback
 
 from ..loop import Loop
 
+_WATCHED = ("activations", "gradients", "state", "operands")
+
 _log = logging.getLogger(__name__)
 
 
@@ -32,16 +34,16 @@ class Divergence(Callback):
 
 
 class Saturation(Callback):
-    """Counts the steps in which float16 overflowed, and warns of the first. An IPU's loss stays finite then."""
+    """Counts the steps in which a narrow format overflowed, and warns of the first. An IPU's loss stays finite then."""
 
     def on_call_end(self, loop: Loop, lines: Sequence[Mapping[str, Any]]) -> None:
         for line in (line for line in lines if "loss_scale" in line):
             before = loop.totals.rounding.get("saturated_steps", 0)
-            saturated = [name for name in ("activations", "gradients", "state") if line[f"{name}_saturated"]]
+            saturated = [name for name in _WATCHED if line.get(f"{name}_saturated")]
             loop.totals.rounding = {"loss_scale": line["loss_scale"], "saturated_steps": before + bool(saturated)}
             if saturated and not before:
-                remedy = "precision.loss_scale" if "activations" not in saturated else "optimizer.lr"
+                remedy = "optimizer.lr" if {"activations", "operands"} & {*saturated} else "precision.loss_scale"
                 _log.warning(
-                    f"Warning: float16 {' and '.join(saturated)} saturated at step {line['step']}. metrics.jsonl has "
-                    f"each step's share. If it goes on, lower {remedy}."
+                    f"Warning: {' and '.join(saturated)} saturated at step {line['step']}. metrics.jsonl has "
+                    f"each step's share. If it goes on, lower {remedy}, or find the layer with `ipu-core diagnose`."
                 )

@@ -8,10 +8,13 @@ from typing import Any, Callable, Sequence
 import torch
 from torch import Tensor, fx
 
+from ipu_core.formats import FLOAT16
+
 from ...host_ops import HostOp
 from .._recording import Recording
+from .._scopes import narrow_format
 from ..poptorch_core import Error
-from .graphs import held_dtype, operations
+from .graphs import held_dtype, is_half, operations
 from .opaque import Call, call_of, inputs_of
 
 
@@ -76,6 +79,12 @@ def lower_custom_ops(graph: fx.Graph) -> None:
     for node in operations(graph):
         call = call_of(node)
         if isinstance(call, _HostCall):
+            format = narrow_format(node)
+            if format != FLOAT16 and (torch.half in call.input_dtypes or is_half(node)):
+                raise Error(
+                    f"An op on the host takes float16 or float32, and not {format.name}. Give its module one of those "
+                    "in precision.layers."
+                )
             node.target, node.args = _with_true_dtypes(call), (inputs_of(node),)
 
 

@@ -12,6 +12,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from ...strict import Breach
 from .. import _recording
 from .._module_state import ModuleState
+from .._scopes import dtype_to_trace
 from .._strict.forward import CheckedFunctions
 from . import graphs
 from .failures import pointing_at_the_users_line
@@ -35,7 +36,7 @@ class FakeRun:
         self.warnings: list[str] = []  # Of Python values that compiling freezes.
 
     def fakes_of(self, tensors: list[Tensor], widen: bool = True) -> list[Tensor]:
-        specs = [(t.shape, graphs.traced_dtype(t.dtype) if widen else t.dtype) for t in tensors]
+        specs = [(t.shape, graphs.traced_dtype(dtype_to_trace(t)) if widen else t.dtype) for t in tensors]
         with self.mode:
             return [torch.empty(shape, dtype=dtype) for shape, dtype in specs]
 

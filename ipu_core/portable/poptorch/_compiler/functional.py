@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
+from typing import Any
+
 import torch
 from torch import Tensor, fx
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.proxy_tensor import get_innermost_proxy_mode, make_fx
 
 from .graphs import aten, is_mutation, operations, placeholders, replace
 
@@ -34,11 +37,26 @@ def make_functional(graph: fx.Graph, inputs: list[Tensor], fake_mode: FakeTensor
             node.target = aten._native_batch_norm_legit.default
     if not any(is_mutation(node) for node in operations(graph)):
         return graph
-    run = fx.Interpreter(fx.GraphModule({}, graph)).run
+    run = _KeepingScopes(fx.GraphModule({}, graph)).run
     with torch.no_grad(), fake_mode:
         functional = make_fx(torch.func.functionalize(lambda *args: run(*args)))(*inputs).graph
     functional.set_codegen(fx.graph.CodeGen())
     return functional
+
+
+class _KeepingScopes(fx.Interpreter):
+    """Gives each node that is traced anew the scope of the node that it comes from."""
+
+    def run_node(self, n: fx.Node) -> Any:
+        if "scope" not in n.meta:
+            return super().run_node(n)
+        mode: Any = get_innermost_proxy_mode()
+        nodes = mode.tracer.graph.nodes
+        before = len(nodes)
+        result = super().run_node(n)
+        for made in itertools.islice(reversed(nodes), len(nodes) - before):
+            made.meta["scope"] = n.meta["scope"]
+        return result
 
 
 def mutated_inputs(graph: fx.Graph) -> list[int]:

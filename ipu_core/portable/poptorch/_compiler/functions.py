@@ -47,6 +47,7 @@ _HOST_TENSOR_CHANGED = (
     "host, when the model is compiled. To change it in every step, use register_buffer()."
 )
 _IN_PLACE_OPERATORS = {f"__{name}__" for name in ("iadd", "idiv", "imul", "isub", "itruediv", "setitem")}
+_FROM_NUMBERS = (torch.tensor, torch.as_tensor, Tensor.new_tensor)
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
@@ -105,6 +106,8 @@ class IpuFunctions(TorchFunctionMode):
             return cumulative_batch_norm(self._counters[id(args[1])], *args, **kwargs)
         if func is Tensor.random_:
             return _random_integers(*args, **kwargs)
+        if func in _FROM_NUMBERS and self._recording.scopes.current and kwargs.get("dtype") == torch.half:
+            return func(*args, **{**kwargs, "dtype": torch.float32}).half()  # Half may stand for another format.
         result = traceable(func)(*args, **kwargs)
         for tensor in tensors_in(result):
             # `cat` skips a `torch.tensor([])`, from which some libraries build up a tensor.

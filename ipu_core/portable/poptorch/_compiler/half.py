@@ -1,18 +1,24 @@
-"""Holding float16 values in float32, with a rounding after each operation that can leave the float16 grid.
+"""Holding half values in float32, with a rounding after each operation that can leave their format's grid.
 
 CPUs are slow at real float16, and it has neither saturation nor stochastic rounding. Nodes keep their true
-dtypes in `meta["val"]`.
+dtypes in `meta["val"]`. Half is float16, unless a node's scope has it stand for another format.
 """
 
 from __future__ import annotations
 
+import functools
+import math
 import operator
-from typing import Any
+from typing import Any, Callable
 
 import torch
-from torch import fx
+from torch import Tensor, fx
+
+from ipu_core.formats import FLOAT16, Format
+from ipu_core.numerics import round_
 
 from .._runtime.arithmetic import Arithmetic
+from .._scopes import narrow_format
 from ..poptorch_core import Error
 from . import loops, masks, partials
 from .graphs import append_call, aten, is_half, is_view, kind_of, operations, replace, results
@@ -43,7 +49,6 @@ _SCALAR_ARGUMENT = {
     aten.new_full: 2,
     aten.scalar_tensor: 0,
 }
-_BELOW_ONE = 1 - 2**-11
 _COPY_SOURCE = {aten._to_copy: 0, aten.copy: 1, aten.copy_: 1}
 # The chip's transcendental instructions are believed not to round stochastically.
 _ALWAYS_NEAREST = {aten.exp, aten.exp2, aten.log, aten.log2, aten.sigmoid, aten.tanh}
@@ -63,24 +68,33 @@ def add_rounding(graph: fx.Graph, arithmetic: Arithmetic, gradients: set[fx.Node
     """A node's site is its place in the graph as traced, so no later tuning changes its random bits."""
     nodes = operations(graph)
     inexact = {node for node in nodes if _needs_rounding(node)}
-    carriers, round_unmasked = masks.mask_carriers(graph), masks.keeping_masks(arithmetic.round)
+    carriers = masks.mask_carriers(graph)
+    rounding_to = functools.lru_cache(maxsize=None)(functools.partial(_rounding, arithmetic))
     for node in nodes:
         _check_bit_view(node)
-        _cast_scalar(node)
+        _cast_scalar(node, makes_mask=node in carriers or not carriers.isdisjoint(node.users))
     for site, node in enumerate(nodes):
-        kind = kind_of(node)
+        node.meta["site"] = site
+        kind, format = kind_of(node), narrow_format(node)
         name = str(kind_of(node.args[0] if node.target is operator.getitem else node) or "a custom op")  # type: ignore[arg-type]
         is_gradient = node in gradients
-        rounding = round_unmasked if node in carriers else arithmetic.round
-        if kind in half_partials and is_half(node):
+        rounding = rounding_to(format, node in carriers)
+        if kind in half_partials and is_half(node) and format == FLOAT16:
             partials.use_half_partials(node, arithmetic, rounding, site, is_gradient)
             inexact -= {node, *(user for user in node.users if user.target is operator.getitem)}
         if node in inexact:
             if kind in (aten.rand, aten.rand_like):
-                node = append_call(node, torch.clamp_max, _BELOW_ONE)
+                node = append_call(node, torch.clamp_max, 1 - max(format.least, 2.0 ** -(format.mantissa_bits + 1)))
             append_call(node, rounding, site, is_gradient, kind in _ALWAYS_NEAREST, name)
         elif kind is aten._to_copy and _only_widens(node):
             replace(node, node.args[0])
+
+
+def _rounding(arithmetic: Arithmetic, format: Format, keeps_masks: bool) -> Callable[..., Tensor]:
+    def round_result(value: Tensor, site: int, is_gradient: bool, nearest: bool, name: str) -> Tensor:
+        return arithmetic.round(value, site, is_gradient, nearest, name, format)
+
+    return masks.keeping_masks(round_result, format) if keeps_masks else round_result
 
 
 def _needs_rounding(node: fx.Node) -> bool:
@@ -111,12 +125,13 @@ def _check_bit_view(node: fx.Node) -> None:
         raise Error("The portable PopTorch cannot reinterpret the bits of a float16 tensor.")
 
 
-def _cast_scalar(node: fx.Node) -> None:
+def _cast_scalar(node: fx.Node, makes_mask: bool) -> None:
     position = _SCALAR_ARGUMENT.get(kind_of(node), len(node.args))
     value = node.args[position] if position < len(node.args) else None
     if isinstance(value, (int, float)) and is_half(node.args[0] if kind_of(node) in _COMPARISONS else node):
-        number = torch.tensor(float(value))
-        node.update_arg(position, (number.clamp(-65504, 65504) if number.isfinite() else number).half().item())
+        format = narrow_format(node)
+        if math.isfinite(value) and not (makes_mask and value <= masks.mask_limit(format)):
+            node.update_arg(position, round_(torch.tensor(float(value), dtype=torch.float32), format).item())
 
 
 def _only_widens(node: fx.Node) -> bool:

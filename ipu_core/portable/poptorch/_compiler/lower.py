@@ -14,6 +14,7 @@ from .custom_ops import lower_custom_ops
 from .graphs import copy_of
 from .half import add_rounding
 from .loops import outline_loops
+from .operands import round_operands
 from .partials import half_partials_kinds
 from .trace import Trace
 from .traps import add_traps
@@ -30,8 +31,9 @@ def lower(
 ) -> Callable[..., list[Tensor]]:
     """The function may add a gradient to its entry of `sums`, and give None for it."""
     graph = copy_of(trace.graph)
-    gradients = dataclasses.replace(trace, graph=graph).gradient_nodes()
-    add_rounding(graph, arithmetic, gradients, half_partials_kinds(options))
+    trace = dataclasses.replace(trace, graph=graph)
+    add_rounding(graph, arithmetic, trace.gradient_nodes(), half_partials_kinds(options))
+    round_operands(trace, arithmetic)
     lower_custom_ops(graph)
     if arithmetic.traps:
         add_traps(graph)

@@ -15,7 +15,7 @@ from ..poptorch_core import Error
 from .graphs import aten, kind_of
 
 # An operator rounds in several places, and each needs a site of its own.
-_SITE_STRIDE = 1 << 24
+SITE_STRIDE = 1 << 24
 
 
 class _Products:
@@ -25,7 +25,7 @@ class _Products:
         self, arithmetic: Arithmetic, rounding: Callable[..., Tensor], site: int, is_gradient: bool, result_shape: Any
     ) -> None:
         self._multiply = lambda place, product, *operands: arithmetic.multiply(
-            product, site + place * _SITE_STRIDE, is_gradient, *operands
+            product, site + place * SITE_STRIDE, is_gradient, *operands
         )
         self._round = lambda value: rounding(value, site, is_gradient, False, "a bias")
         self._result_shape = result_shape

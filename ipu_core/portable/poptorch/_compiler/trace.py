@@ -15,6 +15,7 @@ from .._arguments import Arguments
 from .._logging import logger
 from .._module_state import ModuleState
 from .._nested import refuse_hidden_tensors, skeleton, tensors_in
+from .._scopes import Scopes
 from .._strict.state import state_breaches
 from ..options import Options
 from ..poptorch_core import Error
@@ -43,6 +44,7 @@ class Trace:
     inputs: list[Tensor]  # Shapes and dtypes only, as are `state` and `outputs`.
     state: list[Tensor]
     state_names: list[str]
+    parameter_count: int  # Buffers follow them in the state.
     outputs: list[Tensor]
     output_structure: Any
     trained: list[int]  # Places in the state of the parameters that have a gradient.
@@ -67,6 +69,7 @@ def trace(model: nn.Module, state: ModuleState, arguments: Arguments, options: O
     hooked = [state.names[index] for index in trainable if tensors[index]._backward_hooks]
     if hooked:
         logger.warning(f"The gradient hooks of {', '.join(hooked)} have no effect: gradients stay on the device.")
+    emulation = options.Precision._emulation
     trained: list[int] = []
     returned: list[Any] = []
     calls: list[object] = []
@@ -77,6 +80,7 @@ def trace(model: nn.Module, state: ModuleState, arguments: Arguments, options: O
         bound = arguments.with_tensors(fake_inputs)
         recording = _recording.Recording(graph, training, run.real_weights)
         recording.strided_groups = options._Popart._flag("groupNormStridedChannelGrouping")
+        recording.scopes = Scopes(emulation, recording.position)
         with forgetting_stand_ins(model), run.forward(recording), warning_of_seeding(graph):
             returned.append(model(*bound.args, **bound.kwargs))
         register_cache_parsers(returned[0])
@@ -101,6 +105,7 @@ def trace(model: nn.Module, state: ModuleState, arguments: Arguments, options: O
             trained.extend(i for i, gradient in zip(trainable, gradients) if gradient is not None)
             results += [gradient for gradient in gradients if gradient is not None]
         calls.extend(recording.calls)
+        recording.scopes.label(graph)
         return results
 
     fakes = [*fake_state, *fake_inputs, fake_scale]
@@ -125,7 +130,8 @@ def trace(model: nn.Module, state: ModuleState, arguments: Arguments, options: O
         inputs=_shapes(fake_inputs),
         state=_shapes(fake_state),
         state_names=state.names,
-        outputs=_shapes(tensors_in(returned[0])),
+        parameter_count=state.parameter_count,
+        outputs=_shapes(tensors_in(returned[0]), widen=emulation is not None),
         output_structure=skeleton(returned[0]),
         trained=trained,
         changed_state=changed_state,
@@ -135,8 +141,10 @@ def trace(model: nn.Module, state: ModuleState, arguments: Arguments, options: O
     )
 
 
-def _shapes(tensors: list[Tensor]) -> list[Tensor]:
-    return [torch.empty(tensor.shape, dtype=tensor.dtype, device="meta") for tensor in tensors]
+def _shapes(tensors: list[Tensor], widen: bool = False) -> list[Tensor]:
+    """`widen` is for halves that stand for another format, whose values only float32 can bring to the host."""
+    dtypes = [graphs.held_dtype(tensor.dtype) if widen else tensor.dtype for tensor in tensors]
+    return [torch.empty(tensor.shape, dtype=dtype, device="meta") for tensor, dtype in zip(tensors, dtypes)]
 
 
 def _graph_being_traced() -> fx.Graph:

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ipu_core.formats import Format
+
 from ..enums import ReductionType
 from ..options import Options
 from .arithmetic import Arithmetic
@@ -50,13 +52,14 @@ class FloatAccumulator:
 class HalfAccumulator:
     """Each replica rounds its own accumulator after every micro batch. A mean is a running one."""
 
-    def __init__(self, total: Tensor, options: Options, arithmetic: Arithmetic, site: int) -> None:
+    def __init__(self, total: Tensor, options: Options, arithmetic: Arithmetic, site: int, format: Format) -> None:
         self._total = total
         self._replicas = total.new_zeros(options.replication_factor, len(total))
         self._mean = _is_mean(options)
         self._all_replicas = all_replicas(options)
         self._arithmetic = arithmetic
         self._site = site
+        self._format = format
 
     def clear(self) -> None:
         self._replicas.zero_()
@@ -71,7 +74,7 @@ class HalfAccumulator:
             else:
                 accumulator.add_(row)
             self._arithmetic.begin_micro_batches(steps_done, [position])
-            self._arithmetic.store(accumulator, self._site)
+            self._arithmetic.store(accumulator, self._site, self._format)
 
     def sum_replicas(self) -> None:
         torch.sum(self._replicas, dim=0, out=self._total)
@@ -79,4 +82,4 @@ class HalfAccumulator:
     def finish(self) -> None:
         if self._mean:
             self._total.div_(self._all_replicas)
-        self._arithmetic.store(self._total, self._site)
+        self._arithmetic.store(self._total, self._site, self._format)

@@ -16,6 +16,7 @@ from ..poptorch_core import Error
 from .program import Program
 
 _OPTIMIZER = "optimizer/"
+_SCALES = "scales/"
 _OF_A_REPLICA = re.compile(r"generator(\d*)$|replica(\d+)/")
 
 
@@ -32,6 +33,8 @@ def read(program: Program, module: ModuleState, attached: bool, copy: bool) -> d
     state.update({stream.name: stream.state.clone() for stream in program.streams})
     if program.updater:
         state.update({_OPTIMIZER + name: value for name, value in program.updater.read_state(copy).items()})
+    if program.arithmetic.history:
+        state.update({_SCALES + name: value for name, value in program.arithmetic.history.read().items()})
     for key, (replica, index) in _buffers(program, module).items():
         value = program.replica_states[replica][index] if attached else module.tensors()[index].detach()
         state[key] = value.to("cpu", module.tensors()[index].dtype, copy=True).contiguous()
@@ -42,6 +45,9 @@ def write(program: Program, module: ModuleState, state: dict[str, Tensor]) -> No
     """For a program that has just been sent its module's weights."""
     buffers = _buffers(program, module)
     state = {key: value for key, value in state.items() if not _is_held_elsewhere(key, program)}
+    if program.arithmetic.history:
+        scales = [key for key in state if key.startswith(_SCALES)]
+        program.arithmetic.history.write({key[len(_SCALES) :]: state.pop(key) for key in scales})
     optimizer = {key[len(_OPTIMIZER) :]: value for key, value in state.items() if key.startswith(_OPTIMIZER)}
     expected = {"seed", "inference_calls", *buffers, *(stream.name for stream in program.streams)}
     unlike = expected ^ {key for key in state if not key.startswith(_OPTIMIZER)}

@@ -72,7 +72,7 @@ class Program:
         self.arithmetic = Arithmetic(options, seed)
         self._inputs = Inputs(trace, options, seed, device)
         self.anchors = Anchors(trace, options, training is not None, self.arithmetic, device)
-        self._uses_half = any(map(graphs.is_half, operations))
+        self._uses_half = bool(self.arithmetic.emulation) or any(map(graphs.is_half, operations))
         if self._uses_half:
             round_half_(torch.zeros(1, device=device))  # The kernels' first build belongs to compile time.
         # For each update of the last call, if the model has half values: what rounding did to them.

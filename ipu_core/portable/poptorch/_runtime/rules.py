@@ -28,7 +28,7 @@ class Bucket:
         self.sizes = sizes
         self.gradient = gradient
         self.states = states
-        self.round = round  # Rounds the buffer of that name, if it is a half one.
+        self.round = round  # Rounds the buffer of that name, if it is narrower than float32.
         self.kernels: Library | None = None  # Where Adam can be one pass, with no moment to round on the way.
 
     def state(self, name: str, initial: float = 0.0) -> Tensor:

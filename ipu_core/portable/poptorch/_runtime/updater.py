@@ -10,10 +10,12 @@ from typing import Any, Iterator, NamedTuple
 import torch
 from torch import Tensor
 
+from ipu_core.formats import FLOAT16, FLOAT32, Emulation, Format
 from ipu_core.numerics.layers import current_library
 
 from .._logging import logger
 from .._optimizer_settings import OptimizerSettings
+from .._scopes import weight_format
 from ..options import Options
 from ..poptorch_core import FloatingPointTrap
 from .accumulators import FloatAccumulator, HalfAccumulator
@@ -34,13 +36,13 @@ class _Part(NamedTuple):
     settings: dict[str, Any]
     names: list[str]
     places: list[int]  # Of its parameters, among all the trained ones.
-    half_buffers: set[str]
+    narrow: dict[str, Format]  # The buffers that are not float32.
 
 
 class Updater:
     """Owns the trained parameters. `weights` are views of its buckets, in the order they were given.
 
-    An update is computed in float32, and each half buffer is rounded as it is stored.
+    An update is computed in float32, and each narrower buffer is rounded as it is stored.
     """
 
     def __init__(
@@ -64,8 +66,8 @@ class Updater:
         self._sites = itertools.count(_FIRST_SITE)
         groups = settings.group_numbers(list(parameters.values()))
         self._parts = [
-            self._new_part(names, settings.groups[group], dtype, options, device)
-            for group, dtype, names in _pack(parameters, groups)
+            self._new_part(names, settings.groups[group], format, options, device)
+            for group, format, names in _pack(parameters, groups)
         ]
         weights = {name: view for part in self._parts for name, view in self._views(part.bucket.weights, part.names)}
         self.weights = [weights[name] for name in parameters]
@@ -103,6 +105,8 @@ class Updater:
     def update(self) -> None:
         self._arithmetic.begin_update(self.steps)
         self.steps += 1
+        if self._arithmetic.history:
+            self._arithmetic.history.end_step(self._group)
         for part in self._parts:
             part.accumulator.sum_replicas()
         tally = self._arithmetic.gradients
@@ -129,7 +133,7 @@ class Updater:
         state = dict(zip(_SCALARS, map(torch.tensor, (self.steps, self._scale_factor))))
         for part in self._parts:
             for kind, flat in part.bucket.states.items():
-                dtype = torch.float16 if kind in part.half_buffers else torch.float32
+                dtype = torch.float16 if part.narrow.get(kind) == FLOAT16 else torch.float32
                 for name, view in self._views(flat, part.names):
                     state[f"{kind}___{name}"] = view.to("cpu", dtype, copy=copy)
         return state
@@ -157,46 +161,51 @@ class Updater:
         return self._automatic_scale.factor if self._automatic_scale else 1.0
 
     def _new_part(
-        self, names: list[str], settings: dict[str, Any], dtype: torch.dtype, options: Options, device: torch.device
+        self, names: list[str], settings: dict[str, Any], format: Format, options: Options, device: torch.device
     ) -> _Part:
-        dtypes = _buffer_dtypes(settings, dtype)
-        sites = {name: next(self._sites) for name in dtypes}
-        half = {name for name in dtypes if dtypes[name] == torch.float16}
+        formats = _buffer_formats(settings, format, self._arithmetic.emulation)
+        sites = {name: next(self._sites) for name in formats}
+        narrow = {name: each for name, each in formats.items() if each != FLOAT32}
 
-        def round_if_half(name: str, buffer: Tensor) -> None:
-            if name in half:
-                self._arithmetic.store(buffer, sites[name])
+        def round_if_narrow(name: str, buffer: Tensor) -> None:
+            if name in narrow:
+                self._arithmetic.store(buffer, sites[name], narrow[name])
 
         sizes = [self._shapes[name].numel() for name in names]
         weights = torch.zeros(sum(sizes), device=device)
-        bucket = Bucket(weights, sizes, torch.zeros_like(weights), {}, round_if_half)
-        if device.type == "cpu" and not half & {"Accl1", "Accl2"}:
+        bucket = Bucket(weights, sizes, torch.zeros_like(weights), {}, round_if_narrow)
+        if device.type == "cpu" and not narrow.keys() & {"Accl1", "Accl2"}:
             bucket.kernels = current_library()
         self._rule.allocate(bucket, settings)
         accumulator: FloatAccumulator | HalfAccumulator
-        if "accumulator" in half and options.Training.gradient_accumulation * all_replicas(options) > 1:
-            accumulator = HalfAccumulator(bucket.gradient, options, self._arithmetic, sites["accumulator"])
+        if "accumulator" in narrow and options.Training.gradient_accumulation * all_replicas(options) > 1:
+            site, held_in = sites["accumulator"], narrow["accumulator"]
+            accumulator = HalfAccumulator(bucket.gradient, options, self._arithmetic, site, held_in)
         else:
             views = [view for _, view in self._views(bucket.gradient, names)]
             accumulator = FloatAccumulator(bucket.gradient, views, options)
         places = {name: place for place, name in enumerate(self._shapes)}
-        return _Part(bucket, accumulator, settings, names, [places[name] for name in names], half)
+        return _Part(bucket, accumulator, settings, names, [places[name] for name in names], narrow)
 
     def _views(self, flat: Tensor, names: list[str]) -> list[tuple[str, Tensor]]:
         pieces = flat.split([self._shapes[name].numel() for name in names])
         return [(name, piece.view(self._shapes[name])) for name, piece in zip(names, pieces)]
 
 
-def _buffer_dtypes(settings: dict[str, Any], weights: torch.dtype) -> dict[str, torch.dtype | None]:
+def _buffer_formats(settings: dict[str, Any], weights: Format, emulation: Emulation | None) -> dict[str, Format]:
+    def held_in(setting: str, half: Format = FLOAT16) -> Format:
+        return half if settings.get(f"{setting}accum_type") == torch.float16 else FLOAT32
+
+    accumulators, momentum = (emulation.accumulators, emulation.momentum) if emulation else (FLOAT16, FLOAT16)
     combined = settings.get("use_combined_accum")
     return {
         "weights": weights,
-        "accumulator": torch.float32 if combined else settings["accum_type"],
-        "Accl": weights if combined else settings.get("velocity_accum_type"),
-        "decayed Accl": weights if combined else None,
-        "Accl1": settings.get("first_order_momentum_accum_type"),
-        "Accl2": settings.get("second_order_momentum_accum_type"),
-        "Accl3": settings.get("second_order_momentum_accum_type"),
+        "accumulator": FLOAT32 if combined else held_in("", accumulators),
+        "Accl": weights if combined else held_in("velocity_", momentum),
+        "decayed Accl": weights if combined else FLOAT32,
+        "Accl1": held_in("first_order_momentum_", momentum),
+        "Accl2": held_in("second_order_momentum_"),
+        "Accl3": held_in("second_order_momentum_"),
     }
 
 
@@ -207,17 +216,17 @@ def _clip(gradients: list[Tensor], limit: float) -> None:
             gradient.mul_(factor)
 
 
-def _pack(parameters: dict[str, Tensor], groups: list[int]) -> Iterator[tuple[int, torch.dtype, list[str]]]:
-    members: dict[tuple[int, torch.dtype], list[str]] = defaultdict(list)
+def _pack(parameters: dict[str, Tensor], groups: list[int]) -> Iterator[tuple[int, Format, list[str]]]:
+    members: dict[tuple[int, Format], list[str]] = defaultdict(list)
     for (name, parameter), group in zip(parameters.items(), groups):
-        members[group, parameter.dtype].append(name)
-    for (group, dtype), names in members.items():
+        members[group, weight_format(parameter)].append(name)
+    for (group, format), names in members.items():
         packed: list[str] = []
         elements = 0
         for name in names:
             if packed and elements + parameters[name].numel() > _BUCKET_ELEMENTS:
-                yield group, dtype, packed
+                yield group, format, packed
                 packed, elements = [], 0
             packed.append(name)
             elements += parameters[name].numel()
-        yield group, dtype, packed
+        yield group, format, packed

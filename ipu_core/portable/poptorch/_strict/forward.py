@@ -52,6 +52,7 @@ class CheckedFunctions(IpuFunctions):
         results = [args[0]] if func is Tensor.__setitem__ else tensors_in(result)
         if not results:
             return result
+        self._recording.scopes.claim(results)
         operands, traced = tensors_in((args, kwargs)), self._recording.operations_since(position)
         place = self._places.of_result(func, args, kwargs, operands)
         if place is Place.CONSTANT and any(torch.Tag.nondeterministic_seeded in each.tags for each in traced):

@@ -51,6 +51,7 @@ def unknown_key(name: str, present: Iterable[str] = ()) -> str:
     leaf = name.rpartition(".")[2]
     leaf = _SYNONYMS.get(leaf, leaf)
     misplaced = [each for each in known if each.rpartition(".")[2] == leaf]
+    misplaced = [each for each in misplaced if each.startswith(f"{group}.")] or misplaced
     suggestion = " or ".join(misplaced) or nearest(name, known)
     if suggestion:
         return f"Unknown key {name}. Did you mean {suggestion}?"

@@ -103,7 +103,7 @@ def build_data(config: Config) -> Data:
     if isinstance(made, Data):
         return made
     theirs = hf_datasets.splits_of(made)
-    if theirs and (text_keys or isinstance(next(iter(theirs["train"]), {}).get("text"), str)):
+    if theirs and (text_keys or hf_datasets.has_texts(theirs["train"])):
         keys = hf_datasets.as_files(theirs, text_keys)
         data = text(**keys, target_kind=target_kind(config), run_folder=component.run_folder, config=config)
         data.source = component.target
@@ -111,9 +111,7 @@ def build_data(config: Config) -> Data:
     if text_keys:
         raise InputError(f"{component} has the keys of data=text, so it must give a `datasets.Dataset` or several.")
     if theirs and "val" in theirs:
-        kind = "input_ids" in theirs["train"].column_names and target_kind(config)
-        made = [theirs[name] for name in ("train", "val", "test") if name in theirs]
-        made = [hf_datasets.Tokenised(each, kind) for each in made] if kind and hf_datasets.is_plain(made[0]) else made
+        made = hf_datasets.as_samples(theirs, target_kind(config))
     if not isinstance(made, (tuple, list)) or len(made) not in (2, 3):
         raise InputError(
             f"{component} gave one {type(made).__name__}, but a run needs two Datasets. Let it take `split`, "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import logging
 import math
 from typing import Any
@@ -75,6 +76,7 @@ def _next_logits(model: Any, ids: list[int], cache: Any) -> tuple[Tensor, Any]:
     seen = torch.ones_like(tokens)
     if not is_transformers(model):
         return text_logits(model, {"input_ids": tokens, "segments": seen})[0, -1], None
-    new = {"input_ids": tokens} if cache is None else {"input_ids": tokens[:, -1:], "past_key_values": cache}
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"  # Its older name.
+    new = {"input_ids": tokens} if cache is None else {"input_ids": tokens[:, -1:], name: cache}
     outputs = model(**new, attention_mask=seen, use_cache=True, return_dict=True)
     return outputs["logits"][0, -1], outputs.get("past_key_values")

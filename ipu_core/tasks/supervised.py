@@ -134,7 +134,8 @@ class Supervised(Task):
             f"no {' or '.join(self.ranked_scores)}: ranking would hold {self._largest_split:,} x {self.columns:,} "
             f"probabilities, and the limit is {MOST_RANKED:,}"
         )
-        return "; ".join(filter(None, [self.packing.note(), self.ranked_scores and not self.can_rank() and unranked]))
+        is_unranked = self.ranked_scores and not self.can_rank()
+        return "; ".join(filter(None, [self.packing.note(), unranked if is_unranked else ""]))
 
     def check_settings(self) -> None:
         """Refuse now what would otherwise fail only after an epoch. Call it once `columns` is known."""

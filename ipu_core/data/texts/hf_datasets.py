@@ -42,9 +42,16 @@ def as_files(splits: Mapping[str, Any], keys: Mapping[str, Any]) -> dict[str, An
     return {**keys, **named, "classes": keys.get("classes") or names}
 
 
-def is_plain(dataset: Any) -> bool:
-    """Whether its samples are its rows, and not what a transform of the user's makes of them."""
-    return dataset.format["type"] != "custom"
+def has_texts(dataset: Any) -> bool:
+    return len(dataset) > 0 and isinstance(dataset[0].get("text"), str)
+
+
+def as_samples(splits: Mapping[str, Any], kind: str | None) -> tuple[Any, ...]:
+    """A user's own task, or a transform of theirs, gets the rows as they are."""
+    given = tuple(splits[name] for name in ("train", "val", "test") if name in splits)
+    if kind is None or "input_ids" not in given[0].column_names or given[0].format["type"] == "custom":
+        return given
+    return tuple(Tokenised(each, kind) for each in given)
 
 
 class Tokenised:

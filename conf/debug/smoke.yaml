@@ -17,3 +17,5 @@ schedule:
 require:
   min_val_accuracy: null
   max_val_loss: null
+  min: null
+  max: null

@@ -22,6 +22,7 @@ from .components import build, build_with_offer, seed_generators
 # Keys of the `model` group that the ViT itself knows nothing of.
 _LOADING_KEYS = ("pretrained", "normalization")
 _Normalization = Optional[Dict[str, List[float]]]
+_FINE_TUNING_RATE = 1e-4
 _USUAL_NORMALIZATION = {"mean": [0.5], "std": [0.5]}
 
 
@@ -82,6 +83,7 @@ def settle_pretrained(
     name = arguments["pretrained"] if config.model.target in (VIT, HF) else None
     if not name:
         return dict(resolved), []
+    resolved, rate_notes = _settle_rate(config, resolved, overridden)
     model, data = dict(resolved["model"]), dict(resolved["data"])
     model["pretrained"] = str(local_folder(name) or name)
     has_pixels = "image_size" in TARGETS["data"].get(data["_target_"], ())
@@ -93,14 +95,28 @@ def settle_pretrained(
         normalization, image_size = preprocessor(name, arguments["trust_remote_code"])
         normalization, notes = _for_grey(normalization, data), []
     else:
-        return {**resolved, "model": model}, []
+        return {**resolved, "model": model}, rate_notes
     if model["normalization"] == "auto":
         notes += [_settle_pixels(data, key, normalization, overridden) for key in ("mean", "std")]
     if has_pixels and data["image_size"] is None and image_size:
         data["image_size"] = image_size
         notes.append(f"data.image_size={image_size} is the checkpoint's")
     model["normalization"] = "data"
-    return {**resolved, "model": model, "data": data}, notes
+    return {**resolved, "model": model, "data": data}, notes + rate_notes
+
+
+def _settle_rate(
+    config: Config, resolved: Mapping[str, Any], overridden: Collection[str]
+) -> tuple[Mapping[str, Any], list[str]]:
+    """Adam's default rate suits new weights, and would wipe out pretrained ones."""
+    model, optimizer = config.model.arguments, resolved["optimizer"]
+    if config.model.target != HF or model["freeze"] or model["lora"]["rank"] or "optimizer.lr" in overridden:
+        return resolved, []
+    defaults = [groups.shipped_option("optimizer", name) for name in ("adam", "adamw")]
+    if not any(all(optimizer.get(key) == each[key] for key in ("_target_", "lr")) for each in defaults):
+        return resolved, []
+    note = f"optimizer.lr={_FINE_TUNING_RATE} for fine-tuning, as it was left at its default of {optimizer['lr']}"
+    return {**resolved, "optimizer": {**optimizer, "lr": _FINE_TUNING_RATE}}, [note]
 
 
 def _for_grey(normalization: _Normalization, data: Mapping[str, Any]) -> _Normalization:

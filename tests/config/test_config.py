@@ -143,7 +143,13 @@ def test_help_and_errors_do_not_import_torch(arguments, code, tmp_path):
 
 @pytest.mark.parametrize("group", sorted(path.name for path in groups.CONF.iterdir() if path.suffix == ""))
 def test_every_shipped_option_is_valid(group):
-    configs = [config_of(f"{group}={option}") for option in groups.options(group)]
+    needs = {
+        "table": ["model=mlp"],
+        "text": ["model=gpt2"],
+        "text_mini": ["model=gpt2"],
+        "hf": ["model.pretrained=a/b"],
+    }
+    configs = [config_of(f"{group}={option}", *needs.get(option, ())) for option in groups.options(group)]
     assert len(set(map(repr, configs))) == len(configs)
 
 

@@ -11,8 +11,12 @@ from corpus import LENGTH, TRAIN, VAL, checkpoint, table_keys, transformers
 from helpers import Run, assert_close, resume, signal_at
 
 import ipu_core
+from ipu_core.assembly.network import settle_pretrained
 from ipu_core.cli import main
+from ipu_core.config import load_config
+from ipu_core.config.compose import composing, overridden_keys, resolved_values
 from ipu_core.inference.generate import Sampling
+from ipu_core.tasks import MaskedLanguageModel
 from ipu_core.tasks.token_classification import entities
 from ipu_core.training.loop import Loop
 
@@ -144,8 +148,6 @@ def test_tagging_words(tmp_path, capsys):
 
 
 def test_a_masked_model_sees_the_same_masks_in_any_layout(tmp_path, monkeypatch):
-    from ipu_core.tasks import MaskedLanguageModel
-
     model, tokenizer = checkpoint(tmp_path / "model", "bert", "MaskedLM")
     drawn, seen = MaskedLanguageModel.drawn, {}
 
@@ -186,6 +188,20 @@ def test_a_packed_run_in_float16_with_dropout_resumes_exactly(tmp_path):
         assert Run(tmp_path / "broken", *settings, "precision=fp16_sr").summary["steps"] == 3
     assert_close(resume(tmp_path / "broken").weights, whole.weights, 0)
     assert whole.summary["saturated_steps"] == 0 and whole.summary["val_rmse"] > 0
+
+
+def test_only_a_default_rate_is_lowered_for_fine_tuning():
+    def rate(*overrides):
+        with composing(["model=hf", "model.pretrained=a/b", "data=text", *overrides]) as composed:
+            values = resolved_values(composed)
+        return settle_pretrained(load_config(values), values, overridden_keys(overrides))[0]["optimizer"]["lr"]
+
+    assert [rate(), rate("optimizer.lr=0.003"), rate("model.freeze=true"), rate("optimizer=sgd")] == [
+        1e-4,
+        3e-3,
+        3e-3,
+        0.03,
+    ]
 
 
 class Sums(torch.utils.data.Dataset):

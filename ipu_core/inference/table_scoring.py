@@ -18,7 +18,7 @@ from ipu_core.data.tables import require_pyarrow
 from ipu_core.data.tables.column import quoted
 from ipu_core.data.tables.dataset import Samples, TableData
 from ipu_core.data.tables.encoding import Encoding
-from ipu_core.data.tables.targets import read_targets
+from ipu_core.data.tables.targets import read_targets, refuse_totals
 from ipu_core.runs.saved import SavedRun, recorded_fingerprint
 
 from .inputs import ScoredData, moved
@@ -88,7 +88,9 @@ def _other_file(path: str, encoding: Encoding, arguments: Mapping[str, Any], spl
     marks = [marks] if marks and marks not in (target, *inputs) else []
     rows, kind = file.read([*dict.fromkeys([*inputs, target]), *marks]), encoding.target_kind
     numbers = rows.numbers(target) if kind == "number" else None
-    targets = read_targets(rows.column(target), kind, encoding.classes, arguments["label_separator"], numbers)
+    column = rows.column(target)
+    targets = read_targets(column, kind, encoding.classes, arguments["label_separator"], numbers)
+    refuse_totals(targets, column, range(len(rows)))
     chosen, source = np.arange(len(rows)), f"table ({file.name})"
     for name in marks:
         marked = rows.column(name).where(lambda value: SPLITS.get(value.lower()) == split)

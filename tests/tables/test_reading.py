@@ -220,6 +220,14 @@ def test_a_faulty_target_is_refused_with_its_row(cells, kind, message):
         read_targets(column_of(*cells), kind)
 
 
+@pytest.mark.parametrize("kind", ["class", "number"])
+def test_a_row_of_totals_is_refused(kind, tmp_path):
+    text = "x,y\n" + "a,0\nb,1\n" * 10
+    assert len(read_labelled(saved(tmp_path, text + "c,9\n"), "y", kind).rows) == 21
+    with pytest.raises(InputError, match="row 22, column 'y': '10' is the sum of the cells above"):
+        read_labelled(saved(tmp_path, text + "Total,10\n"), "y", kind)
+
+
 def test_shares_are_seeded_and_stratified():
     strata = np.repeat([0, 1, 2], [700, 200, 100])
     rows = split_rows({"train": 1000}, None, strata, "t.csv", 0.2, 0.1, seed=3).rows

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 import os
 from typing import NamedTuple, Sequence
@@ -15,7 +16,7 @@ from ipu_core.data.spelling import SPLITS
 from .files import TableFile
 from .rows import Rows
 from .splits import split_rows, strata_of
-from .targets import Targets, check_training_targets, read_targets
+from .targets import Targets, check_training_targets, read_targets, refuse_totals
 
 USUAL_SPLIT_COLUMN = "split"
 
@@ -83,6 +84,8 @@ def read_labelled(
         column = rows.column(own[0])
         numbers = rows.numbers(own[0]) if target_kind == "number" else None
         targets = read_targets(column, target_kind, classes, label_separator, numbers)
+        for end, part in zip(itertools.accumulate(map(len, parts.values())), parts.values()):
+            refuse_totals(targets, column, range(end - len(part), end))
         strata, source = strata_of(targets), column.span()
     if only:
         marked = first.column(split).where(lambda value: SPLITS.get(value.lower()) == only) if split else np.zeros(0)

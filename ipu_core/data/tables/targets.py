@@ -19,6 +19,7 @@ from .numbers import Numbers, parse_numbers, refuse_text
 
 MOST_CLASSES = 100_000
 _FEW = 20  # More distinct numbers than this are unlikely to be classes.
+_LEAST_SUMMED = 10
 _SPLIT_WORDS = {"train": "training", "val": "validation", "test": "test"}
 
 
@@ -75,6 +76,21 @@ def check_training_targets(targets: Targets, column: Column, splits: Mapping[str
                 f"{column.cell(row)}: this {_SPLIT_WORDS[split]} row has the class {quoted(column[row])}, which no "
                 f"training row has{and_others(unknown)}. To allow that, list all the classes in data.classes."
             )
+
+
+def refuse_totals(targets: Targets, column: Column, rows: range) -> None:
+    """A spreadsheet's row of sums would be a huge outlier, or a class of its own. `rows` are one file's."""
+    values = targets.values[rows.start : rows.stop]
+    if targets.kind == "class" and all(re.fullmatch(r"-?\d{1,15}", name) for name in targets.classes):
+        values = np.array(targets.classes, float)[values]
+    elif targets.kind != "number":
+        return
+    above, last = values[:-1].astype(float), float(values[-1])
+    if len(above) >= _LEAST_SUMMED and abs(last) > np.abs(above).max() and abs(above.sum() / last - 1) < 1e-4:
+        raise InputError(
+            f"{column.cell(rows[-1])}: {quoted(column[rows[-1]])} is the sum of the cells above, so this is a row of "
+            "totals. Remove it."
+        )
 
 
 def several_labels_warning(names: Sequence[str]) -> list[str]:

@@ -17,7 +17,7 @@ from ipu_core.assembly.components import build, target_kind
 from ipu_core.assembly.footprint import check_footprint
 from ipu_core.config import Config, InputError
 from ipu_core.config.checks import process_problems
-from ipu_core.config.schema import TENSORFLOW, Ipu, Schedule
+from ipu_core.config.schema import TENSORFLOW, Ipu
 from ipu_core.config.steps import Steps
 from ipu_core.interfaces import FloatingPointTrap
 from ipu_core.runs import checkpoints
@@ -32,7 +32,7 @@ from .saved_model import load_weights
 _MOST_THREADS = 1024
 _MOST_PADDING = 2**16
 _ONLY_HOW_IT_IS_READ = {"workers", "full_check"}
-_NO_REQUIREMENTS = {"min_val_accuracy": None, "max_val_loss": None, "min": None, "max": None}
+_NO_REQUIREMENTS: dict[str, Any] = {"min_val_accuracy": None, "max_val_loss": None, "min": None, "max": None}
 
 _log = logging.getLogger(__name__)
 
@@ -60,7 +60,8 @@ def evaluate_run(
             _check_layout(config.ipu, original.ipu, len(getattr(data, split)))
         check_footprint(config, data, on_cpu=device.kind == "cpu", training=False)
         # A trainer wants to know how long it would train for, though there may be nothing to train on.
-        steps = Steps(dataclasses.replace(config, schedule=Schedule("constant", 0, None)), config.ipu.combined_batch)
+        schedule = dataclasses.replace(config.schedule, warmup_steps=0, total_steps=None)
+        steps = Steps(dataclasses.replace(config, schedule=schedule), config.ipu.combined_batch)
         try:
             details = build(config.trainer, config, data, steps, weights=weights).evaluate(split)
         except FloatingPointTrap as error:

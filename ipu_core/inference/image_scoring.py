@@ -142,7 +142,7 @@ def _renumbered(labels: np.ndarray, data: ImageData, inputs: ImageData) -> np.nd
     numbers = {name: number for number, name in enumerate(inputs.classes)}
     renumbered = np.array([numbers.get(name, -1) for name in data.classes], np.int64)
     present = np.unique(labels) if labels.ndim == 1 else np.flatnonzero(labels.any(axis=0))
-    unknown = [data.classes[label] for label in present if renumbered[label] < 0]
+    unknown = [data.classes[label] for label in present.tolist() if renumbered[label] < 0]
     if unknown:
         raise InputError(
             f"{data.source} has classes that the run lacks: {some(unknown, 10)}. "

@@ -107,8 +107,9 @@ def table(
     if target is None:
         file = TableFile(root)
         raise InputError(f"data=table needs data.target: one of {file.name}'s {some(map(quoted, file.names), 40)}.")
+    notes: list[str] = []
     if run_folder:
-        encoding, notes = Encoding.saved_in(run_folder), []
+        encoding = Encoding.saved_in(run_folder)
         found = read_labelled(root, str(target), encoding.target_kind, encoding.names, classes=encoding.classes, **keys)
         cells = encoding.read(found.rows)
     else:

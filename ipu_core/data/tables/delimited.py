@@ -10,7 +10,7 @@ import io
 import itertools
 import os
 from pathlib import Path
-from typing import Any, Iterator, Sequence
+from typing import Any, Generator, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -57,7 +57,7 @@ class Delimited:
                 self._width = len(cells)
         self._schema = pa.schema([(str(number), pa.string()) for number in range(self._width)])
 
-    def batches(self, at_once: bool = False) -> Iterator[tuple[Any, np.ndarray]]:
+    def batches(self, at_once: bool = False) -> Generator[tuple[Any, np.ndarray], None, None]:
         """`at_once` lets it read the whole file as one batch, on all cores."""
         odd: collections.deque[tuple[int, str]] = collections.deque()
 
@@ -67,7 +67,7 @@ class Delimited:
 
         done, last_cell = self._above, None
         for table in (at_once and self._parsed_at_once()) or self._parsed(set_aside):
-            aside = []
+            aside: list[tuple[int, str]] = []
             while odd and odd[0][0] <= done + len(table) + len(aside) + 1:
                 aside.append(odd.popleft())
             rows = np.arange(done + 1, done + 1 + len(table) + len(aside))

@@ -152,7 +152,7 @@ def _numbers_identify(name: str, values: np.ndarray) -> bool:
 def _categories_identify(column: Column, counts: np.ndarray) -> bool:
     filled = counts[[bool(value) for value in column.values]]
     distinct = np.count_nonzero(filled)
-    return distinct > _FEW and (2 * distinct > filled.sum() or bool(_NAMES_AN_IDENTIFIER.search(column.name)))
+    return bool(distinct > _FEW and (2 * distinct > filled.sum() or _NAMES_AN_IDENTIFIER.search(column.name)))
 
 
 def _check_width(encoding: Encoding, rows: Rows, unused: Sequence[str]) -> None:

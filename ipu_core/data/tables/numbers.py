@@ -79,7 +79,7 @@ def parse_numbers(column: Column, usual_mark: Callable[[str], str | None] = lamb
     unit = next((reading.unit for reading in readings if reading.unit and reading.by_mark), "")
     is_text = np.array([not reading.by_mark or reading.unit not in ("", unit) for reading in readings], bool)
     values = np.full(len(readings), np.nan)
-    for code in np.flatnonzero(~is_text):
+    for code in np.flatnonzero(~is_text).tolist():
         by_mark = readings[code].by_mark
         mark: str | None = next(iter(by_mark))
         if len(by_mark) > 1 and abs(by_mark[POINT] - by_mark[COMMA]) > 0:

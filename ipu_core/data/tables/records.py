@@ -36,7 +36,7 @@ class JsonLines:
         self._path, self._name = path, printable(path)
         with contextlib.closing(self.batches()) as batches:
             table, rows = next(batches, (None, None))
-        if table is None:
+        if table is None or rows is None:
             raise InputError(f"{self._name} is empty.")
         self.names: list[str] = table.schema.names
         self.header_place = f"{self._name}, row {rows[0]}"

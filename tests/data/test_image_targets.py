@@ -83,7 +83,7 @@ def test_a_cell_holds_a_number(cells, heading, keys, tmp_path):
     ("cells", "keys", "message"),
     [
         (["1", "2", "old"], {"target_kind": "number"}, "labels.csv, line 4, column 'label': 'old' is not a number"),
-        (["1", "", "2"], {"target_kind": "number"}, "line 3: labels_01.png has no label"),
+        (["1", "", "2"], {"target_kind": "number"}, "line 3: labels_01.png has no number"),
         (["1", "2", '"1,234"'], {"target_kind": "number"}, "data.decimal"),
         (["7", "7.0", "7"], {"target_kind": "number"}, "only one value"),
         (["1", "2"], {"target_kind": "number", "classes": [1, 2]}, "predicts a number"),
@@ -101,8 +101,9 @@ def test_cells_that_do_not_suit_the_task_are_refused(cells, keys, message, tmp_p
         load(listed(tmp_path, cells), **keys)
 
 
-def test_several_labels_under_plain_classification_get_a_warning(tmp_path):
-    data = load(listed(tmp_path, ["cat;dog", "cat", "cat", "dog"]))
+@pytest.mark.parametrize("keys", [{}, {"target_kind": "labels", "label_separator": "|"}])
+def test_several_labels_that_are_taken_for_one_get_a_warning(keys, tmp_path):
+    data = load(listed(tmp_path, ["cat;dog", "cat", "cat", "dog"]), **keys)
     assert data.classes == ["cat", "cat;dog", "dog"]
     assert any(re.match("Warning.*'cat;dog'.*task=multilabel.*data.label_separator", note) for note in data.notes)
 

@@ -51,7 +51,7 @@ def list_tables(root: str, tables: Mapping[str, str], reading: Reading, names_te
     for row, split, place in rows:
         label, path = _label(row, reading), find(row.file)
         split = "val" if split == "test" and not has_third else split
-        fault = _fault(row, path, split, _is_labelled(row, reading), root)
+        fault = _fault(row, path, split, reading, root)
         if path and split and not fault:
             mentions[path].append(Sample(path, label, split, printable(place)))
         else:
@@ -104,16 +104,16 @@ def _is_labelled(row: Row, reading: Reading) -> bool:
     return not MISSING.fullmatch(as_seen(row.label)) or printable(_label(row, reading)) in reading.classes
 
 
-def _fault(row: Row, path: str | None, split: str | None, is_labelled: bool, root: str) -> str | None:
+def _fault(row: Row, path: str | None, split: str | None, reading: Reading, root: str) -> str | None:
     if row.overflows:
         return "the row has more cells than the table has columns. A cell that holds the separator needs quotes"
     if not row.file:
         return "the row names no file"
     if re.search("[\r\n]", row.label + row.file):
         return "a cell runs over several lines, so a closing quote may be missing"
-    if not is_labelled:
+    if not _is_labelled(row, reading):
         advice = f". If {row.label} is a class, list it in data.classes" if as_seen(row.label) else ""
-        return f"{row.file} has no label{advice}"
+        return f"{row.file} has no number" if reading.kind == "number" else f"{row.file} has no label{advice}"
     if split is None:
         return f"the split of {row.file} is '{row.split}', which is none of train, val and test"
     if path is None and PureWindowsPath(row.file).drive:

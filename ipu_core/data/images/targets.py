@@ -50,6 +50,7 @@ def cell_targets(
     if kind == "number":
         return read_targets(cells, kind, given, numbers=parse_numbers(cells, lambda written: decimal))
     targets = read_targets(column(before_test), kind, given, separator)
+    targets.warnings.extend([] if given else several_labels_warning(targets.classes))  # The wrong separator.
     if before_test == len(samples):
         return targets
     # The test split has no say in the model's outputs.

@@ -36,7 +36,7 @@ def all_tables(comparison: Comparison, with_speed: bool = True) -> list[Table]:
     """The tables that people read. Test scores stand apart from those by which settings are chosen."""
     test = [name for name in comparison.scores if name.startswith("test_")]
     others = [name for name in comparison.scores if name not in test]
-    tables = []
+    tables: list[Table] = []
     for scores, about in ((others, ""), (test, f"{_TEST} ")):
         if scores:
             tables.append(_means(comparison, scores, about, with_speed and not tables))

@@ -206,3 +206,10 @@ def test_passes_that_are_cut_short_have_new_orders_on_which_processes_agree():
 
 def test_a_partitioned_loaders_dataset_is_its_share():
     assert [list(share(1).dataset), len(share(1))] == [list(range(32, 64)), 4]
+
+
+def test_making_an_asynchronous_loader_leaves_torchs_generator_alone():
+    seeded, before = options().randomSeed(1), torch.get_rng_state()
+    loader = poptorch.DataLoader(seeded, range(4), mode=Mode.Async)
+    assert torch.equal(torch.get_rng_state(), before)
+    loader.terminate()

@@ -2,10 +2,11 @@
 
 import json
 import sys
+from pathlib import Path
 
 import torch
-from optimum.graphcore import IPUConfig, IPUTrainer, IPUTrainingArguments
-from transformers import BertConfig, BertForSequenceClassification, set_seed
+from optimum.graphcore import IPUConfig, IPUTrainer, IPUTrainingArguments, pipeline
+from transformers import BertConfig, BertForSequenceClassification, BertTokenizer, set_seed
 
 
 def sentences(count):
@@ -52,5 +53,11 @@ trainer.save_model("final")
 # What was saved, in Transformers' own class on the host.
 saved = BertForSequenceClassification.from_pretrained("final").float().eval()
 host_loss = saved(**torch.utils.data.default_collate(held_out)).loss.item()
+# A pipeline compiles again when its batch size changes.
+Path("words.txt").write_text("\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", *(f"w{each}" for each in range(4, 32))]))
+tokenizer, texts = BertTokenizer("words.txt"), ["w5 w6 w7 w8 w9 w10", "w20 w21 w22 w23 w24 w25"] * 2
+classify = pipeline("text-classification", "final", ipu_config="final", tokenizer=tokenizer, max_length=8)
+scores = [each["score"] for size in (2, 4) for each in classify(texts[:size], batch_size=size)]
+host_scores = saved(**tokenizer(texts[:2] + texts, return_tensors="pt")).logits.softmax(-1).amax(-1).tolist()
 losses = [each["loss"] for each in trainer.state.log_history if "loss" in each]
-print(json.dumps({**result, "losses": losses, "host_loss": host_loss}))
+print(json.dumps({**result, "losses": losses, "host_loss": host_loss, "scores": scores, "host_scores": host_scores}))

@@ -16,3 +16,4 @@ def test_optimum_graphcore_fine_tunes_and_evaluates_a_bert(precision, tolerance,
     assert found["losses"][0] > 0.6 and found["losses"][-1] < 0.2
     assert found["eval_accuracy"] > 0.95
     assert found["eval_loss"] == pytest.approx(found["host_loss"], abs=tolerance)
+    assert found["scores"] == pytest.approx(found["host_scores"], abs=5e-3)  # A pipeline is in float16.

@@ -85,7 +85,7 @@ class Optimizer(torch.optim.Optimizer):
         numbers = {name: torch.tensor(float(each)) for name, each in settings.items() if isinstance(each, (int, float))}
         return {**super().state_dict(), "ipu_state": state, "ipu_param": None if state is None else numbers}
 
-    def load_state_dict(self, state: Any = None, state_dict: Any = None) -> None:
+    def load_state_dict(self, state: Any = None, state_dict: Any = None) -> None:  # type: ignore[override]
         """The argument has the SDK's name, and torch's."""
         state = state_dict if state is None else state
         _check_is_ipu_state(state)

@@ -121,7 +121,7 @@ class OptimizerSettings:
             return
         for number, (group, constants) in enumerate(zip(self.groups, self._constants)):
             is_default = number == len(self._members)
-            shown = []
+            shown: list[str] = []
             for name, value in group.items():
                 is_shared = (name in _CLASSES[self._class]._EXTRAS and name not in PER_GROUP) or name == "max_grad_norm"
                 if name != "has_velocity" and (is_default or not is_shared):

@@ -75,7 +75,11 @@ class AsynchronousDataAccessor:
         self._passes = 0  # How many have begun.
         self._within_epoch = False
         self._batches: Iterator[Any] | None = None
-        self._worker: _Worker | None = _Worker(self._source, *self._settings, passes_before=0)
+        # The worker's seed is drawn from torch's generator, which must not move until loading is asked for: a
+        # model that is built after its loader would start from other weights.
+        self._owes_a_draw = not early_preload
+        with torch.random.fork_rng(devices=[], enabled=self._owes_a_draw):
+            self._worker: _Worker | None = _Worker(self._source, *self._settings, passes_before=0)
         try:  # As in the SDK, a dataset that cannot be read fails here.
             first = self._worker.peek()
             if isinstance(first, _EndOfEpoch):
@@ -109,6 +113,9 @@ class AsynchronousDataAccessor:
     def _one_pass(self) -> Iterator[Any]:
         if self._within_epoch:  # The last pass was abandoned, and the queue holds the rest of it.
             self.terminate()
+        if self._owes_a_draw and self._worker:
+            _new_seed()
+        self._owes_a_draw = False
         worker = self._worker = self._worker or _Worker(self._source, *self._settings, passes_before=self._passes)
         worker.passes_asked_for.release()
         self._passes += 1
@@ -121,6 +128,10 @@ class AsynchronousDataAccessor:
             self.terminate()
             raise
         self._within_epoch = False
+
+
+def _new_seed() -> int:
+    return int(torch.randint(2**62, ()))
 
 
 def _check_loader(loader: Any, rebatched_size: int | None) -> None:
@@ -143,7 +154,7 @@ class _Worker:
         self._peeked: list[Any] = []
         self._has_started = False
         self.passes_asked_for = context.Semaphore(0)
-        plan = _Plan(int(torch.randint(2**62, ())), os.getpid(), load_indefinitely, early_preload, passes_before)
+        plan = _Plan(_new_seed(), os.getpid(), load_indefinitely, early_preload, passes_before)
         # Not a daemon, since those cannot have the loader's own workers as children.
         self._process = context.Process(target=_produce, args=(dataset, self._queue, self.passes_asked_for, plan))
         # Runs on collection too, and at exit before multiprocessing waits for its children. It is set first, so

@@ -42,8 +42,8 @@ class GRU(_stock.GRU):
 class PopnnLSTM(LSTM):
     """With `return_state` it gives the whole sequence too, unless told otherwise."""
 
-    def __init__(self, units: int, **kwargs: Any) -> None:
-        super().__init__(units, **{"return_sequences": kwargs.get("return_state", False), **kwargs})
+    def __init__(self, units: int, *args: Any, **kwargs: Any) -> None:
+        super().__init__(units, *args, **{"return_sequences": kwargs.get("return_state", False), **kwargs})
 
 
 class RecomputationCheckpoint(_stock.Layer):

@@ -23,8 +23,8 @@ def is_version_4() -> bool:
 
 
 @contextlib.contextmanager
-def refusing(problem: str) -> Iterator[None]:
-    """Any failure is an InputError. The library's warnings are held back, since the plan says what was adapted."""
+def quiet() -> Iterator[None]:
+    """Hold back the library's warnings, since the plan says what was adapted, and its progress bars in a log."""
     logging = imported().utils.logging
     with contextlib.ExitStack() as undo:
         undo.callback(logging.set_verbosity, logging.get_verbosity())
@@ -32,6 +32,13 @@ def refusing(problem: str) -> Iterator[None]:
         if logging.is_progress_bar_enabled() and not sys.stderr.isatty():
             undo.callback(logging.enable_progress_bar)
             logging.disable_progress_bar()
+        yield
+
+
+@contextlib.contextmanager
+def refusing(problem: str) -> Iterator[None]:
+    """Quietly, and any failure is an InputError."""
+    with quiet():
         try:
             yield
         except (InputError, MemoryError):

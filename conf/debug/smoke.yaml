@@ -1,6 +1,6 @@
 # @package _global_
 # A few steps of any config, to see that it runs. Keys on the command line still win.
-smoke: true # Synthetic images take the place of any image data set of ours, and no weights are downloaded.
+smoke: true # Synthetic images stand in for our image data sets, and text_mini for text that is not given.
 epochs: 1
 max_steps: 3
 weights_from: null

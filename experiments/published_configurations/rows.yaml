@@ -23,6 +23,21 @@ published:
     experiment=bert model.head=squad data.length=384 optimizer=adamw ipu.micro_batch=4 ipu.gradient_accumulation=32
     ipu.stages=8 ipu.layers_per_ipu=[2,3,3,3,3,3,3,4] ipu.replicas=2 ipu.optimizer_state=on_chip
     ipu.optimizer_sharding=true ipu.memory_proportion=[0.08,0.4,0.4,0.4,0.4,0.4,0.4,0.4]
+  BERT-base, `bert_pretrain`: >-
+    experiment=bert_pretrain
+  GPT-2 small, `gpt2_pretrain`: >-
+    experiment=gpt2_pretrain
+  GPT-2 medium, length 1024: >-
+    experiment=gpt2_pretrain model.layers=24 model.config.n_embd=1024 model.config.n_head=16 ipu.stages=8
+    ipu.layers_per_ipu=[0,3,3,3,3,4,4,4] ipu.replicas=2 ipu.gradient_accumulation=4096
+    ipu.memory_proportion=[0.3,0.15,0.15,0.15,0.15,0.15,0.15,0.15]
+  GPT-2 large, length 512: >-
+    experiment=gpt2_pretrain model.layers=36 model.config.n_embd=1280 model.config.n_head=20 ipu.stages=8
+    ipu.layers_per_ipu=[1,5,5,5,5,5,5,5] ipu.replicas=2 ipu.gradient_accumulation=4096 data.sequence_length=512
+    model.config.n_positions=512
+  GPT-2 large, length 1024: >-
+    experiment=gpt2_pretrain model.layers=36 model.config.n_embd=1280 model.config.n_head=20 ipu.stages=16
+    ipu.layers_per_ipu=[0,2,2,2,2,2,2,2,2,3,3,3,3,3,3,2] ipu.replicas=1 ipu.gradient_accumulation=8192
 impossible:
   BERT-large on one IPU: >-
     experiment=bert ipu.stages=1 ipu.layers_per_ipu=auto ipu.micro_batch=1 ipu.memory_proportion=0.15

@@ -6,9 +6,12 @@ import argparse
 import contextlib
 import itertools
 import os
+import tempfile
 from pathlib import Path
+from typing import Iterator
 
 from ipu_core.config import InputError
+from ipu_core.runs.checkpoints import PROGRESS
 from ipu_core.runs.folder import CONFIG, CURVES
 from ipu_core.runs.storage import StorageError, replace_file, storing
 
@@ -36,9 +39,7 @@ class Output:
             raise InputError(f"{self._path} is one of a run's own files. Give another --output.")
         if os.path.lexists(self._path) and not (self._overwrite or self._numbered):
             raise self._taken()
-        nearest = next(folder for folder in self._path.parents if os.path.lexists(folder))
-        if not os.path.isdir(nearest) or not os.access(nearest, os.W_OK):
-            raise InputError(f"Cannot write {self._path}: {nearest} is not a writable folder. Give another --output.")
+        _check_writable(self._path)
 
     def write(self, content: bytes) -> Path:
         with storing(self._path):
@@ -64,3 +65,42 @@ class Output:
 
     def _taken(self) -> InputError:
         return InputError(f"{self._path} exists. Add --overwrite, or give another --output.")
+
+
+class OutputFolder:
+    """For a command that writes several files. `own` names the folders of a run that it may not write into."""
+
+    def __init__(self, options: argparse.Namespace, name: str, own: tuple[str, ...]) -> None:
+        self.path = path = Path(os.path.expanduser(options.output or options.run / name)).absolute()
+        _check_writable(path / name)
+        real = path.resolve()
+        if (
+            (real / CONFIG).exists()
+            or (real / PROGRESS).exists()
+            or (real.name in own and (real.parent / CONFIG).exists())
+        ):
+            raise InputError(f"{path} holds a run's own files. Give another --output.")
+        if path.is_dir() and any(path.iterdir()) and not options.overwrite:
+            raise InputError(f"{path} is not empty. Add --overwrite, or give another --output.")
+
+    @contextlib.contextmanager
+    def filling(self) -> Iterator[Path]:
+        """Give an empty folder, whose files move into place only once all of them are written."""
+        is_new = not self.path.exists()
+        try:
+            with storing(self.path):
+                self.path.mkdir(parents=True, exist_ok=True)
+                with tempfile.TemporaryDirectory(prefix=".part", dir=self.path) as partial:
+                    yield Path(partial)
+                    for file in Path(partial).iterdir():
+                        file.replace(self.path / file.name)
+        finally:
+            if is_new:
+                with contextlib.suppress(OSError):
+                    self.path.rmdir()  # If it is still empty.
+
+
+def _check_writable(path: Path) -> None:
+    nearest = next(folder for folder in path.parents if os.path.lexists(folder))
+    if not os.path.isdir(nearest) or not os.access(nearest, os.W_OK):
+        raise InputError(f"Cannot write {path}: {nearest} is not a writable folder. Give another --output.")

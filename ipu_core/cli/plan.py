@@ -11,6 +11,7 @@ from typing import Any, Sequence
 
 from ipu_core.config import Config, InputError, load_config
 from ipu_core.config.compose import composing, importing_from, resolved_values
+from ipu_core.config.schema import HF
 from ipu_core.runs import outcome
 
 
@@ -40,16 +41,23 @@ def plan(arguments: Sequence[str]) -> int:
 
 
 def _config(overrides: Sequence[str], config_dir: str | None = None) -> Config:
+    return load_config(_values(overrides, config_dir))
+
+
+def _values(overrides: Sequence[str], config_dir: str | None) -> dict[str, Any]:
     with composing(overrides, config_dir) as composed:
-        return load_config(resolved_values(composed))
+        return resolved_values(composed)
 
 
 def _plan(config: Config, given: argparse.Namespace) -> tuple[list[str], str]:
     """Returns the requirements that the run would miss, and the text to print."""
+    from ipu_core.assembly.network import settle_pretrained
     from ipu_core.planner import advice, describe
     from ipu_core.training.dry_run import DryRun
     from ipu_core.training.plan_text import describe_batches
 
+    if config.model.target == HF:  # Its checkpoint may decide the size of the images.
+        config = load_config(settle_pretrained(config, _values(given.overrides, given.config_dir))[0])
     dry_run = DryRun(config, given.classes)
     layout: Any = dry_run.plan(config)
 

@@ -9,7 +9,7 @@ from typing import Any, Mapping
 from ipu_core.formats import FLOAT32, find_format
 from ipu_core.pipeline import least_accumulation
 
-from .data_keys import IMAGE_TARGETS, SYNTHETIC
+from .data_keys import IMAGE_TARGETS, SYNTHETIC, TEXTS
 from .data_sizes import USUAL_SIZES
 from .errors import InputError
 from .groups import shipped_option
@@ -18,6 +18,7 @@ from .schema import TARGETS, TENSORFLOW, TRANSFORMERS, VIT
 _SMALLEST = "smallest"
 _STEPS = 3
 _VAL_SAMPLES = 4
+_TEXT_VAL_SHARE = 0.01
 
 
 def shrunk_if_smoke(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -34,7 +35,16 @@ def shrunk_if_smoke(values: Mapping[str, Any]) -> dict[str, Any]:
         model["pretrained"] = None  # It would be downloaded.
     if str(shrunk["data"].get("_target_")) in IMAGE_TARGETS:  # What other data looks like, only it can tell.
         shrunk["data"] = _synthetic_like(shrunk)
+    elif shrunk["data"].get("_target_") == TEXTS and shrunk["data"].get("root") is None:
+        shrunk["data"] = _embedded_text_like(shrunk["data"])
     return shrunk
+
+
+def _embedded_text_like(data: Mapping[str, Any]) -> dict[str, Any]:
+    """A key that text_mini lacks is kept if it was set, to be refused."""
+    usual, unset = shipped_option("data", "text_mini"), shipped_option("data", "text")
+    chosen = {k: v for k, v in data.items() if k in usual or k not in unset or v != unset[k]}
+    return {**chosen, "_target_": usual["_target_"], "val_share": data.get("val_share") or _TEXT_VAL_SHARE}
 
 
 def _count(value: Any, otherwise: int = 1) -> int:

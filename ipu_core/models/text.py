@@ -18,6 +18,7 @@ from .structure import is_transformers, layers_of, with_hidden_states
 _FIRST_TOKEN = ("albert", "bert", "camembert", "distilbert", "electra", "mpnet", "roberta", "xlm-roberta")
 _LAST_TOKEN = ("gemma", "gemma2", "gpt2", "gpt_neox", "llama", "mistral", "opt", "phi", "qwen2")
 PACKABLE = (*_FIRST_TOKEN, *_LAST_TOKEN)
+_PLAIN_OUTPUTS = {"return_dict": True, "use_cache": False}
 
 
 def text_logits(model: Any, inputs: Mapping[str, Tensor], positions: Tensor | None = None) -> Tensor:
@@ -82,7 +83,7 @@ def _arguments(model: Any, inputs: Mapping[str, Tensor], real: Tensor) -> dict[s
     padding = getattr(config, "pad_token_id", None)
     if padding is not None and padding >= 0:  # Some models find their positions, or a text's end, by it.
         ids = ids.masked_fill(~real, padding)
-    arguments: dict[str, Any] = {"input_ids": ids, "attention_mask": real.long(), "return_dict": True}
+    arguments: dict[str, Any] = {"input_ids": ids, "attention_mask": real.long()}
     if "position_ids" in inputs:
         # Padding is one more text of the row, so that no query is left with nothing to see.
         arguments["attention_mask"] = torch.ones_like(ids)
@@ -90,9 +91,8 @@ def _arguments(model: Any, inputs: Mapping[str, Tensor], real: Tensor) -> dict[s
     # GPT-2 takes them too, but would look them up as words.
     if "token_type_ids" in inputs and getattr(config, "type_vocab_size", 0) > 1:
         arguments["token_type_ids"] = inputs["token_type_ids"].long()
-    if "use_cache" in inspect.signature(model.forward).parameters:
-        arguments["use_cache"] = False
-    return arguments
+    taken = inspect.signature(model.forward).parameters
+    return {**arguments, **{name: value for name, value in _PLAIN_OUTPUTS.items() if name in taken}}
 
 
 def _plain_logits(model: nn.Module, inputs: Mapping[str, Tensor], real: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ from .packing import Packing, Shape, also_on_shapes, with_segments
 from .scores import weight_of
 from .weights import micro_batch_scales, row_count
 
+_SLICE_LOGITS = 2**23
 _INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 
 
@@ -61,10 +62,10 @@ class TokenTask(Task):
             wanted = (*targets.shape, len(self.classes) or "vocabulary")
             raise InputError(f"task={self.name} needs logits of shape {wanted}, but got {tuple(logits.shape)}.")
         self._outputs = logits.shape[-1]
-        flat = logits.float().flatten(0, 1), targets.long().flatten()
+        losses = _token_losses(logits.flatten(0, 1), targets.long().flatten())
         if scale is not None:
-            return training_on_loss({"loss": F.cross_entropy(*flat, reduction="sum") * scale.reshape(())})
-        return {"loss": F.cross_entropy(*flat, reduction="none").reshape(targets.shape), "guess": logits.argmax(dim=-1)}
+            return training_on_loss({"loss": losses.sum() * scale.reshape(())})
+        return {"loss": losses.reshape(targets.shape), "guess": logits.argmax(dim=-1)}
 
     def training_inputs(self, batch: Any) -> tuple[Any, ...]:
         return batch["inputs"], batch["targets"], batch["scale"]
@@ -137,3 +138,10 @@ class TokenTask(Task):
                 f"task={self.name} needs an integer target for each token, unlike those of {self._source}."
             )
         return {name: sample[name] for name in _INPUTS if name in sample}, targets.long()
+
+
+def _token_losses(logits: Tensor, targets: Tensor) -> Tensor:
+    """In float32, and a slice of the tokens at a time, since an IPU cannot hold three copies of GPT-2's logits."""
+    tokens = max(1, _SLICE_LOGITS // logits.shape[1])
+    slices = zip(logits.split(tokens), targets.split(tokens)) if tokens < len(logits) else [(logits, targets)]
+    return torch.cat([F.cross_entropy(some.float(), theirs, reduction="none") for some, theirs in slices])

@@ -62,7 +62,8 @@ def describe_batches(config: Config, samples: int | None) -> tuple[str, dict[str
     values = {"total_ipus": ipu.ipus, "global_batch": ipu.global_batch, "train_samples": samples}
     values.update(dict.fromkeys(("steps", "steps_per_epoch", "left_out")))
     if samples is None:
-        return _table({**rows, "Steps": "unknown, as the folder is not read. data.train_samples=N gives them"}), values
+        cause = "the folder is not read. data.train_samples=N" if "train_samples" in config.data.arguments else None
+        return _table({**rows, "Steps": f"unknown, as {cause or 'there is no text. data.root'} gives them"}), values
     try:
         steps = Steps(config, samples)
     except InputError as error:  # The memory is still worth knowing.

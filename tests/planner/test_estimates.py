@@ -37,7 +37,7 @@ def splits(layers, ipus):
 
 @pytest.mark.parametrize(("kind", "name"), [(kind, name) for kind in ROWS for name in ROWS[kind]])
 def test_the_published_configurations(kind, name, monkeypatch):
-    if "bert" in ROWS[kind][name]:
+    if "ViT" not in name:
         pytest.importorskip("transformers")
     monkeypatch.chdir(STUDY)
     planned = plan(*ROWS[kind][name].split())
@@ -230,3 +230,27 @@ def test_changes_are_piled_up_for_a_model_that_no_host_could_hold(capsys):
     assert "Nothing that we tried would fit" in capsys.readouterr().out
     (remedy,) = plan(*SMALL, *own("Chain", widths=[9000] * 3), "ipu.micro_batch=1")["remedies"]
     assert remedy["change"] == "several changes" and remedy["total_bytes"] <= 897 * MIB
+
+
+def test_a_serialised_vocabulary_needs_the_scratch_of_one_piece():
+    pytest.importorskip("transformers")
+    overrides = ["model=gpt2", "model.layers=1", "model.config.n_embd=32", "data=text", "task=language_model"]
+    overrides += ["data.vocabulary_size=4000", "data.sequence_length=16", "ipu.micro_batch=3"]
+    states, table, logits = 48 * 32, 4000 * 32, 48 * 4000
+    for pieces in (1, 4):
+        planned = plan(*overrides, f"ipu.embedding_serialization={pieces}")
+        assert column(planned, "temporaries_bytes") == [10 * 4 * (states + (table + logits) // pieces)]
+
+
+def test_remedies_are_tried_together_and_each_is_needed():
+    overrides = [*SMALL, *own("Chain", widths=[9000] * 3, tie=[1, 2]), "precision=fp16_sr"]
+    overrides += ["ipu.micro_batch=1", "ipu.gradient_accumulation=9"]
+    (remedy,) = plan(*overrides)["remedies"]
+    assert remedy["overrides"] == [
+        "ipu.optimizer_state=off_chip",
+        "ipu.memory_proportion=0.15",
+        "precision.accumulators=float16",
+    ]
+    for left_out in remedy["overrides"]:
+        config = plan_command._config([*overrides, *(each for each in remedy["overrides"] if each != left_out)])
+        assert DryRun(config).plan(config).estimate.verdict == "too_large"

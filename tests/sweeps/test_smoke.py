@@ -29,6 +29,19 @@ IN_TENSORFLOW = {
     ("cnn", "pod16"),
 }
 SMALL_VIT = {"layers": 4, "width": 8, "heads": 2, "mlp_width": 8}
+SMALL_TEXT = {"data": {"sequence_length": 16, "vocabulary_size": 300}, "ipu": {"layers_per_ipu": "auto"}}
+SMALL_BERT = {"vocab_size": 300, "hidden_size": 12, "intermediate_size": 8}
+# By the first word of a preset's name.
+SMALL = {
+    "vit": {"model": SMALL_VIT, "data": {"image_size": 32, "eval_resize": 40, "workers": 0}},
+    "bert": {"model": {"layers": 3, "config": SMALL_BERT}, **SMALL_TEXT},
+    "gpt2": {"model": {"layers": 3, "config": {"vocab_size": 302, "n_embd": 12}}, **SMALL_TEXT},
+}
+
+
+def spelt(values, prefix=""):
+    for name, value in values.items():
+        yield from spelt(value, f"{prefix}{name}.") if isinstance(value, dict) else [f"{prefix}{name}={value}"]
 
 
 def cases():
@@ -58,8 +71,7 @@ def test_every_preset_and_pair_trains(tmp_path):
         experiments["-".join(case.values())] = {"defaults": [{f"override /{k}": v} for k, v in case.items()], **sizes}
     for name in groups.options("experiment"):
         if HAS_TENSORFLOW or name != "resnet_rounding":
-            sizes = {"model": SMALL_VIT, "data": {"image_size": 32, "eval_resize": 40, "workers": 0}}
-            experiments[f"small_{name}"] = {"defaults": [name, "_self_"], **(sizes if name.startswith("vit") else {})}
+            experiments[f"small_{name}"] = {"defaults": [name, "_self_"], **SMALL.get(name.partition("_")[0], {})}
     (tmp_path / "conf/experiment").mkdir(parents=True)
     for name, content in experiments.items():
         (tmp_path / f"conf/experiment/{name}.yaml").write_text(f"# @package _global_\n{yaml.safe_dump(content)}")
@@ -77,9 +89,7 @@ def test_every_preset_and_pair_trains(tmp_path):
 @pytest.mark.parametrize("preset", groups.options("experiment"))
 def test_every_preset_runs_strict_in_every_trainer_and_precision(preset, trainer, precision, tmp_path):
     overrides = [f"experiment={preset}", f"trainer={trainer}", f"precision={precision}", "ipu.strict=true"]
-    if preset.startswith("vit"):
-        overrides += [f"model.{name}={size}" for name, size in SMALL_VIT.items()]
-        overrides += ["data.image_size=32", "data.eval_resize=40", "data.workers=0"]
+    overrides += spelt(SMALL.get(preset.partition("_")[0], {}))
     try:
         smoke(*overrides)
     except InputError as error:

@@ -96,7 +96,7 @@ def _choose_head(config: Any, request: Request, keys: Mapping[str, Any]) -> None
     sizes, kind = request.sizes, request.target_kind
     has_images = True if "image_size" in sizes else False if "sequence_length" in sizes else None
     head = heads.head_for(config, kind, has_images, bool(request.classes) or "num_labels" in keys)
-    setattr(config, heads.HEAD, head)
+    config.update({heads.HEAD: head, "return_dict": True})
     if head not in (heads.CAUSAL, heads.MASKED) and (request.classes or kind == "number"):
         heads.name_outputs(config, kind, request.classes)
     if keys.get("num_labels", config.num_labels) != config.num_labels:

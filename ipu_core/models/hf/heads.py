@@ -105,10 +105,16 @@ def labels_of(config: Any) -> list[str]:
 
 def output_layers(model: Any) -> list[nn.Linear]:
     """The layers that give a classifier's logits. Their mean is taken if there are two, as in a distilled model."""
-    body = set(model.base_model.modules())
+    body = set() if model.base_model is model else set(model.base_model.modules())
     linear = [each for each in model.modules() if isinstance(each, nn.Linear) and each not in body]
     last = [each for each in linear if each.out_features == model.config.num_labels]
     return last if "WithTeacher" in type(model).__name__ else last[-1:]
+
+
+def body_parameters(model: Any) -> dict[str, nn.Parameter]:
+    """By their names in the body. Remote code may not name one, and then all but a classifier's last layer counts."""
+    head = {id(each) for layer in output_layers(model) for each in layer.parameters()}
+    return {name: each for name, each in model.base_model.named_parameters() if id(each) not in head}
 
 
 def reuse_head(model: Any, had: list[str]) -> str:

@@ -59,7 +59,7 @@ def match_reopened(model: Any, outline: Any) -> None:
 
 def _refuse_untrained_body(name: str, model: Any, new: list[str], resized: dict[str, Any]) -> None:
     weights = dict(model.named_parameters(remove_duplicate=False))
-    body = set(map(id, model.base_model.parameters()))
+    body = set(map(id, heads.body_parameters(model).values()))
     in_layers = {id(each) for layer in layers_of(model) for each in layer.parameters()}
     for key in new:
         # Version 4 names a resized weight as the checkpoint does.

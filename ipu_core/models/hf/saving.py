@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from ipu_core.hugging_face import imported
+from ipu_core.hugging_face import imported, quiet
 
 from ..structure import is_transformers
 from . import architecture, heads
@@ -20,12 +20,20 @@ def model_files(model: Any) -> dict[str, bytes]:
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
     with tempfile.TemporaryDirectory() as folder:
-        copy_remote_code(model, config, Path(folder))
+        _copy_remote_code(model, config, Path(folder))
         config.to_json_file(Path(folder) / "config.json")
         return {f"{architecture.FOLDER}/{file.name}": file.read_bytes() for file in sorted(Path(folder).iterdir())}
 
 
-def copy_remote_code(model: Any, config: Any, folder: Path) -> None:
+def save_pretrained(model: Any, folder: Path) -> None:
+    """In the library's own form, with no trace of ours. The model is of no further use to a run."""
+    _copy_remote_code(model, model.config, folder)
+    delattr(model.config, heads.HEAD)
+    with quiet():
+        model.save_pretrained(folder, max_shard_size=2**62)
+
+
+def _copy_remote_code(model: Any, config: Any, folder: Path) -> None:
     """And make `config` name the copies, and nothing on the Hub."""
     utilities = imported("transformers.dynamic_module_utils")
     classes = {"AutoConfig": type(model.config), f"AutoModelFor{getattr(model.config, heads.HEAD)}": type(model)}

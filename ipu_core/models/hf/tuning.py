@@ -35,19 +35,19 @@ def choose_trained(model: Any, freeze: bool, lora: Mapping[str, Any]) -> list[st
     return [f"{f'LoRA of rank {rank}' if rank else 'the head alone'}: {count:,} of {total:,} weights are trained"]
 
 
-def merge_adapters(model: Any) -> None:
-    """Leave the plain architecture, with each adapter added into its weight."""
+def merge_adapters(model: Any) -> bool:
+    """Leave the plain architecture, with each adapter added into its weight. Returns whether it had any."""
     for parent in list(model.modules()):
         for name, child in parent.named_children():
             if hasattr(child, "lora_A"):
                 child.merge()
                 setattr(parent, name, child.get_base_layer())
-    vars(model).pop("peft_config", None)
+    return vars(model).pop("peft_config", None) is not None
 
 
 def _head_parameters(model: Any) -> list[nn.Parameter]:
     """A pooler counts as the head, since many checkpoints lack it."""
-    body = {id(each) for name, each in model.base_model.named_parameters() if not name.startswith("pooler.")}
+    body = {id(each) for name, each in heads.body_parameters(model).items() if not name.startswith("pooler.")}
     return [each for each in model.parameters() if id(each) not in body]
 
 

@@ -93,9 +93,10 @@ def test_batches_have_the_rows_and_numbers_of_pythons_csv(seed, tmp_path, monkey
     assert len(batches) > 10
 
 
-def test_a_file_that_is_read_at_once_has_the_same_rows(tmp_path, monkeypatch):
+@pytest.mark.parametrize("cell", ['"two\nlines"', "plain"])
+def test_a_file_that_is_read_at_once_has_the_same_rows(cell, tmp_path, monkeypatch):
     monkeypatch.setattr(delimited, "BLOCK_BYTES", 128)
-    text = "Title\na,b\n" + "".join(f'{n},"two\nlines"\n' + "\n,\na,b\n" * (n % 7 == 0) for n in range(300))
+    text = "Title\na,b\n" + "".join(f"{n},{cell}\n" + "\n,\na,b\n" * (n % 7 == 0) for n in range(300))
     file = TableFile(saved(tmp_path, text), ["a"])
     (whole,), pieces = file.batches(at_once=True), list(file.batches())
     for describe in (lambda rows: rows.cells("a"), lambda rows: list(map(rows.place, range(len(rows))))):

@@ -96,8 +96,13 @@ class Delimited:
 
     def _parsed_at_once(self) -> list[Any]:
         """Nothing if any row needs mending or a message."""
+        if self._encoding == "utf-16":
+            return []
+        reading, parsing, converting = self._options(None)
+        with self._path.open("rb") as stream:  # Without quotes, pyarrow can find the ends of rows far sooner.
+            parsing.newlines_in_values = any(b'"' in block for block in iter(lambda: stream.read(BLOCK_BYTES), b""))
         with contextlib.suppress(pa.ArrowInvalid), pa.OSFile(os.fsencode(self._path)) as file:
-            return [pyarrow.csv.read_csv(file, *self._options(None))] if self._encoding != "utf-16" else []
+            return [pyarrow.csv.read_csv(file, reading, parsing, converting)]
         return []
 
     def _parsed(self, set_aside: Any) -> Iterator[Any]:

@@ -11,7 +11,7 @@ _HIGHER_IS_BETTER = {
     "rmse": False,
     "perplexity": False,
     **dict.fromkeys(("balanced_accuracy", "auroc", "top5", "mean_average_precision", "r2"), True),
-    **dict.fromkeys(("mae", "bits_per_byte", "loss"), False),
+    **dict.fromkeys(("mae", "loss"), False),
 }
 
 

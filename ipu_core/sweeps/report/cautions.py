@@ -13,7 +13,10 @@ from ipu_core.sweeps.results import Result
 from .comparison import Comparison, Group
 from .history import edited_files
 
-_LOSS_SETTINGS = ("task", "task._target_", "task.loss", "task.class_weights", "task.label_smoothing", "data.target")
+_LOSS_SETTINGS = (
+    *("task", "task._target_", "task.loss", "task.class_weights", "task.label_smoothing"),
+    *("data.target", "data.tokenizer", "data.vocabulary_size"),
+)
 
 
 def of_group(comparison: Comparison, group: Group) -> Iterator[str]:

@@ -152,6 +152,7 @@ def _against(groups: Sequence[Group], key: Key, setting: str, score: str) -> Cha
                     axes.plot([place, place], [mean - spread, mean + spread], color=key.colour(group), linewidth=0.8)
                 axes.plot(place, mean, **key.marker(group), **_tooltip(group))
             _set_ticks(axes, ticks)
+            axes.margins(x=0.12 if is_numeric else 0.5 / max(*places, 1))
         _scale(grid, [each for group in groups for each in group.scores(score)])
         if key.settings != [setting]:
             add_legend(grid[0].figure, key, groups, key.marker)
@@ -186,7 +187,6 @@ def _set_ticks(axes: Any, ticks: Sequence[tuple[float, str]]) -> None:
     axes.set_xticks([place for place, _ in ticks], names, **turned)
     for tick, (_, text) in zip(axes.get_xticklabels(), ticks):
         tick.set(**pages.tooltip(printable(text)))
-    axes.margins(x=0.12)
 
 
 def _named_axis(values: Sequence[Any]) -> tuple[list[float], list[tuple[float, str]]]:

@@ -89,7 +89,7 @@ def verdicts(comparison: Comparison) -> Iterator[str]:
     for name in (name for name in comparison.scores if name.startswith("val_") and higher_is_better(name) is not None):
         word, choose = ("Highest", max) if higher_is_better(name) else ("Lowest", min)
         scored = [(each, group) for group in comparison.groups for each in [group.statistic(name)] if each]
-        if len(scored) > 1 and not (name == "val_loss" and cautions.loss_settings(comparison)):
+        if len(scored) > 1 and not (name in ("val_loss", "val_perplexity") and cautions.loss_settings(comparison)):
             best, group = choose(scored, key=lambda pair: pair[0].mean)
             part = f", from {best.count} of its {len(group.runs)} runs" if best.count < len(group.runs) else ""
             ties = sum(each.mean == best.mean for each, _ in scored) - 1

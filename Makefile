@@ -5,7 +5,7 @@ SDK_VENV := .venv-sdk
 HOROVOD_VENV := .venv-horovod
 OPTIMUM := $(SDK_VENV)/optimum
 
-.PHONY: setup train test test-quick check-quick test-network differential bench lint wheel test-sdk-stack test-presets test-horovod test-optimum clean
+.PHONY: setup train test test-quick check-quick test-network differential bench lint wheel test-sdk-stack test-presets test-architectures test-horovod test-optimum clean
 
 # Without a C++ compiler everything else still works, so that is not an error.
 setup: $(VENV)/.installed
@@ -93,6 +93,9 @@ test-optimum: wheel $(OPTIMUM)/.installed
 	$(SDK_VENV)/bin/pip uninstall --quiet --yes ipu-core
 	$(SDK_VENV)/bin/pip install --quiet dist/*.whl
 	cd dist && PYTHONPATH=$(CURDIR)/$(OPTIMUM) HF_HUB_OFFLINE=1 ../$(SDK_VENV)/bin/pytest -p no:cacheprovider -m long ../tests/programs $(ARGS)
+
+test-architectures: setup
+	$(MAKE) test ARGS="-m long tests/models/test_architectures.py tests/planner"
 
 test-presets: setup
 	$(MAKE) test ARGS="-m long -k 'every_trainer or tf_weighted'"

@@ -27,6 +27,7 @@ published:
     experiment=bert_pretrain
   GPT-2 small, `gpt2_pretrain`: >-
     experiment=gpt2_pretrain
+misjudged: # Graphcore ran these too, but the planner finds them too large.
   GPT-2 medium, length 1024: >-
     experiment=gpt2_pretrain model.layers=24 model.config.n_embd=1024 model.config.n_head=16 ipu.stages=8
     ipu.layers_per_ipu=[0,3,3,3,3,4,4,4] ipu.replicas=2 ipu.gradient_accumulation=4096

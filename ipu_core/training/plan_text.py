@@ -6,7 +6,7 @@ from typing import Any, Sequence
 
 from ipu_core import processes
 from ipu_core.config import Config, InputError
-from ipu_core.config.schema import CLASSIFICATION, OWN_OPTIMIZER, Component, Ipu, Precision
+from ipu_core.config.schema import CLASSIFICATION, OWN_OPTIMIZER, TRANSFORMERS, Component, Ipu, Precision
 from ipu_core.config.steps import Steps
 from ipu_core.formats import OPERANDS, beyond_poptorch
 from ipu_core.interfaces import Data, Trainer
@@ -20,11 +20,12 @@ def describe_plan(
 ) -> str:
     ipu = config.ipu
     pretrained = [*pretrained, *filter(None, [trainer.notes.get("Pretrained")])]
+    model_name = type(trainer.model).__name__ if config.model.target in TRANSFORMERS else _name(config.model)
     rows = {
         "Device": device + (", in strict mode" if config.ipu.strict else ""),
         "Trainer": f"{_name(config.trainer)}, {_optimizer(config)}",
         "Precision": _precision(config.precision),
-        "Model": f"{_name(config.model)}, {_parameters(trainer.model)}",
+        "Model": f"{model_name}, {_parameters(trainer.model)}",
         "Modes": trainer.notes.get("Modes", ""),
         "Weights from" if config.weights_from else "Pretrained": "\n".join(pretrained),
         "Task": _task(config, trainer.notes.get("Task", "")),

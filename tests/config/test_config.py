@@ -198,3 +198,13 @@ def test_the_automatic_split_is_even_and_fills_the_middle():
             assert (len(split), sum(split)) == (stages, layers)
             assert max(split) - min(split) <= 1
             assert 0 not in split[1:-1]
+
+
+def test_a_share_of_warm_up_is_that_many_steps():
+    by_share, by_steps = (
+        Steps(config_of("schedule=linear", "epochs=2", each), 3200)
+        for each in ("schedule.warmup_share=0.28", "schedule.warmup_steps=56")
+    )
+    assert [by_share.rate_factor(step) for step in range(200)] == [by_steps.rate_factor(step) for step in range(200)]
+    with pytest.raises(InputError, match="both set the warm-up"):
+        config_of("schedule.warmup_share=0.1", "schedule.warmup_steps=5")

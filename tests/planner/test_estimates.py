@@ -17,6 +17,7 @@ from ipu_core.cli import main
 from ipu_core.cli import plan as plan_command
 from ipu_core.config import InputError
 from ipu_core.models import ViT
+from ipu_core.planner import advice
 from ipu_core.planner.search import best_split
 from ipu_core.portable import poptorch, profiling
 from ipu_core.portable.profiling import schedule
@@ -24,6 +25,8 @@ from ipu_core.training.dry_run import DryRun
 
 STUDY = Path(__file__).parents[2] / "experiments" / "published_configurations"
 ROWS = yaml.safe_load((STUDY / "rows.yaml").read_text())
+MARKS = {"misjudged": pytest.mark.long}
+CASES = [pytest.param(kind, name, marks=MARKS.get(kind, ())) for kind in ROWS for name in ROWS[kind]]
 SMALL = ["data=synthetic", "data.channels=1", "data.image_size=4"]
 
 
@@ -35,11 +38,12 @@ def splits(layers, ipus):
     return [list(each) for each in itertools.product(range(layers + 1), repeat=ipus) if sum(each) == layers]
 
 
-@pytest.mark.parametrize(("kind", "name"), [(kind, name) for kind in ROWS for name in ROWS[kind]])
+@pytest.mark.parametrize(("kind", "name"), CASES)
 def test_the_published_configurations(kind, name, monkeypatch):
     if "ViT" not in name:
         pytest.importorskip("transformers")
     monkeypatch.chdir(STUDY)
+    monkeypatch.setattr(advice, "remedies", lambda *_: [])  # They are slow to find, and not in the table.
     planned = plan(*ROWS[kind][name].split())
     assert planned["verdict"] in (("fits", "tight") if kind == "published" else ("too_large",))
     shares = ", ".join(f"{100 * each / planned['capacity_bytes']:.0f}" for each in column(planned, "total_bytes"))

@@ -40,7 +40,7 @@ def load(name: str, config: Any, had: list[str], trust_remote_code: bool) -> tup
     resized = {each[0]: each[1:] for each in report["mismatched_keys"]}
     new = sorted({*report["missing_keys"], *resized})
     _refuse_untrained_body(name, model, new, resized)
-    notes = [f"{name}, as {type(model).__name__}"]
+    notes = [name]
     if new:
         modules = list(dict.fromkeys(each.rpartition(".")[0] or each for each in new))
         notes.append(f"new weights for {', '.join(modules[:4])}{' and more' * (len(modules) > 4)}")

@@ -1,0 +1,6 @@
+defaults:
+  - text
+  - _self_
+
+sequence_length: 128
+vocabulary_size: 30522

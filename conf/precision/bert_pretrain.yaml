@@ -1,0 +1,7 @@
+defaults:
+  - fp16_sr
+  - _self_
+
+accumulators: auto
+partials: half
+loss_scale: 16384

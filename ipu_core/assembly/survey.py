@@ -13,8 +13,8 @@ from ipu_core import backend
 from ipu_core.backend import profiling
 from ipu_core.config import Config, InputError
 from ipu_core.config.precision_checks import only_emulated
+from ipu_core.config.schema import TRANSFORMERS
 from ipu_core.interfaces import Data
-from ipu_core.models.structure import is_transformers
 from ipu_core.planner import Layout, Layouts, split_layers
 from ipu_core.planner.layouts import AFTER_LAYER, HALFWAY
 from ipu_core.tasks.base import Task
@@ -38,7 +38,7 @@ def lay_out(task: Task, optimizer: Any, config: Config, data: Data) -> Layout:
     try:
         surveyed = survey(task, optimizer, config, data)
     except Exception as error:
-        if is_transformers(task.model):
+        if config.model.target in TRANSFORMERS:
             raise untraceable(error) from error
         return Layout(even, note=f"The model could not be analysed: {reason(error)}")
     layout = Layouts(*surveyed, config, layers).choose()

@@ -19,12 +19,11 @@ from ipu_core.assembly.network import build_network
 from ipu_core.config import Config, InputError
 from ipu_core.config.data_keys import FOLDER, IMAGE_TARGETS, TEXTS
 from ipu_core.config.data_sizes import USUAL_SIZES, Sizes
-from ipu_core.config.schema import TENSORFLOW, Component
+from ipu_core.config.schema import TENSORFLOW, TRANSFORMERS, Component
 from ipu_core.data import ImageData, Preprocessing, Split
 from ipu_core.data.images.options import image_target_kind
 from ipu_core.data.texts.dataset import outline
 from ipu_core.interfaces import Data
-from ipu_core.models.structure import is_transformers
 from ipu_core.planner import Layout, Layouts, split_layers
 
 
@@ -54,7 +53,7 @@ class DryRun:
             try:
                 self._surveys[key] = planning.survey(task, optimizer, config, self._data)
             except Exception as error:
-                if is_transformers(task.model):
+                if config.model.target in TRANSFORMERS:
                     raise planning.untraceable(error) from error
                 raise InputError(f"The model could not be analysed: {planning.reason(error)}") from error
         layout = Layouts(*self._surveys[key], config, self.layers).choose()

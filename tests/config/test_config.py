@@ -148,6 +148,8 @@ def test_every_shipped_option_is_valid(group):
         "text": ["model=gpt2"],
         "text_mini": ["model=gpt2"],
         "hf": ["model.pretrained=a/b"],
+        "bert_pretrain": ["model=bert_base"],
+        "gpt2_pretrain": ["model=gpt2_small"],
     }
     configs = [config_of(f"{group}={option}", *needs.get(option, ())) for option in groups.options(group)]
     assert len(set(map(repr, configs))) == len(configs)

@@ -3,9 +3,10 @@ VENV := .venv
 BIN := $(VENV)/bin
 SDK_VENV := .venv-sdk
 HOROVOD_VENV := .venv-horovod
+TORCHAO := .venv-torchao
 OPTIMUM := $(SDK_VENV)/optimum
 
-.PHONY: setup train test test-quick check-quick test-network differential bench lint wheel test-sdk-stack test-presets test-architectures test-horovod test-optimum clean
+.PHONY: setup train test test-quick check-quick test-network test-torchao differential bench lint wheel test-sdk-stack test-presets test-architectures test-horovod test-optimum clean
 
 # Without a C++ compiler everything else still works, so that is not an error.
 setup: $(VENV)/.installed
@@ -38,6 +39,15 @@ check-quick: setup
 test-network: setup
 	$(BIN)/pytest -m network $(ARGS)
 
+# In a folder of its own, since transformers imports it wherever it is installed, which takes seconds.
+$(TORCHAO)/.installed: $(VENV)/.installed
+	rm -rf $(TORCHAO)
+	$(BIN)/pip install --quiet --no-deps --target $(TORCHAO) torchao==0.18.0
+	touch $@
+
+test-torchao: setup $(TORCHAO)/.installed
+	PYTHONPATH=$(CURDIR)/$(TORCHAO) $(BIN)/pytest -k torchao tests/numerics/test_formats.py tests/assembly/test_formats_in_runs.py $(ARGS)
+
 # COUNT random models against eager PyTorch, with seeds from SEED on.
 COUNT ?= 1000
 SEED ?= 0
@@ -45,7 +55,7 @@ differential: setup
 	PYTHONPATH=tests $(BIN)/python tests/differential/long_run.py $(COUNT) $(SEED)
 
 # On an idle machine. ARGS go to the first, as in ARGS="--workloads cnn-16 --threads 4".
-bench: setup
+bench: setup $(TORCHAO)/.installed
 	$(BIN)/python -m benchmarks.training $(ARGS)
 	$(BIN)/python -m benchmarks.commands
 	$(BIN)/python -m benchmarks.kernels
@@ -107,4 +117,4 @@ test-horovod: wheel $(HOROVOD_VENV)/.installed
 	cd dist && ../$(HOROVOD_VENV)/bin/pytest -p no:cacheprovider ../tests/processes/test_real_horovod.py $(ARGS)
 
 clean:
-	rm -rf $(VENV) $(SDK_VENV) $(HOROVOD_VENV) build dist ops/build *.egg-info
+	rm -rf $(VENV) $(TORCHAO) $(SDK_VENV) $(HOROVOD_VENV) build dist ops/build *.egg-info

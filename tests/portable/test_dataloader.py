@@ -1,3 +1,4 @@
+import functools
 import multiprocessing
 import os
 
@@ -213,3 +214,17 @@ def test_making_an_asynchronous_loader_leaves_torchs_generator_alone():
     loader = poptorch.DataLoader(seeded, range(4), mode=Mode.Async)
     assert torch.equal(torch.get_rng_state(), before)
     loader.terminate()
+
+
+@pytest.mark.lax
+@pytest.mark.parametrize("workers", [0, 1])
+def test_micro_batches_that_cannot_be_joined_are_collated_together_with_a_warning(workers, caplog, monkeypatch):
+    texts, sampler = [torch.ones(length) for length in range(1, 7)], [[0, 1], [2, 3], [4, 5]]
+    pad = functools.partial(torch.nn.utils.rnn.pad_sequence, batch_first=True)
+    loader = poptorch.DataLoader(options(2), texts, batch_sampler=sampler, collate_fn=pad, num_workers=workers)
+    for _ in range(2):
+        assert [each.tolist() for each in loader] == [pad(texts[:4]).tolist()]
+    assert "rows of one shape" in caplog.text
+    monkeypatch.setenv("IPU_CORE_STRICT", "1")
+    with pytest.raises(poptorch.Error, match="rows of one shape"):
+        list(loader)

@@ -10,7 +10,7 @@ from torch.utils import data
 from .. import strict
 from ._logging import logger
 from ._prefetch import AsynchronousDataAccessor
-from ._rebatching import Combined, Rebatched
+from ._rebatching import Combined, Noted, Rebatched
 from .enums import DataLoaderMode
 from .options import Options
 from .poptorch_core import Error
@@ -70,6 +70,8 @@ class DataLoader(data.DataLoader):
         super().__init__(_Share(dataset, kwargs["sampler"]) if partitioned else dataset, **kwargs)
         _warn_of_the_data(self, batch_sampler, count, drop_last)
 
+        if batch_sampler is not None and count > 1:
+            kwargs["batch_sampler"] = Noted(batch_sampler)
         source: Any = data.DataLoader(dataset, **kwargs)
         self._source = source if partitioned else None  # What is iterated, if it is not this loader itself.
         if batch_sampler is not None and count > 1:

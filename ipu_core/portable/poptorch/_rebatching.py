@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
 from typing import Any, Callable, Iterable, Iterator, Mapping
@@ -9,12 +10,30 @@ from typing import Any, Callable, Iterable, Iterator, Mapping
 import numpy as np
 import torch
 
+from .. import strict
 from ._nested import fill, map_children, parsers, tensors_in
 from .poptorch_core import Error
 
 
+class Noted:
+    """A batch sampler, and the batches that it has given and no one has yet taken."""
+
+    def __init__(self, sampler: Any) -> None:
+        self._sampler = sampler
+        self.waiting: collections.deque[list[int]] = collections.deque()
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        self.waiting.clear()
+        for indices in self._sampler:
+            self.waiting.append(list(indices))
+            yield indices
+
+
 class Combined:
-    """Joins micro batches, each collated on its own, `count` at a time."""
+    """Joins micro batches, each collated on its own, `count` at a time. `pieces` is a loader with a `Noted` sampler."""
 
     def __init__(self, pieces: Any, count: int, drop_last: bool) -> None:
         self.pieces = pieces
@@ -27,8 +46,16 @@ class Combined:
     def __iter__(self) -> Iterator[Any]:
         pieces = iter(self.pieces)
         while group := list(itertools.islice(pieces, self._count)):
+            rows = [row for _ in group for row in self.pieces.batch_sampler.waiting.popleft()]
             if len(group) == self._count or not self._drop_last:
-                yield _map_columns(_join, *group, keep_rowless=True)
+                yield self._joined(group, rows)
+
+    def _joined(self, group: list[Any], rows: list[int]) -> Any:
+        try:
+            return _map_columns(_join, *group, keep_rowless=True)
+        except Error as error:
+            strict.breach("collating", error)
+        return self.pieces.collate_fn([self.pieces.dataset[row] for row in rows])
 
 
 class Rebatched:

@@ -134,6 +134,12 @@ def keras_fit(workload: Workload, stepped: Stepped) -> None:
 
 
 def ours(workload: Workload, stepped: Stepped, precision: tuple[str, ...] = ()) -> None:
+    step = our_step(workload, precision)
+    for batch in itertools.cycle(pixel_batches(workload)):
+        stepped(step(*batch))
+
+
+def our_step(workload: Workload, precision: tuple[str, ...]) -> Callable[[Tensor, Tensor], float]:
     from hydra import compose, initialize_config_dir
     from omegaconf import OmegaConf
 
@@ -150,8 +156,7 @@ def ours(workload: Workload, stepped: Stepped, precision: tuple[str, ...] = ()) 
     data = build_data(config)
     trainer = PopTorchTrainer(config, data, Steps(config, len(data.train)))
     executor = backend.poptorch().trainingModel(trainer.task, trainer.training_options, trainer.optimizer)
-    for batch in itertools.cycle(pixel_batches(workload)):
-        stepped(executor(*batch)["loss"].mean().item())
+    return lambda pixels, labels: executor(pixels, labels)["loss"].mean().item()
 
 
 CONTENDERS: dict[str, Callable[[Workload, Stepped], None]] = {

@@ -6,7 +6,7 @@ HOROVOD_VENV := .venv-horovod
 TORCHAO := .venv-torchao
 OPTIMUM := $(SDK_VENV)/optimum
 
-.PHONY: setup train test test-quick check-quick test-network test-torchao differential bench lint wheel test-sdk-stack test-presets test-architectures test-horovod test-optimum clean
+.PHONY: setup train test test-quick check-quick test-network test-torchao differential bench lint wheel test-sdk-stack test-diagnose test-presets test-architectures test-horovod test-optimum clean
 
 # Without a C++ compiler everything else still works, so that is not an error.
 setup: $(VENV)/.installed
@@ -59,6 +59,7 @@ bench: setup $(TORCHAO)/.installed
 	$(BIN)/python -m benchmarks.training $(ARGS)
 	$(BIN)/python -m benchmarks.commands
 	$(BIN)/python -m benchmarks.kernels
+	PYTHONPATH=$(TORCHAO) $(BIN)/python -m benchmarks.formats
 	$(BIN)/python -m benchmarks.startup
 
 lint: setup
@@ -106,6 +107,9 @@ test-optimum: wheel $(OPTIMUM)/.installed
 
 test-architectures: setup
 	$(MAKE) test ARGS="-m long tests/models/test_architectures.py tests/planner"
+
+test-diagnose: setup
+	$(MAKE) test ARGS="-m long tests/diagnosis"
 
 test-presets: setup
 	$(MAKE) test ARGS="-m long -k 'every_trainer or tf_weighted'"

@@ -27,8 +27,12 @@ from ipu_core.portable.poptorch import _recording
 from ipu_core.portable.poptorch._compiler.functions import with_matching_dtypes as with_matching_dtypes
 from ipu_core.portable.poptorch._nested import map_tensors as map_tensors
 from ipu_core.portable.poptorch._nested import tensors_in as tensors_in
+from ipu_core.portable.poptorch._replay import LEAST_EXPONENT as LEAST_EXPONENT
+from ipu_core.portable.poptorch._replay import Replay as Replay
+from ipu_core.portable.poptorch._replay import Rounding as Rounding
 from ipu_core.portable.poptorch._scopes import Scope as Scope
 from ipu_core.portable.poptorch._scopes import hold_in as hold_in
+from ipu_core.portable.poptorch._scopes import weight_format as weight_format
 from ipu_core.portable.poptorch._strict.loading import NOT_PICKLED, pickling_problem
 from ipu_core.portable.poptorch.poptorch_core import FloatingPointTrap
 from ipu_core.processes.group import Group

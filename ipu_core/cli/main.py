@@ -23,10 +23,11 @@ _COMMANDS = {
     "predict": "classify image files with a run's model",
     "generate": "continue a text with a run's language model",
     "export": "write a run's model as ONNX",
+    "diagnose": "find the layers that a run's precision harms, and what would mend them",
     "plan": "a dry run: its batches and steps, and whether IPUs would hold it",
     "run": "run an existing IPU script or module unchanged",
 }
-_IN_ONE_PROCESS = ("report", "evaluate", "predict", "generate", "export")
+_IN_ONE_PROCESS = ("report", "evaluate", "predict", "generate", "export", "diagnose")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

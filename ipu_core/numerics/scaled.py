@@ -144,6 +144,22 @@ def _with_torch(
     amax: float | None,
 ) -> Tensor:
     """The same bits as `ops/scaled_kernel.h`, on any device."""
+    rows, scale = _in_units(x, format, rule, slices, amax)
+    random = None if keys is None else torch_rounding.random_bits_like(rows, keys.values, site)
+    rounded = torch_rounding.round_to(rows, format, random)
+    if tally is not None:
+        tally.add_masks(*rounded[1:])
+    return (rounded.values * scale).reshape(x.shape)
+
+
+def in_units_of_scale(x: Tensor, format: Format, scaling: str) -> Tensor:
+    """The values that `round_scaled` rounds, along the last axis."""
+    rule = format.scale_rule or scaling
+    return x if rule == "none" else _in_units(x, format, rule, 1, None)[0].reshape(x.shape)
+
+
+def _in_units(x: Tensor, format: Format, rule: str, slices: int, amax: float | None) -> tuple[Tensor, Tensor]:
+    """As [slices, rows, length]: the values over their scales, and the scales."""
     rows = x.detach().reshape(slices, -1, x.shape[-1] if format.block and x.dim() else 1)
     length = rows.shape[-1]
     magnitudes = rows.view(torch.int32) & 0x7FFFFFFF
@@ -157,11 +173,7 @@ def _with_torch(
     scale = scale.masked_fill(torch.maximum(highest, tensor) > INFINITY, math.nan)
     if format.block:
         inverse, scale = (each.repeat_interleave(format.block, -1)[..., :length] for each in (inverse, scale))
-    random = None if keys is None else torch_rounding.random_bits_like(rows, keys.values, site)
-    rounded = torch_rounding.round_to(rows * inverse, format, random)
-    if tally is not None:
-        tally.add_masks(*rounded[1:])
-    return (rounded.values * scale).reshape(x.shape)
+    return rows * inverse, scale
 
 
 def _scales(format: Format, rule: str, highest: Tensor, tensor: Tensor) -> tuple[Tensor, Tensor]:

@@ -13,6 +13,7 @@ from typing import Any, Mapping, Sequence
 from ipu_core import objects
 from ipu_core.config import Config
 from ipu_core.config.schema import Require
+from ipu_core.formats import beyond_poptorch
 
 from .progress import throughput
 from .saved import foreign_targets
@@ -57,12 +58,16 @@ def resume_command(path: Path, config: Config) -> str:
     given = [f"{name}=..." for name in objects.GROUPS if getattr(config, name).target == objects.target(name)]
     if given:
         return f"ipu_core.load({str(path)!r}, {', '.join(given)}).resume()"
+    return _command("resume", path, config)
+
+
+def _command(name: str, path: Path, config: Config) -> str:
     script = Path(sys.executable).with_name("ipu-core")
     if shutil.which(script.name) == str(script):
         command = [script.name]
     else:
         command = [str(script)] if script.exists() else [sys.executable, "-m", "ipu_core"]
-    return shlex.join([*command, "resume", str(path), *(["--trust-code"] if foreign_targets(config) else [])])
+    return shlex.join([*command, name, str(path), *(["--trust-code"] if foreign_targets(config) else [])])
 
 
 def _scores(summary: Mapping[str, Any], split: str) -> str:
@@ -86,10 +91,16 @@ def report(summary: Mapping[str, Any], path: Path, config: Config) -> None:
             f"{summary['total_seconds']:.1f} s in all"
         )
         if summary.get("saturated_steps"):
-            _log.warning(f"Warning: float16 values saturated in {summary['saturated_steps']:,} of the steps.")
+            _log.warning(f"Warning: values saturated in {summary['saturated_steps']:,} of the steps.")
     else:
         advice = " Try a lower optimizer.lr, or a warm-up." if status == "diverged" else ""
         _log.error(f"The run ended as {status}. {summary['error']}{advice}")
+    precision = config.precision
+    is_rounded = precision.compute != "float32" or precision.layers or beyond_poptorch(precision)
+    went_wrong = status == "diverged" or (status == "finished" and summary.get("saturated_steps"))
+    has_objects = any(getattr(config, name).target == objects.target(name) for name in objects.GROUPS)
+    if is_rounded and went_wrong and not has_objects:  # A command cannot be given what Python gave.
+        _log.warning(f"To find the layers that need more bits: {_command('diagnose', path, config)}")
     last = summary.get("last_checkpoint")
     if status == "interrupted" or (status == "failed" and last):
         _log.info(f"To go on from {last or 'the start'}: {resume_command(path, config)}")

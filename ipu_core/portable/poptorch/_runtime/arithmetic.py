@@ -108,13 +108,16 @@ class Arithmetic:
         assert self.emulation
         keys = self._keys if role in self.emulation.stochastic else None
         value, stored = self._unwrapped(value, keys)
-        scaling = self.emulation.scaling if format.takes_tensor_scale else "none"
+        scaling = self.scaling_of(format)
         amax = self.history.amax(site, stored) if self.history and scaling != "none" else None
         tally, slices = self._operand_tally(format), 1 if stored is value else len(stored)
         result = round_scaled(stored, format, axis, scaling, keys, site, tally, slices, amax)
         if self.traps and self._operands.saturated:
             raise FloatingPointTrap(f"a {format.name} overflow in the {role} of a matmul or convolution")
         return result if stored is value else _functorch._add_batch_dim(result, 0, _functorch.maybe_get_level(value))
+
+    def scaling_of(self, format: Format) -> str:
+        return self.emulation.scaling if self.emulation and format.takes_tensor_scale else "none"
 
     def multiply(self, product: Callable[..., Tensor], site: int, is_gradient: bool, *operands: Any) -> Tensor:
         """Run one of the products with half partials."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Iterator
+from typing import Any, Iterator
 
 from ipu_core.formats import FLOAT16, FLOAT32, OPERANDS, beyond_poptorch, format_named, layer_formats, layer_patterns
 
@@ -18,7 +18,7 @@ def settled(config: Config) -> Config:
     names = {role: getattr(precision, role) for role in _ROLES}
     if precision.accumulators == "auto":
         names["accumulators"] = precision.weights if ipu.gradient_accumulation * ipu.replicas > 1 else "float32"
-    usual = {role: format_named(name).name for role, name in names.items()}
+    usual: dict[str, Any] = {role: format_named(name).name for role, name in names.items()}
     layers = layer_patterns(precision.layers) or None
     return dataclasses.replace(config, precision=dataclasses.replace(precision, **usual, layers=layers))
 

@@ -23,9 +23,9 @@ class Rule(NamedTuple):
         return Rule(f"{self.description} or {other.description}", lambda v: self.accepts(v) or other.accepts(v))
 
 
-def key(rule: Rule) -> Any:
+def key(rule: Rule, hashed: bool = True) -> Any:
     """A field of the schema. Its default value is in conf/, not here."""
-    return dataclasses.field(metadata={"rule": rule})
+    return dataclasses.field(hash=hashed, metadata={"rule": rule})
 
 
 def whole(least: int, most: float = math.inf) -> Rule:

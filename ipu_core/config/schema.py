@@ -204,7 +204,7 @@ class Precision:
     partials: str = key(one_of("float", "half"))
     loss_scale: float | str = key(POSITIVE | one_of("auto"))
     exceptions: bool = key(FLAG)
-    layers: dict[str, str] | None = dataclasses.field(hash=False, metadata={"rule": LAYER_FORMATS.absent_means(None)})
+    layers: dict[str, str] | None = key(LAYER_FORMATS.absent_means(None), hashed=False)
     products: Products = _section(Products)
 
 

@@ -63,9 +63,10 @@ def diagnose(
         tolerance = tolerance or default_tolerance(first.roundings)
         search = Search(bench, compiled, first, tolerance)
         mended = search.least_change()
+    overrides: list[str] = []
     if not sources:  # There is nothing to compare with, but the counts may still show where it begins.
         shown = Measured(compiled.run(bench.first_weights, loss_scale, exponents=True).roundings, {}, {})
-        advice, overrides = ["The fault is not one of precision: look at the model, the loss and the data."], []
+        advice = ["The fault is not one of precision: look at the model, the loss and the data."]
     else:
         shown = first.measured[0]
         advice, overrides = _advice(run, config, search, first, mended, sources)

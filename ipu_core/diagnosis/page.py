@@ -79,7 +79,7 @@ def _pictures(diagnosis: Diagnosis, of_operands: bool) -> Iterator[str]:
 
 def _draw(axes: Any, rows: Sequence[Sequence[Rounding]]) -> None:
     """A histogram for each row, over its format's range. A format with float32's range need not show its ends."""
-    counts = {row: sum(each.exponents.numpy() for each in own) for row, own in enumerate(rows) if own}
+    counts = {row: np.sum([each.exponents.numpy() for each in own], axis=0) for row, own in enumerate(rows) if own}
     formats = {row: max(rows[row], key=lambda each: each.tally.seen).format for row in counts}
     limits = {row: np.log2([each.least, each.least_normal, each.largest]) for row, each in formats.items()}
     used = [np.flatnonzero(each) + LEAST_EXPONENT for each in counts.values()]

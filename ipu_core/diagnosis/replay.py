@@ -24,7 +24,7 @@ from ipu_core.interfaces import Data
 from ipu_core.tasks.base import Task
 
 _PLAIN = Precision(
-    **dict.fromkeys(("compute", "weights", "accumulators", "momentum"), "float32"),  # type: ignore[arg-type]
+    **dict.fromkeys(("compute", "weights", "accumulators", "momentum"), "float32"),
     stochastic_rounding=False,
     partials="float",
     loss_scale=1,
@@ -105,7 +105,7 @@ class Compiled:
 
     def run(self, weights: Weights, loss_scale: float, exponents: bool = False) -> _Pass:
         values, stored = self._stored(weights, exponents)
-        owners = {each: name.rpartition(".")[0] for name, each in self.model.named_parameters()}
+        owners: dict[Tensor, str] = {each: name.rpartition(".")[0] for name, each in self.model.named_parameters()}
         sites, outputs, gradients = self._replay.watch(exponents), defaultdict(list), defaultdict(list)
         for number, inputs in enumerate(self._inputs):
             results, scaled = self._replay.run(values, inputs, loss_scale, seed=number)

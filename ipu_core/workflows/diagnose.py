@@ -49,8 +49,9 @@ def diagnose(opened: Reopened, checkpoint: str | None, batches: int, tolerance: 
     if checkpoint is None and not is_finished and Checkpoints(run.path).paths():
         checkpoint = "last"
     with contextlib.ExitStack() as stack:
+        saved = None
         if checkpoint or is_finished:
             saved = stack.enter_context(using_weights(opened, checkpoint))
         else:
-            saved = stack.enter_context(importing_from(os.getcwd(), opened.config))
+            stack.enter_context(importing_from(os.getcwd(), opened.config))
         return findings.diagnose(run, opened.config, saved, batches, tolerance)

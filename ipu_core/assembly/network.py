@@ -16,6 +16,8 @@ from ipu_core.models.checkpoint import open_checkpoint
 from ipu_core.models.hf.images import preprocessor
 from ipu_core.models.hub import local_folder
 from ipu_core.models.pretrained import fitted_arguments, load_pretrained
+from ipu_core.models.structure import is_transformers
+from ipu_core.models.text import check_sizes
 
 from .components import build, build_with_offer, seed_generators
 
@@ -56,6 +58,8 @@ def build_network(
     model: Any = build_with_offer(component, data.model_arguments(component.arguments))
     if not isinstance(model, nn.Module):
         raise InputError(f"model._target_={component.target} must give an nn.Module, not a {type(model).__name__}.")
+    if is_transformers(model):
+        check_sizes(model, data.model_arguments(()))
     lazy = [name for name, each in model.state_dict(keep_vars=True).items() if nn.parameter.is_lazy(each)]
     if lazy:
         raise InputError(f"{component.target} has the lazy {lazy[0]}. Give that layer its sizes in the constructor.")

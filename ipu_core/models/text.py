@@ -71,6 +71,16 @@ def longest_text(model: Any) -> int | None:
     return most - _first_position(model) if most and most > 0 else None
 
 
+def check_sizes(model: Any, sizes: Mapping[str, Any]) -> None:
+    """Against the data's `model_arguments`. An IPU would not notice an index beyond a table."""
+    length, most = sizes.get("sequence_length", 0), longest_text(model)
+    if most is not None and length > most:
+        raise InputError(f"data.sequence_length={length} is more than the {most:,} tokens that this model can take.")
+    tokens, rows = sizes.get("vocabulary_size", 0), getattr(model.config.get_text_config(), "vocab_size", None)
+    if rows is not None and tokens > rows:
+        raise InputError(f"The tokenizer has {tokens:,} tokens, but the model has only vocab_size={rows}.")
+
+
 def _first_position(model: Any) -> int:
     """RoBERTa and its like count from after their padding's number."""
     table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)

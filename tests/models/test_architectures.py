@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 from corpus import LENGTH, TRAIN, transformers
-from helpers import assert_close, config_of
-from tiny_transformers import CAUSAL, IMAGES, MASKED, PICTURES, RATE, TEXTS, checkpoint, fine_tune, tiny_model
+from helpers import Run, assert_close, config_of
+from tiny_transformers import CAUSAL, IMAGES, MASKED, PICTURES, RATE, TEXTS, checkpoint, fine_tune, keys_for, tiny_model
 
 from ipu_core.assembly.components import build_data
 from ipu_core.models.text import PACKABLE, pools_first_token, text_logits
@@ -102,14 +102,24 @@ def test_float32_masks_hide_scores_of_any_size(tmp_path):
     )
 
 
-@pytest.mark.parametrize(("model_type", "head", "precision"), [("bert", TEXTS, "fp16_sr"), ("gpt2", CAUSAL, "mixed")])
-def test_float16_masks_hide_and_do_not_overflow(model_type, head, precision, tmp_path):
+def own_bert(folder):
+    return transformers.AutoModelForSequenceClassification.from_pretrained(folder, attn_implementation="eager")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "head", "precision", "is_own"),
+    [("bert", TEXTS, "fp16_sr", False), ("bert", TEXTS, "fp16", True), ("gpt2", CAUSAL, "mixed", False)],
+)
+def test_float16_masks_hide_and_do_not_overflow(model_type, head, precision, is_own, tmp_path):
     model, tokenizer = checkpoint(tmp_path, model_type, head)
     for name, parameter in model.named_parameters():  # So that scores pass -16, and GPT-2's GELU a cube of 65,504.
         if name.endswith(("query.bias", "key.bias", "c_fc.bias")):
             parameter.data += 50 if "c_fc" in name else 4 if "query" in name else -4
     model.save_pretrained(tmp_path / "model")
-    run = fine_tune(tmp_path, head, "max_steps=1", f"precision={precision}", "precision.exceptions=true")
+    keys, folder = keys_for(tmp_path, head), tmp_path / "model"
+    if is_own:
+        keys[:2] = [f"model._target_={__name__}.own_bert", f"+model.folder={folder}", f"data.tokenizer={folder}"]
+    run = Run(tmp_path / "run", *keys, "max_steps=1", f"precision={precision}", "precision.exceptions=true")
     assert (run.code, run.column("activations_saturated")) == (0, [0])
     rows = np.random.RandomState([0, 0]).permutation(48)[:16]
     assert run.column("train_loss") == pytest.approx([model(**text_batch(tokenizer, rows, head)).loss.item()], abs=5e-3)

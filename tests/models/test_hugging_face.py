@@ -92,10 +92,12 @@ def test_a_tied_head_in_uneven_pieces_stays_one_weight(tmp_path):
 
 
 @pytest.mark.skipif(transformers.__version__ < "5", reason="version 4 ties them whatever they hold")
-def test_a_checkpoint_whose_tied_weights_differ_reopens_with_both(tmp_path):
+def test_a_checkpoint_whose_tied_weights_differ_reopens_with_both(tmp_path, capsys):
     model, _ = checkpoint(tmp_path, "llama", CAUSAL, tie_word_embeddings=False)
     model.config.tie_word_embeddings = True
     model.config.save_pretrained(tmp_path / "model")
+    assert fine_tune(tmp_path, CAUSAL, "model.config.tie_word_embeddings=true").code == 2
+    assert "whose weights differ" in capsys.readouterr().err
     run = fine_tune(tmp_path, CAUSAL, "max_steps=1")
     assert not torch.equal(run.weights["lm_head.weight"], run.weights["model.embed_tokens.weight"])
     assert_close(dict(exported(run, CAUSAL).state_dict()), run.weights, 0)
@@ -164,6 +166,7 @@ def test_remote_code_runs_only_when_trusted_and_is_kept_with_the_run(tmp_path, c
         ("bert", TEXTS, "ipu.embedding_serialization=2", "scores a vocabulary"),
         ("bert", MASKED, "task=language_model", "sees the tokens"),
         ("xlnet", CAUSAL, "seed=0", "sees the tokens"),
+        ("bert", TEXTS, "data.tokenizer=bpe", "the model has only vocab_size=300"),
         ("gpt2", CAUSAL, "model.freeze=true", "leaves nothing to train"),
         ("gpt2", CAUSAL, "ipu.gradient_accumulation=4", "gradient_accumulation=5 or more"),
         ("resnet", IMAGES, "model.layers=1", "model.config.depths"),

@@ -12,7 +12,7 @@ from ipu_core.config import InputError
 from ipu_core.config.limits import check_memory
 from ipu_core.hugging_face import imported, refusing
 
-from ..text import longest_text
+from ..text import check_sizes
 from . import architecture, heads, images, loading, tuning
 
 
@@ -48,7 +48,7 @@ def pretrained(
         if fitted is not ours:
             original, model = model, _untrained(fitted, trust_remote_code)
             notes += images.copy_fitted(original, model)
-        loading.match_reopened(model, outline)
+        loading.match_reopened(model, outline, config)
         heads.refuse_seeing_ahead(model.train())  # `from_pretrained` leaves it in evaluation mode.
     else:
         model, notes = _untrained(fitted, trust_remote_code), []
@@ -113,12 +113,7 @@ def _checked_outline(config: Any, request: Request, trust_remote_code: bool) -> 
     """The model without weights, checked against the data and the machine before any are fetched or made."""
     with torch.device("meta"):
         model = _untrained(copy.deepcopy(config), trust_remote_code)
-    length, most = request.sizes.get("sequence_length", 0), longest_text(model)
-    if most is not None and length > most:
-        raise InputError(f"data.sequence_length={length} is more than the {most:,} tokens that this model can take.")
-    tokens, rows = request.sizes.get("vocabulary_size", 0), getattr(config.get_text_config(), "vocab_size", None)
-    if rows is not None and tokens > rows:
-        raise InputError(f"The tokenizer has {tokens:,} tokens, but the model has only vocab_size={rows}.")
+    check_sizes(model, request.sizes)
     if not torch.empty(0).is_meta:  # A dry run allocates nothing.
         size = 4 * sum(each.numel() for each in model.parameters())
         check_memory(size, "This model", "Use a smaller one. `ipu-core plan` needs no such memory.")

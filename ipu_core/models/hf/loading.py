@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Mapping
 
 import torch
 
@@ -49,12 +49,15 @@ def load(name: str, config: Any, had: list[str], trust_remote_code: bool) -> tup
     return model, notes
 
 
-def match_reopened(model: Any, outline: Any) -> None:
+def match_reopened(model: Any, outline: Any, keys: Mapping[str, Any]) -> None:
     """A reopened run builds its model from the config, as `outline` was, and must get the same one."""
     for name, parameter in outline.named_parameters():
         model.get_parameter(name).requires_grad_(parameter.requires_grad)  # Loading thaws a table of sines.
     if len(list(model.parameters())) > len(list(outline.parameters())):
-        model.config.tie_word_embeddings = False  # The library leaves two weights untied if the checkpoint's differ.
+        # The library leaves two weights untied if the checkpoint's differ.
+        if keys.get("tie_word_embeddings"):
+            raise InputError("model.config.tie_word_embeddings cannot tie a head and an embedding whose weights differ.")
+        model.config.tie_word_embeddings = False
 
 
 def _refuse_untrained_body(name: str, model: Any, new: list[str], resized: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""Functions that torch 2.0 cannot trace properly, mostly because it reads values, written so that it can."""
+"""Functions that torch 2.0 cannot trace or vmap properly, mostly because it reads values, written so that it can."""
 
 from __future__ import annotations
 
@@ -7,6 +7,13 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+
+aten = torch.ops.aten
+_NONE, _MEAN = 0, 1  # ATen's numbers for these reductions.
+
+
+def vmappable(operation: Any) -> Any:
+    return _UNDER_VMAP.get(operation, operation)
 
 
 def traceable(func: Callable[..., Any]) -> Callable[..., Any]:
@@ -56,7 +63,24 @@ def _embedding(*args: Any, sparse: bool = False, **kwargs: Any) -> Tensor:
     return F.embedding(*args, **kwargs)
 
 
+def _nll_loss(scores: Tensor, target: Tensor, weight: None, reduction: int, ignored: int) -> tuple[Tensor, Tensor]:
+    """Torch's rule for vmap takes a negative `ignore_index` for a class. PopTorch has no class weights."""
+    classes, counted = min(1, scores.dim() - 1), target != ignored
+    losses = torch.where(counted, -scores.gather(classes, (target * counted).unsqueeze(classes)).squeeze(classes), 0.0)
+    count = counted.sum().to(scores.dtype)
+    return losses if reduction == _NONE else losses.sum() / count if reduction == _MEAN else losses.sum(), count
+
+
+def _nll_loss_backward(
+    gradient: Tensor, scores: Tensor, target: Tensor, weight: None, reduction: int, ignored: int, count: Tensor
+) -> Tensor:
+    classes, counted = min(1, scores.dim() - 1), target != ignored
+    each = torch.where(counted, -(gradient / count if reduction == _MEAN else gradient), 0.0)
+    return torch.zeros_like(scores).scatter(classes, (target * counted).unsqueeze(classes), each.unsqueeze(classes))
+
+
 _REWRITTEN: dict[Any, Callable[..., Any]] = {}
+_UNDER_VMAP: dict[Any, Callable[..., Any]] = {}
 if torch.__version__.startswith("2.0."):
     _REWRITTEN = {
         F.cross_entropy: _cross_entropy,
@@ -67,4 +91,8 @@ if torch.__version__.startswith("2.0."):
         Tensor.multinomial: _multinomial,
         torch.repeat_interleave: _repeat_interleave,
         Tensor.repeat_interleave: _repeat_interleave,
+    }
+    _UNDER_VMAP = {
+        **dict.fromkeys((aten.nll_loss_forward.default, aten.nll_loss2d_forward.default), _nll_loss),
+        **dict.fromkeys((aten.nll_loss_backward.default, aten.nll_loss2d_backward.default), _nll_loss_backward),
     }

@@ -14,6 +14,7 @@ from .early_sums import sum_gradients_early
 from .elementwise import finish_in_layers, pool_before_relu
 from .graphs import aten, held_dtype, operations, remove_dead_code, replace, shape_of
 from .layout import depends_on_strides, restride_single_images, use_channels_last
+from .old_torch import vmappable
 from .own_layers import use_own_layers
 
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
@@ -36,6 +37,8 @@ def tune(
     use_channels_last(graph, keep_traced_layout)
     restride_single_images(graph)
     for node in operations(graph):
+        if vmapped:
+            node.target = vmappable(node.target)
         if "device" in node.kwargs:
             node.update_kwarg("device", device)
         node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), _held)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ipu_core.config import InputError
+from ipu_core.hugging_face import is_version_4
 
 from .attention import TextsApart
 from .structure import is_transformers, layers_of, with_hidden_states
@@ -18,6 +19,7 @@ from .structure import is_transformers, layers_of, with_hidden_states
 _FIRST_TOKEN = ("albert", "bert", "camembert", "distilbert", "electra", "mpnet", "roberta", "xlm-roberta")
 _LAST_TOKEN = ("gemma", "gemma2", "gpt2", "gpt_neox", "llama", "mistral", "opt", "phi", "qwen2")
 PACKABLE = (*_FIRST_TOKEN, *_LAST_TOKEN)
+_NOT_IN_VERSION_4 = ("distilbert", "opt")  # The first takes no positions there, and the second flattens its scores.
 _PLAIN_OUTPUTS = {"return_dict": True, "use_cache": False}
 
 
@@ -57,7 +59,7 @@ def text_logits(model: Any, inputs: Mapping[str, Tensor], positions: Tensor | No
 
 
 def can_pack(model_type: str | None) -> bool:
-    return model_type in PACKABLE
+    return model_type in PACKABLE and not (model_type in _NOT_IN_VERSION_4 and is_version_4())
 
 
 def pools_first_token(model_type: str) -> bool:

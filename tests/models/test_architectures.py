@@ -10,7 +10,7 @@ from helpers import Run, assert_close, config_of
 from tiny_transformers import CAUSAL, IMAGES, MASKED, PICTURES, RATE, TEXTS, checkpoint, fine_tune, keys_for, tiny_model
 
 from ipu_core.assembly.components import build_data
-from ipu_core.models.text import PACKABLE, pools_first_token, text_logits
+from ipu_core.models.text import PACKABLE, can_pack, pools_first_token, text_logits
 
 USUAL = {CAUSAL: "gpt2 llama", TEXTS: "bert roberta distilbert", IMAGES: "vit resnet dinov2"}
 OTHERS = {
@@ -72,6 +72,8 @@ def test_three_steps_on_two_stages_give_the_librarys_weights(model_type, head, t
 
 @pytest.mark.parametrize("model_type", PACKABLE)
 def test_packed_texts_have_the_logits_that_they_have_alone(model_type):
+    if not can_pack(model_type):
+        pytest.skip("not with this version of transformers")
     texts = [torch.randint(5, 300, (length,)) for length in (7, 1, 6)]
     padding = [torch.zeros(2, dtype=torch.long)]
     inputs = {
@@ -81,11 +83,11 @@ def test_packed_texts_have_the_logits_that_they_have_alone(model_type):
     }
     is_encoder = pools_first_token(model_type)
     with torch.no_grad():
-        model = tiny_model(model_type, MASKED if is_encoder else CAUSAL).eval()
+        model = tiny_model(model_type, MASKED if is_encoder else CAUSAL, use_cache=False).eval()
         alone, some = torch.cat([model(each[None]).logits for each in texts], 1), torch.tensor([[13, 0, 7, 9]])
         assert_close(text_logits(model, inputs)[:, :14], alone)
         assert_close(text_logits(model, inputs, some), alone[:, some[0]])
-        model = tiny_model(model_type, TEXTS).eval()
+        model = tiny_model(model_type, TEXTS, use_cache=False).eval()
         pooled = torch.tensor([[0, 7, 8] if is_encoder else [6, 7, 13]])
         assert_close(text_logits(model, inputs, pooled)[0], torch.cat([model(each[None]).logits for each in texts]))
 

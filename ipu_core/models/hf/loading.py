@@ -56,7 +56,9 @@ def match_reopened(model: Any, outline: Any, keys: Mapping[str, Any]) -> None:
     if len(list(model.parameters())) > len(list(outline.parameters())):
         # The library leaves two weights untied if the checkpoint's differ.
         if keys.get("tie_word_embeddings"):
-            raise InputError("model.config.tie_word_embeddings cannot tie a head and an embedding whose weights differ.")
+            raise InputError(
+                "model.config.tie_word_embeddings cannot tie two layers whose weights differ."
+            )
         model.config.tie_word_embeddings = False
 
 

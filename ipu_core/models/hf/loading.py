@@ -56,9 +56,7 @@ def match_reopened(model: Any, outline: Any, keys: Mapping[str, Any]) -> None:
     if len(list(model.parameters())) > len(list(outline.parameters())):
         # The library leaves two weights untied if the checkpoint's differ.
         if keys.get("tie_word_embeddings"):
-            raise InputError(
-                "model.config.tie_word_embeddings cannot tie two layers whose weights differ."
-            )
+            raise InputError("model.config.tie_word_embeddings cannot tie two layers whose weights differ.")
         model.config.tie_word_embeddings = False
 
 

@@ -59,7 +59,8 @@ def test_the_launcher_is_read_from_the_environment(variables, expected, launched
         ("RANK=0 WORLD_SIZE=two", "WORLD_SIZE must be a whole number"),
         ("WORLD_SIZE=2 RANK=2", "not below"),
         (SHELL, "ambiguous: this may be the first of 4 tasks"),
-        (f"{SHELL} SLURM_TASK_PID={os.getpid()}", "ambiguous"),  # In a container, that may be any process.
+        # In a container, that may be any process. The id is fixed, since all of pytest's workers must agree on it.
+        pytest.param(f"{SHELL} SLURM_TASK_PID={os.getpid()}", "ambiguous", id="own-pid"),
         (f"{SRUN} PMI_RANK=0 PMI_SIZE=2", "ambiguous: PMI_RANK and PMI_SIZE make this process 0 of 2"),
         ("PMI_ID=0 PMI_PORT=host:1 MPI_LOCALNRANKS=2", "set PMI_SIZE"),
         ("PMIX_RANK=1", "does not say how many"),

@@ -44,5 +44,5 @@ def refusing(problem: str) -> Iterator[None]:
         except (InputError, MemoryError):
             raise
         except Exception as error:  # Which ones depends on the version, the file and the HTTP library.
-            cause = " ".join(str(error).split())
+            cause = f"it knows no {error}" if isinstance(error, KeyError) else " ".join(str(error).split())
             raise InputError(f"{problem}: {cause if len(cause) < 200 else cause.split('. ')[0][:300]}") from error

@@ -13,6 +13,7 @@ from ipu_core.config.schema import CNN, HF, TARGETS, TRANSFORMERS, VIT, Componen
 from ipu_core.interfaces import Data
 from ipu_core.models import hf
 from ipu_core.models.checkpoint import open_checkpoint
+from ipu_core.models.hf.architecture import published
 from ipu_core.models.hf.images import preprocessor
 from ipu_core.models.hub import local_folder
 from ipu_core.models.pretrained import fitted_arguments, load_pretrained
@@ -99,6 +100,7 @@ def settle_pretrained(
         normalization, image_size = preprocessor(name, arguments["trust_remote_code"])
         normalization, notes = _for_grey(normalization, data), []
     else:
+        published(name, arguments["trust_remote_code"])  # Its errors say more than the tokenizer's would.
         return {**resolved, "model": model}, rate_notes
     if model["normalization"] == "auto":
         notes += [_settle_pixels(data, key, normalization, overridden) for key in ("mean", "std")]

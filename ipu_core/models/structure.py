@@ -43,7 +43,7 @@ def layers_of(model: Any) -> list[nn.Module]:
 
 
 def _stack(body: nn.Module, config: Any) -> list[nn.Module]:
-    lists = [(owner, each) for owner in body.modules() for each in owner.children() if _is_list(each)]
+    lists: list[Any] = [(owner, each) for owner in body.modules() for each in owner.children() if _is_list(each)]
     if not lists:
         return []
     owner, stack = max(lists, key=lambda pair: _size(pair[1]))

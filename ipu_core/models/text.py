@@ -46,12 +46,11 @@ def text_logits(model: Any, inputs: Mapping[str, Tensor], positions: Tensor | No
             raise InputError("Packing needs a model with attn_implementation=eager. Use data.packing=false.")
         return logits
 
-    classifies_texts = type(model).__name__.endswith("ForSequenceClassification")
-    if classifies_texts and model.config.is_encoder_decoder and hasattr(model, "classification_head"):
+    if _classifies_texts(model) and model.config.is_encoder_decoder and hasattr(model, "classification_head"):
         return _of_end_tokens(model, call, real.long().sum(1, keepdim=True) - 1, positions)
     if positions is None:
         return call()
-    if not classifies_texts:
+    if not _classifies_texts(model):
         return _of_tokens(model, call, positions)
     if pools_first_token(model.config.model_type):
         return _of_first_tokens(model, call, positions)
@@ -83,6 +82,10 @@ def check_sizes(model: Any, sizes: Mapping[str, Any]) -> None:
         raise InputError(f"The tokenizer has {tokens:,} tokens, but the model has only vocab_size={rows}.")
 
 
+def _classifies_texts(model: Any) -> bool:
+    return type(model).__name__.endswith("ForSequenceClassification")
+
+
 def _first_position(model: Any) -> int:
     """RoBERTa and its like count from after their padding's number."""
     table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
@@ -103,6 +106,10 @@ def _arguments(model: Any, inputs: Mapping[str, Tensor], real: Tensor) -> dict[s
     # GPT-2 takes them too, but would look them up as words.
     if "token_type_ids" in inputs and getattr(config, "type_vocab_size", 0) > 1:
         arguments["token_type_ids"] = inputs["token_type_ids"].long()
+    if getattr(config, "summary_type", None) == "last" and _classifies_texts(model):
+        # XLNet reads a row's last token, so its padding must come first.
+        places = (torch.arange(ids.shape[1], device=ids.device) + real.long().sum(1, keepdim=True)) % ids.shape[1]
+        arguments = {name: value.gather(1, places) for name, value in arguments.items()}
     taken = inspect.signature(model.forward).parameters
     return {**arguments, **{name: value for name, value in _PLAIN_OUTPUTS.items() if name in taken}}
 

@@ -53,6 +53,8 @@ def test_three_steps_on_two_stages_give_the_librarys_weights(model_type, head, t
     if model_type not in transformers.CONFIG_MAPPING:
         pytest.skip("it came with a later transformers")
     model, tokenizer = checkpoint(tmp_path, model_type, head)
+    if model_type == "xlnet":
+        tokenizer.padding_side = "left"  # As its own tokenizer has it.
     before = copy.deepcopy(model.state_dict())
     run = fine_tune(tmp_path, head)
     assert (run.code, run.summary["steps"], len(run.summary["layers_per_ipu"])) == (0, 3, 2)

@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import inspect
 import re
-from typing import TYPE_CHECKING, Any, Generator, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Generator, Iterator, Mapping, cast
 
 import numpy as np
 import tensorflow as tf
@@ -56,8 +56,8 @@ class TensorFlowTrainer:
             )
         self.config, self.data, self.steps = config, data.images(), steps
         self.model, pretrained = build_network(config.model, config.seed, data, weights)
-        self._task = build_task(self.model, data, config)  # For its work on the host.
-        assert isinstance(self._task, Classifier)
+        # For its work on the host. The config's checks allow no other task.
+        self._task = cast(Classifier, build_task(self.model, data, config))
         self._loss = Loss(self._task)
         self.notes = {"Pretrained": "\n".join(pretrained), "Task": self._task.plan_note()}
         self._group = processes.current()

@@ -99,7 +99,7 @@ def test_integer_weights_are_refused_as_torch_refuses_them(layer):
 def test_a_norm_of_one_image_whose_gradient_is_channels_last(norm, dimensions, micro_batches):
     def forward(self, x, normalise=norm):
         pixels = normalise(x * self.scale).flatten(2).transpose(1, 2)
-        return poptorch.identity_loss((pixels @ mixing).sin(), "sum")
+        return poptorch.identity_loss((pixels @ self.mixing).sin(), "sum")
 
     def by_formula(x):  # Torch's own kernel gets this gradient wrong.
         variance, mean = torch.var_mean(x, list(range(2, x.dim())), unbiased=False, keepdim=True)
@@ -145,7 +145,7 @@ def tuned_step(monkeypatch, net, x):
         poptorch.trainingModel(model, options(), torch.optim.SGD(model.parameters(), lr=0.01))(x)
     named = [(getattr(node.target, "__name__", node.target), node) for node in graphs[0].nodes]
     return {name for name, _ in named}, sorted(
-        (*n.args[1:], n.meta["val"].shape) for name, n in named if name == "round"
+        (*n.args[1:], n.meta["val"].shape) for name, n in named if name == "round_result"
     )
 
 

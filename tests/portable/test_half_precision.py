@@ -130,7 +130,8 @@ def test_running_statistics_keep_their_dtype():
     x = torch.randn(8, 3).half()
     for dtype in (torch.half, torch.float):
         norm = nn.BatchNorm1d(3).to(dtype)
-        executor = poptorch.inferenceModel(norm)
+        model = Forward(lambda self, x: poptorch.identity_loss(self.norm(x), "sum"), norm=norm)
+        executor = poptorch.trainingModel(model, optimizer=torch.optim.SGD(model.parameters(), lr=0.0))
         executor(x)
         executor.copyWeightsToHost()
         assert_close(norm.running_mean, (0.1 * x.float().mean(0)).to(dtype), 1e-7)

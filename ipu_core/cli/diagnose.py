@@ -35,6 +35,9 @@ def diagnose(arguments: Sequence[str]) -> int:
         output = Output(options, _PAGE, numbered=True)
         diagnosis = diagnosing.diagnose(opened, options.checkpoint, options.batches, options.tolerance)
 
+        if diagnosis.result["overrides"]:  # They mend the precision that was replayed, which may not be the run's.
+            diagnosis.result["overrides"][:0] = diagnosing.precision_overrides(options.overrides, diagnosis.result)
+
         from ipu_core.diagnosis import page
 
         result = {**diagnosis.result, "page": None}

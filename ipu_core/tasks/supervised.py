@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import inspect
+import types
 from typing import Any, Mapping
 
 import numpy as np
@@ -41,10 +42,19 @@ class Supervised(Task):
         super().__init__(model, data, settings)
         self.loss = nn.Identity()  # Marks where the loss begins.
         self.casts_inputs = self.pixels is not None
-        self.columns = columns
+        # Tracing may settle it. As a plain attribute, that would draw the warning about frozen values.
+        self._sizes = types.SimpleNamespace(columns=columns)
         self.packing = Packing(model, data, settings)
         self._reads_text = data.texts() is not None or is_ours(model)
         self._largest_split = max(len(data.val), len(data.test or ()))
+
+    @property
+    def columns(self) -> int:
+        return self._sizes.columns
+
+    @columns.setter
+    def columns(self, count: int) -> None:
+        self._sizes.columns = count
 
     @abc.abstractmethod
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import contextlib
 import math
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Sequence
+from typing import TYPE_CHECKING, Any, Mapping, Sequence
 
 from ipu_core.config import InputError
 from ipu_core.config.compose import importing_from
@@ -25,8 +25,7 @@ _ON_THE_CPU = ("device=cpu", "ipu.strict=false")
 
 def reopen_to_diagnose(path: Path, overrides: Sequence[str], trust_code: bool) -> Reopened:
     opened = reopen(path, [*overrides, *_ON_THE_CPU], trust_code)
-    keys = [each.partition("=")[0].lstrip("+") for each in overrides]
-    refused = [key for key in keys if key.partition(".")[0] != "precision" and key not in _OTHER_KEYS]
+    refused = [key for key in map(_key, overrides) if key.partition(".")[0] != "precision" and key not in _OTHER_KEYS]
     if refused:
         raise InputError(
             f"diagnose cannot change {', '.join(refused)}. It takes precision and its keys, ipu.micro_batch, and "
@@ -55,3 +54,13 @@ def diagnose(opened: Reopened, checkpoint: str | None, batches: int, tolerance: 
         else:
             stack.enter_context(importing_from(os.getcwd(), opened.config))
         return findings.diagnose(run, opened.config, saved, batches, tolerance)
+
+
+def precision_overrides(typed: Sequence[str], result: Mapping[str, Any]) -> list[str]:
+    """Those of the typed overrides that choose a precision, and that the advice does not replace."""
+    advised = set(map(_key, result["overrides"]))
+    return [each for each in typed if _key(each).partition(".")[0] == "precision" and _key(each) not in advised]
+
+
+def _key(override: str) -> str:
+    return override.partition("=")[0].lstrip("+")

@@ -278,3 +278,21 @@ def test_the_planner_counts_real_sizes(capsys):
     wide, blocked = memory("precision=bf16"), memory("precision=mxfp4")
     assert blocked["weights"] == wide["weights"] == 2 * half["weights"]
     assert wide["temporaries"] * 4.25 / 16 < blocked["temporaries"] < wide["temporaries"] * 0.8
+
+
+class Rotary(nn.Module):
+    def forward(self, x):
+        angles = torch.arange(128.0)[:, None] @ torch.full((1, 2), 0.37)
+        return x * angles.cos()
+
+
+@lax
+def test_a_product_of_positions_and_constants_is_not_rounded():
+    x = torch.ones(128, 2)
+    torch.testing.assert_close(compiled_pass(Rotary(), x, x, *products("mxfp4"))[0], Rotary()(x))
+
+
+@lax
+def test_new_tensor_keeps_bfloat16s_range():
+    layer, x = Forward(lambda _, x: x * x.new_tensor([2.0**20, 2.0**-40])), torch.ones(1, 2)
+    assert compiled_pass(layer, x, x, "precision=bf16")[0].tolist() == [[2.0**20, 2.0**-40]]

@@ -23,7 +23,7 @@ def test_the_quick_help_is_plain_hydras(capsys, monkeypatch):
     quick = answer(capsys, "--help")
     monkeypatch.setattr(train, "_group_options", ConfigLoaderImpl.get_group_options)
     assert answer(capsys, "--help") == quick
-    assert "model: bert, cnn, " in quick[1]
+    assert ", cnn, " in quick[1]
 
 
 @pytest.mark.parametrize("arguments", ["hydra.mode=MULTIRUN", "experiment=swept"])

@@ -103,6 +103,12 @@ def test_a_wrong_loss_scale_is_mended_without_any_layer(scale, train, capsys):
     assert mended["val_accuracy"] > 0.9 and not mended["saturated_steps"]
 
 
+def test_the_advice_keeps_the_precision_that_was_tried(train, capsys):
+    result, _ = diagnosed(train("run", "max_steps=2"), capsys, "precision=fp16", "precision.loss_scale=1e-7")
+    assert [each.partition("=")[0] for each in result["overrides"]] == ["precision", "precision.loss_scale"]
+    assert result["overrides"][0] == "precision=fp16" and "1e-7" not in result["overrides"][1]
+
+
 def test_a_run_that_diverged_before_any_checkpoint_is_replayed_from_its_first_weights(train, capsys):
     run = train("run", "+model.before=1e6", "+model.after=1e-6", "precision=fp16", "precision.exceptions=true")
     assert run.summary["status"] == "diverged" and "diagnose" in capsys.readouterr().err

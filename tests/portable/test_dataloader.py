@@ -228,3 +228,21 @@ def test_micro_batches_that_cannot_be_joined_are_collated_together_with_a_warnin
     monkeypatch.setenv("IPU_CORE_STRICT", "1")
     with pytest.raises(poptorch.Error, match="rows of one shape"):
         list(loader)
+
+
+def counted(rows):
+    return {"rows": torch.tensor(rows), "count": len(rows)}
+
+
+class SixNumbers(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(range(6))
+
+
+@pytest.mark.lax
+def test_a_value_without_rows_is_that_of_the_whole_batch():
+    sampled = poptorch.DataLoader(options(2), range(4), batch_sampler=[[0, 1], [2, 3]], collate_fn=counted)
+    assert [(each["rows"].tolist(), each["count"]) for each in sampled] == [([0, 1, 2, 3], 4)]
+    streamed = poptorch.DataLoader(options(2), SixNumbers(), 2, drop_last=False, collate_fn=counted, mode=Mode.Async)
+    assert [(each["rows"].tolist(), each["count"]) for each in streamed] == [([0, 1, 2, 3], 4), ([4, 5], 2)]
+    streamed.terminate()

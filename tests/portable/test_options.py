@@ -279,3 +279,19 @@ def test_popart_keys_that_tune_hardware_are_silent_and_the_others_warn(caplog):
     options.Precision.setPartialsType(torch.half)
     options.Training.setConvolutionDithering(True)
     assert "back to float partials" in caplog.text and options.Precision.convolution_partials_type == torch.float
+
+
+@pytest.mark.lax
+def test_the_first_releases_names_still_work_with_a_warning(caplog):
+    made = poptorch.Options().setAvailableMemoryProportion({"IPU 1": 0.2}).logCycleCount(True).maxRepeatLogs(2.0)
+    made.Precision.stochastic_rounding, made.Precision.partials_type, made.Distributed.numProcesses = (
+        True,
+        torch.half,
+        2,
+    )
+    made.TensorLocations.setWeightLocation(poptorch.TensorLocationSettings().useOnChipStorage(False))
+    assert made.toDict()["stochastic_rounding"] and made.popart["partialsTypeMatMuls"] == "half"
+    assert made.log_cycle_count and made.Distributed.numProcesses == 2
+    assert made.hardware["available_memory_proportion"] == {"IPU1": 0.2}
+    assert made.TensorLocations.hardware == {"weights": {"on_chip": False}}
+    assert "would fail on Graphcore's SDK" in caplog.text

@@ -85,11 +85,12 @@ class DataLoader(data.DataLoader):
         # As in the SDK, Async regroups too if it keeps short batches, of which each worker may have one.
         keeps_tails = not drop_last and (iterable or batch_sampler is not None) and (combined or 1) > 1
         if combined and (mode is DataLoaderMode.AsyncRebatched or keeps_tails):
+            whole = source if mode is DataLoaderMode.Async or batch_sampler is not None else None
             if batch_sampler is None:
                 pieces = {**kwargs, "batch_size": _piece_size(rebatched_worker_size, combined), "drop_last": False}
-                source = Rebatched(data.DataLoader(dataset, **pieces), combined, drop_last)
+                source = Rebatched(data.DataLoader(dataset, **pieces), combined, drop_last, whole)
             elif getattr(batch_sampler, "batch_size", None):
-                source = Rebatched(source, combined, drop_last=False)
+                source = Rebatched(source, combined, drop_last=False, whole=whole)
         self._accessor = AsynchronousDataAccessor(source, **async_options)
 
     @property

@@ -134,7 +134,7 @@ class DeviceCopy:
     def _require_compiled(self, method: str) -> Compiled:
         if not self._compiled:
             raise TooEarly(
-                f"Model has not been compiled or has been destroyed, but {method}() needs a compiled model. "
+                f"{method}() needs a compiled model, but this one has not been compiled or has been destroyed. "
                 "Call the model, or compile(), first."
             )
         return self._compiled

@@ -171,7 +171,7 @@ class TensorLocationSettings(Settings):
 
 class _TensorLocationOptions(Settings):
     def numIOTiles(self, num_tiles: int) -> _TensorLocationOptions:
-        num_tiles = of_type(int, "numIOTiles", num_tiles)
+        num_tiles = _recorded(int, "numIOTiles", num_tiles)
         if num_tiles % 2 or not 32 <= num_tiles <= 192:
             error = AssertionError(f"numIOTiles must be an even number from 32 to 192, not {num_tiles}")
             if num_tiles:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from .. import strict
 from ._logging import logger
 from ._settings import Freezable, of_type
 
@@ -110,7 +111,7 @@ class _PopartOptions(Freezable):
 
 def _check(key: str, value: Any) -> None:
     if key in _EMULATED_FLAGS and value not in (False, True):
-        raise AssertionError(f"Option {key} must be of type bool, but got {value!r}")
+        strict.breach("option type", AssertionError(f"Option {key} must be of type bool, but got {value!r}"))
     if key == "syntheticDataMode" and value not in range(4):
         raise ValueError(f"syntheticDataMode must be a popart.SyntheticDataMode, not {value!r}")
     if key in ("partialsTypeMatMuls", "convolutionOptions"):

@@ -52,26 +52,37 @@ class Combined:
 
     def _joined(self, group: list[Any], rows: list[int]) -> Any:
         try:
-            return _map_columns(_join, *group, keep_rowless=True)
+            return _map_columns(_join, *group)
         except Error as error:
             strict.breach("collating", error)
         return self.pieces.collate_fn([self.pieces.dataset[row] for row in rows])
 
 
 class Rebatched:
-    """Regroups pieces of any size into batches of `size` rows."""
+    """Regroups pieces of any size into batches of `size` rows.
 
-    def __init__(self, pieces: Iterable[Any], size: int, drop_last: bool) -> None:
+    `whole` gives batches that need no regrouping. They stand in, with a warning, if the pieces have no rows.
+    """
+
+    def __init__(self, pieces: Iterable[Any], size: int, drop_last: bool, whole: Iterable[Any] | None = None) -> None:
         self.pieces = pieces
+        self._whole = whole
         self._size = size
         self._drop_last = drop_last
 
     def __iter__(self) -> Iterator[Any]:
         waiting: list[Any] = []
         rows = 0
-        for piece in self.pieces:
+        for number, piece in enumerate(self.pieces):
             waiting.append(piece)
-            rows += _rows(piece)
+            try:
+                rows += _rows(piece)
+            except Error as error:
+                if number or self._whole is None:
+                    raise
+                strict.breach("rebatching", error)
+                yield from self._whole
+                return
             while rows >= self._size:
                 joined = _map_columns(_join, *waiting)
                 yield _map_columns(lambda column: column[: self._size], joined)
@@ -81,7 +92,7 @@ class Rebatched:
             yield _map_columns(_join, *waiting)
 
 
-def _map_columns(function: Callable[..., Any], first: Any, *others: Any, keep_rowless: bool = False) -> Any:
+def _map_columns(function: Callable[..., Any], first: Any, *others: Any) -> Any:
     """A column has an entry for each row: it is a tensor, an array, or a sequence of such things as strings."""
     if type(first) in parsers:
         return fill(first, list(map(function, *map(tensors_in, (first, *others)))))
@@ -90,10 +101,8 @@ def _map_columns(function: Callable[..., Any], first: Any, *others: Any, keep_ro
         isinstance(child, containers) or type(child) in parsers for child in first
     )
     if is_nested or isinstance(first, Mapping):
-        return map_children(functools.partial(_map_columns, function, keep_rowless=keep_rowless), first, *others)
+        return map_children(functools.partial(_map_columns, function), first, *others)
     if not isinstance(first, containers) or getattr(first, "ndim", 1) == 0:
-        if keep_rowless and not isinstance(first, containers):
-            return (first, *others)[-1]
         raise Error(f"A batch_sampler or AsyncRebatched cannot regroup {first!r}, which has no rows.")
     return function(first, *others)
 

@@ -9,6 +9,7 @@ import numbers
 from typing import Any, ClassVar, TypeVar
 
 from .. import strict
+from . import _released_names as released
 
 _Self = TypeVar("_Self", bound="Settings")
 _Copied = TypeVar("_Copied", bound="Freezable")
@@ -94,9 +95,18 @@ class Settings(Freezable):
         for table in (vars(self).get("_values", ()), self._UNSET):
             if name in table:
                 return table[name]
-        raise self._unknown(name)
+        read = released.find(released.READERS, self, name)
+        if read is None:
+            raise self._unknown(name)
+        strict.breach(f"reading {name}", self._unknown(name))
+        return read(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        write = released.find(released.WRITERS, self, name)
+        if write:
+            strict.breach(f"assigning {name}", UnknownOption(f"Invalid option: {name} has a setter, and takes no `=`."))
+            write(self, value)
+            return None
         if not name.startswith("_"):
             return self.set(**{name: value})
         if name != "_is_frozen":

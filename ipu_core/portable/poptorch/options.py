@@ -23,6 +23,7 @@ from ._option_groups import (
     _TrainingOptions,
 )
 from ._popart_options import _PopartOptions
+from ._released_names import Values
 from ._settings import Settings, member_of, of_type
 from ._strategies import (
     ExecutionStrategy,
@@ -159,7 +160,7 @@ class Options(Settings):
         merged = {**self._execution_strategy.backendOptions(), **self._popart.options}
         for part in (self, self._training, self._distributed, self._tensor_locations):
             merged.update(part._values)
-        return merged
+        return Values(merged, (self, self._training, self._precision, self._distributed))
 
     def deviceIterations(self, device_iterations: int) -> Options:
         return self._set(device_iterations=device_iterations)
@@ -233,9 +234,12 @@ class Options(Settings):
 
     def setAvailableMemoryProportion(self, available_memory_proportion: dict[str, float]) -> Options:
         for key in available_memory_proportion:
-            if not str(key).startswith("IPU") or not key[3:].isdigit():
-                raise AssertionError(f"Invalid key {key!r}: each must name an IPU, such as 'IPU0'")
-        by_number = {int(key[3:]): share for key, share in available_memory_proportion.items()}
+            error = AssertionError(f"Invalid key {key!r}: each must name an IPU, such as 'IPU0'")
+            if not str(key).startswith("IPU"):
+                raise error
+            if not key[3:].strip().isdigit():
+                strict.breach("memory proportion", error)
+        by_number = {int(key[3:]): x for key, x in available_memory_proportion.items() if key[3:].strip().isdigit()}
         return self._set(available_memory_proportion=by_number)
 
     def enableStableNorm(self, enabled: bool) -> Options:
@@ -266,7 +270,7 @@ class Options(Settings):
         return self._set(sync_pattern=member_of(SyncPattern, "sync_pattern", sync_pattern))
 
     def maxRepeatLogs(self, max_lines: int | None) -> Options:
-        return self._set(max_repeat_logs=2**64 - 1 if max_lines is None else max_lines)
+        return self._set(max_repeat_logs=2**64 - 1 if max_lines is None else _recorded(int, "maxRepeatLogs", max_lines))
 
     def sourceLocationExcludes(self, excludes: list[str]) -> Options:
         return self._set_private("_source_location_excludes", list(excludes))

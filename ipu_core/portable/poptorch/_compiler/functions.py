@@ -47,6 +47,9 @@ _HOST_TENSOR_CHANGED = (
     "host, when the model is compiled. To change it in every step, use register_buffer()."
 )
 _IN_PLACE_OPERATORS = {f"__{name}__" for name in ("iadd", "idiv", "imul", "isub", "itruediv", "setitem")}
+_DRAWS = {
+    f"{x}_" for x in ["bernoulli", "cauchy", "exponential", "geometric", "log_normal", "normal", "random", "uniform"]
+}
 _FROM_NUMBERS = (torch.tensor, torch.as_tensor, Tensor.new_tensor)
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
@@ -106,7 +109,8 @@ class IpuFunctions(TorchFunctionMode):
             return cumulative_batch_norm(self._counters[id(args[1])], *args, **kwargs)
         if func is Tensor.random_:
             return _random_integers(*args, **kwargs)
-        if func in _FROM_NUMBERS and self._recording.scopes.current and kwargs.get("dtype") == torch.half:
+        dtype = kwargs.get("dtype") or (args[0].dtype if func is Tensor.new_tensor else None)
+        if func in _FROM_NUMBERS and self._recording.scopes.current and dtype == torch.half:
             return func(*args, **{**kwargs, "dtype": torch.float32}).half()  # Half may stand for another format.
         result = traceable(func)(*args, **kwargs)
         for tensor in tensors_in(result):
@@ -123,6 +127,7 @@ class IpuFunctions(TorchFunctionMode):
         bases = [id(each if each._base is None else each._base) for each in on_host]
         name = getattr(func, "__name__", "")
         is_in_place = name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+        is_in_place = is_in_place and name not in _DRAWS  # Frozen noise would be no use.
         # The graph takes a constant's value when tracing ends, so one that it reads already must not change.
         if is_in_place and len(on_host) == len(operands) > 0 and bases[0] not in self._constants:
             return not any(each.requires_grad for each in on_host)

@@ -40,7 +40,7 @@ def round_operands(trace: Trace, arithmetic: Arithmetic) -> None:
     if not products:
         return
     operands = _Operands(trace, arithmetic)
-    for node in products:
+    for node in filter(operands.is_of_the_network, products):
         kind = kind_of(node)
         with trace.graph.inserting_before(node):
             if kind in _MATMULS:
@@ -67,9 +67,17 @@ class _Operands:
         self._graph, self._arithmetic = trace.graph, arithmetic
         sources = placeholders(trace.graph)
         self._gradients = trace.gradient_nodes()
-        from_inputs = self._downstream(sources[len(trace.state) :][: len(trace.inputs)])
-        self._weights = self._downstream(sources[: trace.parameter_count]) - from_inputs
+        inputs = sources[len(trace.state) :][: len(trace.inputs)]
+        from_inputs = self._downstream(inputs)
+        from_parameters = self._downstream(sources[: trace.parameter_count])
+        self._weights = from_parameters - from_inputs
+        floats = [each for each in inputs if any(value.is_floating_point() for value in results(each))]
+        self._network = from_parameters | self._downstream(floats)
         self._copies: dict[tuple[fx.Node, Format], fx.Node] = {}
+
+    def is_of_the_network(self, product: fx.Node) -> bool:
+        """Not if it is of positions and constants alone, as the angles of a rotary embedding are."""
+        return product in self._network
 
     def round(self, product: fx.Node, place: int, blocking: Blocking, number: int = 0) -> None:
         """`number` tells apart the products that were one node."""

@@ -103,7 +103,7 @@ def _scored_data(inputs: Inputs, config: Config, typed: Collection[str], split: 
     keys = {name[len("data.") :] for name in typed if name.startswith("data.")}
     is_chosen = "data" in typed or bool(keys - _ONLY_HOW_IT_IS_READ)
     if "data" in typed:  # What an option sets counts as typed.
-        keys |= {name for name, value in config.data.arguments.items() if value}
+        keys |= {name for name, value in config.data.arguments.items() if value and name != "sequence_length"}
     data, is_own = inputs.scored(config, keys, is_chosen, split)
     if getattr(data, split) is None:
         raise InputError(f"{data.source} has no {split} split. Leave out --split to score what it has.")

@@ -42,7 +42,7 @@ def write_pretrained(run: SavedRun, config: Config, weights: Mapping[str, Tensor
     texts, pictures = data.texts(), data.images()
     if texts:
         tokenizer = texts.encoding.tokenizer
-        for name, content in tokenizer.files.items():
+        for name, content in _tokenizer_files(tokenizer.files, model.config).items():
             (folder / name).write_bytes(content)
         lines.append(f"Its tokenizer is beside it. It was trained on up to {texts.encoding.length:,} tokens")
     elif pictures:
@@ -84,3 +84,11 @@ def _image_processor(data: ImageData) -> dict[str, Any]:
         "image_mean": mean,
         "image_std": std,
     }
+
+
+def _tokenizer_files(files: Mapping[str, bytes], config: Any) -> dict[str, bytes]:
+    """A model that was not trained on token types must not be given them: GPT-2 would look them up as words."""
+    settings = json.loads(files["tokenizer_config.json"])
+    if getattr(config, "type_vocab_size", 0) <= 1:
+        settings["model_input_names"] = ["input_ids", "attention_mask"]
+    return {**files, "tokenizer_config.json": json.dumps(settings, indent=2).encode()}

@@ -109,4 +109,6 @@ def with_fitted(data: Data, run: SavedRun) -> Data:
 
 def moved(error: InputError) -> InputError:
     """For an error in reading the run's own data."""
-    return InputError(*error.problems, "That is the run's own data. If it has moved, give data.root.")
+    return InputError(
+        *error.problems, "That is the run's own data. If it has moved, give data.root, and any val_file and test_file."
+    )

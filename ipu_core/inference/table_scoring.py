@@ -81,7 +81,7 @@ def _other_file(path: str, encoding: Encoding, arguments: Mapping[str, Any], spl
     """The rows that its split column gives to `split`, or else all."""
     from ipu_core.data.tables.files import TableFile
 
-    file = TableFile(path, [*encoding.names, str(arguments["target"])], arguments["decimal"])
+    file = TableFile(path, [*encoding.names, str(arguments["target"])], arguments["decimal"], encoding.decimal_commas)
     (target,) = file.require([str(arguments["target"])], "which data.target names")
     inputs = file.require(encoding.names, "which the model takes")
     marks = arguments["split_column"] and file.find(arguments["split_column"])

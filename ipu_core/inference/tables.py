@@ -72,7 +72,7 @@ class TableInputs(Inputs):
         size = min(max(_BATCH_VALUES // max(encoding.width, len(encoding.classes)), 1), _LARGEST_BATCH)
         done, unfamiliar = 0, np.zeros(len(encoding.names), np.int64)
         try:
-            file = TableFile(path, encoding.names, request.decimal)
+            file = TableFile(path, encoding.names, request.decimal, encoding.decimal_commas)
             file.require(encoding.names, "which the model takes")
             for rows in file.batches():
                 refused: list[tuple[InputError, np.ndarray]] = []

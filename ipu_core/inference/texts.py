@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 import json
 import logging
+import re
 from pathlib import Path
 from typing import Any, Collection, Iterator, NamedTuple, Sequence
 
@@ -14,9 +16,10 @@ from torch import Tensor, nn
 
 from ipu_core.assembly.components import build_data
 from ipu_core.config import Config, InputError
-from ipu_core.config.data_keys import TEXTS
+from ipu_core.config.data_keys import DATA_TARGETS, TEXTS
 from ipu_core.config.printing import printable
 from ipu_core.data.tables import require_pyarrow
+from ipu_core.data.tables.headings import heading_key
 from ipu_core.data.texts.dataset import TextData, is_table, text
 from ipu_core.data.texts.encoding import FILE, Encoded, Encoding
 from ipu_core.data.texts.plain import opened
@@ -87,24 +90,32 @@ class TextInputs(Inputs):
         if config.data.target not in (own.target, TEXTS):
             raise InputError(f"The run's inputs are texts, which {config.data.target} cannot give.")
         files = [name for name in (f"{split}_file", "root") if name in keys and arguments.get(name)]
+        if "sequence_length" in arguments and "sequence_length" not in keys:
+            arguments = {**arguments, "sequence_length": self.data.encoding.length}
+        own_name = Path(own.arguments.get("root") or "").name
+        seems_own = files == ["root"] and Path(arguments["root"]).name == own_name
         try:
-            data = build_data(config)
+            data = build_data(dataclasses.replace(config, data=dataclasses.replace(config.data, arguments=arguments)))
             if recorded_fingerprint(data.describe()) == recorded_fingerprint(self.run.summary):
                 return ScoredData(data, True)
         except InputError as error:
+            if seems_own or not keys:
+                raise moved(error) from None
             if not files:
-                raise error if keys else moved(error) from None
+                raise
         if files:
             for name in sorted(_SHARES.intersection(keys)):
                 raise InputError(f"data.{name} would be ignored, since all of {arguments[files[0]]} is scored.")
-            kept = {name: value for name, value in arguments.items() if not name.endswith(("_file", "_share"))}
-            if "sequence_length" not in keys:
-                kept["sequence_length"] = self.data.encoding.length
+            kept = {
+                x: arguments[x] for x in DATA_TARGETS[TEXTS] if x in arguments and not x.endswith(("_file", "_share"))
+            }
             kept.update(root=arguments[files[0]], only=split, run_folder=self.run.path)
             data = text(**kept, target_kind=self.data.target_kind)
-        elif not keys or _SHARES.intersection(keys):
+        is_gone = bool(own_name) and not Path(own.arguments["root"]).expanduser().exists()
+        if seems_own or is_gone or not keys or _SHARES.intersection(keys):
             _log.warning(
-                f"Warning: this is not the run's own {split} split of {data.source}, and may hold training text."
+                f"Warning: {data.source} does not give the run's own {split} split. What is scored may include text "
+                "that the model trained on, which flatters the scores."
             )
         return ScoredData(data, False)
 
@@ -115,7 +126,9 @@ class TextInputs(Inputs):
         for path in paths:
             key, count = {"file": path} if len(paths) > 1 else {}, 0
             try:
-                for count, (place, each) in enumerate(self._table(path) if is_table(path) else self._lines(path), 1):
+                for count, (place, each) in enumerate(
+                    self._table(path) if self._is_table(path) else self._lines(path), 1
+                ):
                     if isinstance(each, InputError):
                         on_error(each)
                     else:
@@ -124,6 +137,15 @@ class TextInputs(Inputs):
                     raise InputError(f"{printable(path)} is empty: it holds no text.")
             except InputError as error:
                 on_error(error)
+
+    def _is_table(self, path: str) -> bool:
+        """By its name, or by a first line that has the run's headings."""
+        if is_table(path):
+            return True
+        with opened(Path(path).expanduser()) as file:
+            first = next((line for line in file if line.strip()), "")
+        headings = {heading_key(cell.strip().strip('"')) for cell in re.split("[,;|\t]", first)}
+        return len(headings) > 1 and headings >= set(map(heading_key, self.data.encoding.columns))
 
     def _lines(self, path: str) -> Iterator[tuple[str, Any]]:
         if self.data.encoding.has_pairs:

@@ -25,6 +25,8 @@ CHECKSUMS = "SHA256SUMS"
 
 _BLOCK_BYTES = 1 << 20
 _NAME = re.compile(r"step_(\d+)(_unscored)?")
+# For these kinds of target, the share of tokens that are right is not what people report.
+_BEST_BY = {"next_token": "val_loss", "masked_token": "val_loss", "token_class": "val_f1"}
 
 
 class Damaged(InputError):
@@ -162,7 +164,7 @@ def _merit(path: Path) -> float:
         progress = json.loads((path / PROGRESS).read_bytes())
         if progress["scored_step"] != progress["step"]:
             return -math.inf
-        scores = progress["scores"]
-        return float(-scores["val_loss"] if scores["val_accuracy"] is None else scores["val_accuracy"])
+        scores, name = progress["scores"], _BEST_BY.get(progress.get("target_kind"), "val_accuracy")
+        return float(-scores["val_loss"] if name == "val_loss" or scores[name] is None else scores[name])
     except (OSError, ValueError, LookupError, TypeError):
         return -math.inf

@@ -6,10 +6,10 @@ from typing import Collection, Iterable
 
 # Those of our own tasks. Of the names that a run has, the first here is its main score.
 _HIGHER_IS_BETTER = {
+    "perplexity": False,
     "accuracy": True,
     "f1": True,
     "rmse": False,
-    "perplexity": False,
     **dict.fromkeys(("balanced_accuracy", "auroc", "top5", "mean_average_precision", "r2"), True),
     **dict.fromkeys(("mae", "loss"), False),
 }

@@ -34,6 +34,8 @@ def weights_of_classes(setting: str | Sequence[float] | Mapping[Any, float], dat
 def _balanced(data: Data) -> np.ndarray:
     """As scikit-learn's: each class has the same total weight. One with no training sample gets 1."""
     if "class_counts" not in data.fitted:
+        if not len(data.train):
+            raise InputError("task.class_weights=balanced needs the training split, which is not read. Give a list.")
         data.fitted["class_counts"] = np.bincount(data.targets("train"), minlength=len(data.classes)).tolist()
     counts = np.array(data.fitted["class_counts"], np.float64)
     return np.divide(counts.sum() / np.count_nonzero(counts), counts, out=np.ones_like(counts), where=counts > 0)

@@ -19,7 +19,7 @@ from ipu_core.runs.code import describe_code, with_later_imports
 from ipu_core.runs.folder import RunFolder
 from ipu_core.runs.storage import StorageError
 
-_SURROUNDINGS = ("device", "processor", "versions", "samples", "data", "code")
+_SURROUNDINGS = ("device", "processor", "versions", "samples", "data", "code", "target_kind")
 _LIBRARIES = ("torch", "pytorch_lightning", "poptorch", "tensorflow", "keras", "numpy", "hydra")
 
 

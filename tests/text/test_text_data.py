@@ -98,6 +98,7 @@ def test_the_embedded_prose():
         ("a.txt", "wide".encode("utf-16"), {}, "not UTF-8"),
         ("a.txt", b"some text", {"target": "label"}, "read as plain text"),
         ("a.txt", b"some text", {"tokenizer": "characters", "vocabulary_size": 300}, "is for data.tokenizer=bpe"),
+        ("a.jsonl.gz", b"", {}, "is a .gz file"),
         ("a.csv", b"words,label\nx,a\n", {"target": "label"}, "no column 'text'"),
         ("a.csv", b"text,label\nx,a\ny,a\nz,b\n ,b\n", {"target": "label"}, "row 5, column 'text': the text is empty"),
         ("a.csv", b"text,label\nx,a\n", {"target_kind": "class"}, "needs data.target"),
@@ -119,7 +120,9 @@ def reviews(kind="texts"):
 
     def split(rows):
         first = (
-            {"sentence": [row["text"] for row in rows]} if kind == "texts" else {"input_ids": [[1, 5, 2]] * len(rows)}
+            {"sentence": [row["text"] for row in rows]}
+            if kind == "texts"
+            else {"input_ids": [[1, 5, 2]] * len(rows), "text": ["tokenised already"] * len(rows)}
         )
         made = datasets.Dataset.from_dict({**first, "label": [labels.str2int(row["label"]) for row in rows]})
         return made.cast_column("label", labels)

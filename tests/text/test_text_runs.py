@@ -225,3 +225,19 @@ def test_a_users_model_on_a_users_tokens(tmp_path):
     ids, counted = Sums("val").ids, torch.arange(1, 6) <= torch.arange(9)[:, None]
     expected = torch.nn.functional.cross_entropy(run.weights["weight"][ids[:, :-1][counted]], ids[:, 1:][counted])
     assert run.summary["val_loss"] == pytest.approx(expected.item(), abs=1e-6)
+
+
+def test_a_small_gpt2_classifier_is_exported_and_reopened_as_it_was_trained(tmp_path, capsys):
+    small = ["model=gpt2", "model.layers=1", "model.config.n_embd=16", "data.target=label", "ipu.micro_batch=24"]
+    run = Run(tmp_path / "run", *small, *table_keys(tmp_path), "epochs=1")
+    (tmp_path / "new.txt").write_text("text\tlabel\nAda saw\tb\n")
+    (answer,) = ipu_core.load(run.folder).predict(tmp_path / "new.txt")
+    printed(capsys, "export", run.folder, "--format=hf", "--output", tmp_path / "hf")
+    (theirs,) = transformers.pipeline("text-classification", str(tmp_path / "hf"), device="cpu")("Ada saw")
+    assert theirs["score"] == pytest.approx(answer["probabilities"][theirs["label"]], abs=1e-6)
+
+    (tmp_path / "moved").mkdir()
+    for name in ("train.jsonl", "val.jsonl"):
+        shutil.move(tmp_path / name, tmp_path / "moved" / name)
+    assert main(["evaluate", str(run.folder), f"data.root={tmp_path / 'moved/train.jsonl'}"]) == 2
+    assert "val.jsonl does not exist" in capsys.readouterr().err

@@ -119,6 +119,7 @@ def table(
         for name in (name for name in forced if name not in found.inputs):
             raise InputError(f"data.categorical names {quoted(name)}, which is not one of the model's inputs.")
         encoding, cells, notes = fit_columns(found, forced)
+        encoding = dataclasses.replace(encoding, decimal_commas=file.may_group_with_points())
         notes += [f"Not used, since they have no heading: columns {some(map(str, file.unnamed))}"] * bool(file.unnamed)
     assert found.targets
     splits = {name: Samples(cells, found.targets.values, rows) for name, rows in found.splits.items()}

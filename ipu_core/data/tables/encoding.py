@@ -60,6 +60,7 @@ class Encoding:
     categories: Sequence[Category]
     target_kind: str
     classes: Sequence[str]
+    decimal_commas: bool = False  # In the training file.
 
     @property
     def names(self) -> list[str]:
@@ -95,7 +96,7 @@ class Encoding:
     def to_json(self) -> bytes:
         columns = {name: [each._asdict() for each in getattr(self, name)] for name in ("numbers", "categories")}
         content = {"format": _FORMAT, "target_kind": self.target_kind, "classes": list(self.classes), **columns}
-        return json.dumps(content, indent=1).encode()
+        return json.dumps({**content, "decimal_commas": self.decimal_commas}, indent=1).encode()
 
     @classmethod
     def saved_in(cls, folder: Path) -> Encoding:
@@ -103,7 +104,7 @@ class Encoding:
         try:
             saved = json.loads(path.read_bytes())
             numbers, categories = [Number(**x) for x in saved["numbers"]], [Category(**x) for x in saved["categories"]]
-            encoding = cls(numbers, categories, saved["target_kind"], saved["classes"])
+            encoding = cls(numbers, categories, saved["target_kind"], saved["classes"], saved["decimal_commas"] is True)
             if saved["format"] != _FORMAT or not encoding._is_whole():
                 raise ValueError("a value is not of its kind")
         except OSError as error:

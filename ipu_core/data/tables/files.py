@@ -30,11 +30,21 @@ _CELLS_FOR_THE_MARK = 200
 
 
 class TableFile:
-    """`wanted` names columns by which the header is known, below any title. `decimal` is "point" or "comma"."""
+    """`wanted` names columns by which the header is known, below any title. `decimal` is "point" or "comma".
 
-    def __init__(self, path: str | os.PathLike[str], wanted: Sequence[str] = (), decimal: str | None = None) -> None:
+    `had_commas` says that a run's own table had decimal commas, which then hold for a file that shows no mark.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        wanted: Sequence[str] = (),
+        decimal: str | None = None,
+        had_commas: bool = False,
+    ) -> None:
+        self._had_commas = had_commas
         self.path = Path(os.path.expanduser(path))
-        self.name, self._decimal, suffix = printable(self.path), decimal, self.path.suffix.lower()
+        self.name, self._given_decimal, suffix = printable(self.path), decimal, self.path.suffix.lower()
         if not os.path.isfile(self.path):
             fault = "is not a file" if os.path.exists(self.path) else "does not exist"
             raise InputError(f"{self.name} {fault}. Give a CSV, TSV, JSON lines or Parquet file.")
@@ -109,6 +119,11 @@ class TableFile:
         """Whether 1.234 could be more than a thousand here."""
         is_delimited = self._format.delimiter not in (",", None)
         return self._decimal == COMMA or (is_delimited and any(COMMA in each for each in self._marks.values()))
+
+    @property
+    def _decimal(self) -> str | None:
+        is_as_before = self._had_commas and not self._given_decimal and not any(self._marks.values())
+        return COMMA if is_as_before else self._given_decimal
 
     @functools.cached_property
     def _marks(self) -> dict[str, set[str]]:

@@ -132,7 +132,7 @@ def text_mini(
 
 
 def is_table(path: str) -> bool:
-    return Path(path).suffix.lower() in _TABLES
+    return path.lower().endswith((*_TABLES, *(f"{each}.gz" for each in _TABLES)))
 
 
 def outline(config: Config, target_kind: str | None) -> TextData:

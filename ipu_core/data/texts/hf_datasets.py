@@ -43,7 +43,8 @@ def as_files(splits: Mapping[str, Any], keys: Mapping[str, Any]) -> dict[str, An
 
 
 def has_texts(dataset: Any) -> bool:
-    return len(dataset) > 0 and isinstance(dataset[0].get("text"), str)
+    """Tokens that a user has made come first."""
+    return "input_ids" not in dataset.column_names and len(dataset) > 0 and isinstance(dataset[0].get("text"), str)
 
 
 def as_samples(splits: Mapping[str, Any], kind: str | None) -> tuple[Any, ...]:

@@ -115,9 +115,10 @@ def _settle_rate(
     config: Config, resolved: Mapping[str, Any], overridden: Collection[str]
 ) -> tuple[Mapping[str, Any], list[str]]:
     """Adam's default rate suits new weights, and would wipe out pretrained ones."""
-    model, optimizer = config.model.arguments, resolved["optimizer"]
+    model = config.model.arguments
     if config.model.target != HF or model["freeze"] or model["lora"]["rank"] or "optimizer.lr" in overridden:
         return resolved, []
+    optimizer = resolved["optimizer"]
     defaults = [groups.shipped_option("optimizer", name) for name in ("adam", "adamw")]
     if not any(all(optimizer.get(key) == each[key] for key in ("_target_", "lr")) for each in defaults):
         return resolved, []

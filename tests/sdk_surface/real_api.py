@@ -15,6 +15,7 @@ ipuHardwareIsAvailable(num_ipus) ipuHardwareVersion() isRunningOnIpu() setLogLev
 registerPreCompileHook(_) registerPostCompileHook(_)
 trainingModel(model, options, optimizer) inferenceModel(model, options)
 identity_loss(x, reduction) recomputationCheckpoint(*tensors)
+serializedMatMul(lhs, rhs, mode, factor, keep_precision) MatMulSerializationMode.OutputChannels
 custom_op(inputs, name, domain, domain_version, example_outputs, attributes)
 BeginBlock(layer_to_call, user_id, ipu_id) Block(user_id, ipu_id) removeBlocks(_)
 PipelinedExecution(*stages) ShardedExecution(*stages) AutoStage.SameAsIpu AutoStage.AutoIncrement

@@ -164,7 +164,7 @@ def test_a_new_rate_is_sent_only_to_an_attached_model(trainer, tmp_path):
 
     with mock.patch.object(poptorch.PoplarExecutor, "setOptimizer", noting):
         Run(tmp_path / "run", *SHORT, trainer)
-    assert attached == [False, True, True, True]  # The first comes before compiling.
+    assert attached == [False, False, True, True, True]  # The constructor's and the first step's come before compiling.
 
 
 class Triangular(nn.Linear):

@@ -43,7 +43,7 @@ def check_by_preparing(processes: Processes, jobs: Sequence[Job], slots: int) ->
     Only a refusal makes a job impossible. One that raises or crashes here does so again when it runs, with a log.
     """
     alike = _grouped(jobs, _what_is_built)
-    waiting = _grouped([each[0] for each in alike], lambda job: job.values["data"])
+    waiting = _grouped([each[0] for each in alike], _what_decides_the_data)
     with tempfile.TemporaryDirectory() as scratch:
         running = 0
         while running or (waiting and not signals.received):
@@ -73,6 +73,13 @@ def _grouped(jobs: Sequence[Job], key: Callable[[Job], Any]) -> list[list[Job]]:
     for job in jobs:
         groups.setdefault(repr(key(job)), []).append(job)
     return list(groups.values())
+
+
+def _what_decides_the_data(job: Job) -> Any:
+    """The task says what a target is, and the first weights which tokenizer a text needs."""
+    config = load_config(job.values)
+    tokenizer = [config.weights_from, *map(config.model.arguments.get, ("pretrained", "trust_remote_code"))]
+    return config.data, config.task.target, tokenizer if "tokenizer" in config.data.arguments else None
 
 
 def _what_is_built(job: Job) -> Config:

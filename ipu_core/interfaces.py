@@ -38,6 +38,7 @@ class Trainer(Protocol):
     model: nn.Module  # The plain PyTorch model, under whose names the weights are saved.
     layout: Layout
     notes: Mapping[str, str]  # Rows for the plan, by heading.
+    resumes_at_evaluation: bool  # Whether `fit` can begin with the evaluation that a stop cut short.
 
     def fit(self, loop: Loop) -> None:
         """Train and evaluate until the loop is finished, and report each call and evaluation to it."""
@@ -67,6 +68,7 @@ class Data(abc.ABC):
     val: Any
     test: Any = None  # Scored once, when a run finishes.
     target_kind: str | None = None  # That of the task for which it was read, if that made a difference.
+    datamodule: Any = None  # The LightningDataModule that it came from, already set up.
 
     @abc.abstractmethod
     def batches(self, split: str, rows: np.ndarray, size: int, draw: Draw | None) -> Generator[Any, None, None]:

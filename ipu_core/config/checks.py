@@ -8,9 +8,10 @@ from ipu_core.pipeline import least_accumulation
 
 from .data_keys import TABLE, TEXT_MINI, TEXTS
 from .errors import InputError
+from .logger_keys import logger_problems
 from .parse import parse
 from .precision_checks import precision_problems, settled
-from .schema import CLASSIFICATION, HF, MLP, TENSORFLOW, TRANSFORMERS, VIT, Component, Config, Ipu, Logger
+from .schema import CLASSIFICATION, HF, MLP, OWN_OPTIMIZER, TENSORFLOW, TRANSFORMERS, VIT, Component, Config, Ipu
 from .smoke import shrunk_if_smoke
 from .tensorflow_checks import tensorflow_problems
 
@@ -32,7 +33,7 @@ def load_config(values: Mapping[str, Any], processes: int | None = 1) -> Config:
         problems.append(f"{config.model.target} cannot take the rows of data=table. Add model=mlp.")
     if config.data.target in (TEXTS, TEXT_MINI) and config.model.is_ours and config.model.target not in TRANSFORMERS:
         problems.append(f"{config.model.target} cannot read text. Add model=gpt2, model=bert or model=hf.")
-    problems += _logger_problems(config.logger)
+    problems += logger_problems(config.logger)
     if config.weights_from and config.model.target == VIT and config.model.arguments["pretrained"]:
         problems.append("weights_from and model.pretrained both name the first weights. Set one of them to null.")
     if config.trainer.target == TENSORFLOW:
@@ -143,15 +144,13 @@ def process_problems(ipu: Ipu, processes: int) -> Iterator[str]:
         )
 
 
-def _logger_problems(logger: Logger) -> Iterator[str]:
-    for name in ("project", "entity", "name", "tags"):
-        if logger.mode is None and getattr(logger, name) is not None:
-            yield f"logger.{name} is for W&B. Add logger=wandb."
-
-
 def _schedule_problems(config: Config) -> Iterator[str]:
     warmup, total = config.schedule.warmup_steps, config.schedule.total_steps
     if warmup and config.schedule.warmup_share is not None:
         yield "schedule.warmup_steps and schedule.warmup_share both set the warm-up. Set schedule.warmup_share=null."
+    if config.schedule.decay == "own" and config.optimizer.target != OWN_OPTIMIZER:
+        yield "schedule=own is the scheduler of a LightningModule's configure_optimizers. Add optimizer=own."
+    if config.schedule.decay == "own" and (warmup or config.schedule.warmup_share):
+        yield "schedule=own leaves the rate to the module's scheduler, so a warm-up must be part of that."
     if total is not None and warmup > total:
         yield f"schedule.warmup_steps={warmup} is more than schedule.total_steps={total}. Use {total} or fewer."

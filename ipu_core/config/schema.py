@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from .data_keys import DATA_TARGETS
 from .format_rules import ANY_FORMAT, LAYER_FORMATS, SCALAR_FORMAT
+from .logger_keys import Logger
 from .rules import (
     BELOW_ONE,
     FLAG,
@@ -210,20 +211,10 @@ class Precision:
 
 @dataclass(frozen=True)
 class Schedule:
-    decay: str = key(one_of("cosine", "linear", "constant"))
+    decay: str = key(one_of("cosine", "linear", "constant", "own"))
     warmup_steps: int = key(whole(0))
     warmup_share: float | None = key((SHARE | NULL).absent_means(None))
     total_steps: int | None = key(whole(1) | NULL)
-
-
-@dataclass(frozen=True)
-class Logger:
-    progress: str = key(one_of("auto", "bar", "lines", "calls"))
-    mode: str | None = key(one_of("online", "offline").absent_means(None))  # None: no W&B.
-    project: str | None = key(TEXT.absent_means(None))
-    entity: str | None = key((TEXT | NULL).absent_means(None))
-    name: str | None = key((TEXT | NULL).absent_means(None))
-    tags: list[str] | None = key(list_of(TEXT).absent_means(None))
 
 
 @dataclass(frozen=True)

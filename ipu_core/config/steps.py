@@ -48,9 +48,8 @@ class Steps:
         if steps_done < warmup:
             return steps_done / warmup
         progress = (steps_done - warmup) / max(1, self.in_schedule - warmup)
-        return {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress, "constant": 1.0}[
-            self._schedule.decay
-        ]
+        decays = {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress}
+        return decays.get(self._schedule.decay, 1.0)
 
 
 def _no_steps(config: Config, samples: int) -> str:

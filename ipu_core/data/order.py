@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ipu_core.config.steps import Steps
+from ipu_core.interfaces import Data
 
 
 def training_rows(samples: int, seed: int, epoch: int) -> np.ndarray:
@@ -13,10 +14,10 @@ def training_rows(samples: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.RandomState([seed, epoch]).permutation(samples)
 
 
-def rows_of_calls(samples: int, seed: int, steps: Steps, epoch: int, first_call: int) -> np.ndarray:
+def rows_of_calls(data: Data, seed: int, steps: Steps, epoch: int, first_call: int) -> np.ndarray:
     """The rows that are left of an epoch, from one of its calls on."""
     size = steps.samples_per_call
-    return training_rows(samples, seed, epoch)[first_call * size : steps.calls_in(epoch) * size]
+    return training_rows(len(data.train), seed, epoch)[first_call * size : steps.calls_in(epoch) * size]
 
 
 def evaluation_rows(samples: int, batch: int) -> np.ndarray:

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any, Iterable, Iterator, Mapping, Sequence
 
 from ipu_core.config import InputError
-from ipu_core.config.schema import Logger
+from ipu_core.config.logger_keys import Logger
 from ipu_core.processes import children
 
 from . import wandb_relay

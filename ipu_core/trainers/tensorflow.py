@@ -47,6 +47,8 @@ _RANDOM_CALLS = "random_calls"
 class TensorFlowTrainer:
     """A `Trainer`, whose `model` is the PyTorch twin."""
 
+    resumes_at_evaluation = False
+
     def __init__(
         self, config: Config, data: Data, steps: Steps, weights: Mapping[str, torch.Tensor] | None = None
     ) -> None:
@@ -114,7 +116,7 @@ class TensorFlowTrainer:
         ipu, seed, split = self.config.ipu, self.config.seed, self.data.train
         if ipu.async_loading:
             split = dataclasses.replace(split, workers=max(1, worker_count(split.workers)))
-        rows = rows_of_calls(len(split), seed, self.steps, epoch, first_call)
+        rows = rows_of_calls(self.data, seed, self.steps, epoch, first_call)
         own = own_rows(rows, self._rows_in_turn)
         calls = batches(split, own, ipu.combined_batch // self._group.size, draw=(seed, epoch))
         first_step = epoch * self.steps.per_epoch + first_call * self.steps.per_call + 1

@@ -35,6 +35,7 @@ _KEEPS_MODES = "keeps_modes"  # In the state of a run that leaves modules in eva
 class TorchTrainer(abc.ABC):
     """A `Trainer`. Given `weights`, the model starts from those, and not from its seed or `model.pretrained`."""
 
+    resumes_at_evaluation = False
     once_reset_modes = True  # Whether an earlier release's trainer switched every module to training.
 
     def __init__(self, config: Config, data: Data, steps: Steps, weights: Mapping[str, Tensor] | None = None) -> None:
@@ -128,7 +129,7 @@ class TorchTrainer(abc.ABC):
     def training_batches(self, epoch: int, first_call: int) -> Generator[Any, None, None]:
         """Each with what the task adds for its steps."""
         ipu, per_call = self.ipu, self.steps.per_call
-        rows = rows_of_calls(len(self.data.train), self.seed, self.steps, epoch, first_call)
+        rows = rows_of_calls(self.data, self.seed, self.steps, epoch, first_call)
         rows, draw = own_rows(rows, ipu.micro_batch * self.own_replicas), (self.seed, epoch)
         batches = batches_for(self.training_options, ipu.micro_batch, self.data, "train", rows, draw, ipu.async_loading)
         with contextlib.closing(batches):

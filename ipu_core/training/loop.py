@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import json
 import time
+from pathlib import Path
 from typing import Any, Callable, Generator, Iterator, Mapping
 
 from ipu_core import processes
@@ -21,10 +22,14 @@ class Loop:
     """Every process has one. They see the same metrics and signals, and so save and stop at the same step."""
 
     def __init__(
-        self, steps: Steps, callbacks: Mapping[str, Callback], progress: Mapping[str, Any] | None = None
+        self,
+        steps: Steps,
+        callbacks: Mapping[str, Callback],
+        progress: Mapping[str, Any] | None = None,
+        folder: Path | None = None,
     ) -> None:
-        """`progress` is that of the checkpoint to go on from."""
-        self.steps = steps
+        """`progress` is that of the checkpoint to go on from. Only the first process has the run's `folder`."""
+        self.steps, self.folder = steps, folder
         self.totals = Totals.restored(progress) if progress else Totals()
         # A stop that a signal overtook is still to be made. One that was made does not bind a resume.
         self.stops_early = bool(progress and progress.get("stops_early") and progress["unscored"])

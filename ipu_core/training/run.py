@@ -20,7 +20,7 @@ from ipu_core.models.hf import model_files
 from ipu_core.processes import ProcessFailed
 from ipu_core.processes.signals import Interrupted, signals
 from ipu_core.runs import folder as files
-from ipu_core.runs import outcome, tracker
+from ipu_core.runs import outcome
 from ipu_core.runs.checkpoints import Checkpoint, read_checkpoint
 from ipu_core.runs.curves import draw_curves
 from ipu_core.runs.progress import Progress, log_file, logging_to
@@ -30,9 +30,10 @@ from ipu_core.runs.tensor_files import in_pieces, read_tensors
 
 from .callbacks.checkpoints import Checkpoints
 from .callbacks.divergence import Diverged, Divergence, Saturation
-from .callbacks.metrics import MetricsFile, WeightsAndBiases
+from .callbacks.metrics import MetricsFile
 from .callbacks.progress import ShowProgress
 from .callbacks.signals import StopOnSignal
+from .callbacks.trackers import build_trackers, check_trackers
 from .callbacks.user import build_callbacks
 from .distributed import check_same_run, own_ending, stop_others
 from .execution_report import poplar_reporting, write_report
@@ -87,7 +88,7 @@ def prepare(
 ) -> Prepared:
     """Build the data, model and trainer. Raises InputError before any file is written."""
     started = time.monotonic()
-    tracker.check_installed(config.logger)
+    check_trackers(config.logger)
     device = backend.select(config.device, tensorflow=config.trainer.target == TENSORFLOW, is_strict=config.ipu.strict)
     import_trainer(config)
     notes: list[str] = []
@@ -203,21 +204,24 @@ def _new_loop(
     if summary:
         callbacks["metrics"] = MetricsFile(summary.folder)
     callbacks.update(prepared.callbacks)
-    if summary and config.logger.mode:
-        callbacks["wandb"] = WeightsAndBiases(config.logger, prepared.resolved, summary)
+    if summary:
+        callbacks.update(build_trackers(config.logger, prepared.resolved, summary))
     callbacks["checkpoints"] = Checkpoints(config.checkpoint, prepared.trainer, summary)
     callbacks.update(signals=StopOnSignal(), progress=ShowProgress(display))
-    return Loop(prepared.steps, callbacks, progress), contextlib.closing(display)
+    return Loop(prepared.steps, callbacks, progress, summary.folder.path if summary else None), contextlib.closing(
+        display
+    )
 
 
 def _fit(trainer: Trainer, loop: Loop) -> None:
     try:
-        if loop.awaits_scores:  # The run was stopped between an epoch's last step and its evaluation.
+        # The run was stopped between an epoch's last step and its evaluation.
+        if loop.awaits_scores and not trainer.resumes_at_evaluation:
             loop.notify("on_evaluation_start")
             with signals.stopping_at_once():
                 scores = trainer.evaluate()
             loop.end_evaluation(scores)
-        if not loop.is_finished:
+        if loop.awaits_scores or not loop.is_finished:
             trainer.fit(loop)
     except FloatingPointTrap as trap:
         raise Diverged(f"{trap} It came in the call after step {loop.step}.") from trap

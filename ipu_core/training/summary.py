@@ -30,7 +30,7 @@ class Summary:
         self, config: Config, folder: RunFolder, setting: Mapping[str, Any], started: float, earlier: Mapping[str, Any]
     ) -> None:
         self.folder = folder
-        self.kept = {name: earlier[name] for name in ("resumes", "wandb") if name in earlier}
+        self.kept = {name: earlier[name] for name in ("resumes", "wandb", "mlflow", "tensorboard") if name in earlier}
         self._config = config
         self._setting = dict(setting)
         self._started = started - (earlier.get("total_seconds") or 0.0)

@@ -17,7 +17,7 @@ from helpers import TINY_DATA, Run
 from wandb_helpers import Server, read_offline
 
 from ipu_core.cli import main
-from ipu_core.config.schema import Logger
+from ipu_core.config.logger_keys import Logger
 from ipu_core.runs import tracker
 
 pytest.importorskip("wandb.proto")
@@ -192,7 +192,7 @@ def test_the_shells_wish_to_stay_offline_is_kept(tmp_path, server, monkeypatch):
 
 SIGNALLED = """
 import os, pathlib, signal, sys, time
-from ipu_core.config.schema import Logger
+from ipu_core.config.logger_keys import Logger
 from ipu_core.runs.tracker import Tracker
 
 signal.signal(signal.SIGINT, lambda *_: None)

@@ -42,12 +42,8 @@ def own(configured: Any, **settings: Any) -> Any:
     if isinstance(configured, (list, tuple)) and len(configured) == 1:
         (configured,) = configured
     if not isinstance(configured, torch.optim.Optimizer):
-        raise InputError(
-            "configure_optimizers must return one optimiser and no scheduler: the schedule group sets the rate."
-        )
-    for flag in ("amsgrad", "maximize"):
-        if any(group.get(flag) for group in configured.param_groups):
-            raise InputError(f"configure_optimizers sets {flag}=True, which PopTorch's optimisers lack.")
+        raise InputError("Without a training_step, configure_optimizers must return one optimiser and no scheduler.")
+    check_own(configured)
     optim, name = backend.poptorch().optim, type(configured).__name__
     if name in ("SGD", "RMSprop") and "first_order_momentum_accum_type" in settings:
         if not configured.defaults["momentum"]:
@@ -58,12 +54,20 @@ def own(configured: Any, **settings: Any) -> Any:
         for setting, value in settings.items():
             setattr(configured, setting, value)
         return configured
-    if name not in _KINDS or type(configured) is not getattr(torch.optim, name):
-        raise InputError(f"An IPU cannot run the optimiser {name}. Use torch's {', '.join(_KINDS)}, or optimizer=lamb.")
     kind = getattr(optim, "AdamW" if configured.defaults.get("decoupled_weight_decay") else name)
     taken = inspect.signature(kind).parameters
     defaults = {setting: value for setting, value in configured.defaults.items() if setting in taken}
     return kind(configured.param_groups, **defaults, **settings)
+
+
+def check_own(optimizer: torch.optim.Optimizer) -> None:
+    for flag in ("amsgrad", "maximize"):
+        if any(group.get(flag) for group in optimizer.param_groups):
+            raise InputError(f"configure_optimizers sets {flag}=True, which PopTorch's optimisers lack.")
+    name = type(optimizer).__name__
+    is_torchs = name in _KINDS and type(optimizer) is getattr(torch.optim, name)
+    if not is_torchs and not isinstance(optimizer, backend.poptorch().optim.Optimizer):
+        raise InputError(f"An IPU cannot run the optimiser {name}. Use torch's {', '.join(_KINDS)}, or optimizer=lamb.")
 
 
 def _groups(params: Any, decay_1d: bool, **exemptions: float) -> Any:

@@ -16,7 +16,7 @@ from ipu_core.formats import FLOAT32, format_for
 from ipu_core.interfaces import Data
 from ipu_core.models import attention
 from ipu_core.tasks.base import Batching, Task, TaskSettings
-from ipu_core.tasks.lightning_module import LightningSteps, defines, runs_its_own_steps
+from ipu_core.tasks.lightning import defines
 from ipu_core.tasks.user_steps import takes_step_number
 from ipu_core.tasks.user_task import UserTask
 
@@ -39,7 +39,7 @@ def assemble(model: nn.Module, data: Data, config: Config, marked: bool = False)
         refuse_integers_in_float_layers(model)
     _adjust_transformers(model, config)
     serialize_vocabulary(model, config.ipu.embedding_serialization)
-    return task, _optimizer(model, config)
+    return task, _optimizer(task, config)
 
 
 def modes_note(task: Task) -> str:
@@ -70,9 +70,19 @@ def build_task(model: nn.Module, data: Data, config: Config) -> Task:
     compute = FLOAT32 if by_layer else format_for(config.precision, "compute")
     required, batching = _required_scores(config, data), _batching(config, len(data.train))
     settings = TaskSettings(compute, config.mixup_alpha, config.seed, required, metrics, batching, by_layer)
-    if runs_its_own_steps(model, data, config):
-        return LightningSteps(model, data, settings, config.model.target)
+    if defines(model, "training_step") and (task := _lightning().own_steps(model, data, config, settings)):
+        return task
+    if not len(data.val):
+        raise InputError(f"{data.source} has no validation data, which only a LightningModule's steps can do without.")
+    for hook in ("on_before_batch_transfer", "on_after_batch_transfer"):
+        if defines(data.datamodule, hook, "LightningDataModule"):
+            raise InputError(f"{data.source} has {hook}, which runs only with a LightningModule's own steps.")
     return _named_task(component, model, data, settings)
+
+
+def _lightning() -> Any:
+    """On demand, since it imports torchmetrics."""
+    return importlib.import_module(".lightning_module", __package__)
 
 
 def predicting_task(model: nn.Module, data: Data, config: Config) -> Task:
@@ -132,8 +142,8 @@ def _required_scores(config: Config, data: Data) -> dict[str, str]:
     return {bound.key: bound.score.partition("_")[2] for bound in config.require.bounds}
 
 
-def _optimizer(model: Any, config: Config) -> Any:
-    settings = precision.optimizer_settings(config.precision, config.optimizer)
+def _optimizer(task: Any, config: Config) -> Any:
+    model, settings = task.model, precision.optimizer_settings(config.precision, config.optimizer)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not trained:
         raise InputError(f"{config.model.target} has no parameters to train. It must create them in its constructor.")
@@ -141,7 +151,13 @@ def _optimizer(model: Any, config: Config) -> Any:
         return build(config.optimizer, trained, **settings)
     if not defines(model, "configure_optimizers"):
         raise InputError(f"optimizer=own needs a LightningModule with configure_optimizers, not {config.model.target}.")
-    optimizer = build(config.optimizer, model.configure_optimizers(), **settings)
+    if task.needs_lightning:
+        configured, task.schedulers = _lightning().configured_optimizer(model)
+        optimizer = build(config.optimizer, configured, **settings)
+        for each in task.schedulers:
+            _lightning().hand_over(each.scheduler, optimizer)
+    else:
+        optimizer = build(config.optimizer, model.configure_optimizers(), **settings)
     # An IPU would also update those that the optimiser was not given.
     given = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
     for parameter in trained:

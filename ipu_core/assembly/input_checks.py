@@ -6,9 +6,12 @@ import functools
 import re
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
 from ipu_core.config import InputError
+from ipu_core.interfaces import Data
 
 _FLOAT_LAYERS = (
     *(nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
@@ -22,6 +25,12 @@ def refusal(error: Any) -> InputError:
     """For a `poptorch.Error` from compiling."""
     problem = _OWN_BUFFERS.sub("Use ipu.replicas=1, or leave the buffer unchanged.", error.message)
     return InputError(f"The model cannot be compiled: {problem}")
+
+
+def micro_batch_like(data: Data, split: str, rows: int) -> Any:
+    """Shapes and types alone, as the split's loader would give them."""
+    example = tree_map(torch.as_tensor, data.example(split))
+    return tree_map(lambda each: torch.empty(rows, *each.shape[1:], dtype=each.dtype, device="meta"), example)
 
 
 def refuse_integers_in_float_layers(model: nn.Module) -> None:

@@ -19,6 +19,7 @@ from ipu_core.models.hub import local_folder
 from ipu_core.models.pretrained import fitted_arguments, load_pretrained
 from ipu_core.models.structure import is_transformers
 from ipu_core.models.text import check_sizes
+from ipu_core.tasks.lightning import defines
 
 from .components import build, build_with_offer, seed_generators
 
@@ -59,6 +60,11 @@ def build_network(
     model: Any = build_with_offer(component, data.model_arguments(component.arguments))
     if not isinstance(model, nn.Module):
         raise InputError(f"model._target_={component.target} must give an nn.Module, not a {type(model).__name__}.")
+    if defines(model, "training_step"):
+        from .lightning_module import set_up, takes_image_sizes
+
+        if not takes_image_sizes(model):  # Such a one may serve as a plain model, whose hooks never run.
+            set_up(model, data)
     if is_transformers(model):
         check_sizes(model, data.model_arguments(()))
     lazy = [name for name, each in model.state_dict(keep_vars=True).items() if nn.parameter.is_lazy(each)]

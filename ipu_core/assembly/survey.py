@@ -5,9 +5,7 @@ from __future__ import annotations
 import traceback
 from typing import Any, Mapping, NamedTuple
 
-import torch
 from torch import nn
-from torch.utils._pytree import tree_map
 
 from ipu_core import backend
 from ipu_core.backend import profiling
@@ -21,7 +19,7 @@ from ipu_core.tasks.base import Task
 
 from . import placement, precision
 from .assemble import assemble
-from .input_checks import refusal
+from .input_checks import micro_batch_like, refusal
 
 TWIN_NOTE = "The TensorFlow model is planned through its PyTorch twin."
 
@@ -66,14 +64,14 @@ def rehearse_evaluation(task: Task, data: Data, rows: int) -> None:
     """Trace the evaluation now, so that what it refuses is not found only after an epoch of training."""
     with backend.emulating():
         try:
-            batch = task.evaluation_batch(_micro_batch(data, "val", rows), rows)
+            batch = task.evaluation_batch(micro_batch_like(data, "val", rows), rows)
             profiling.rehearse_inference(task, lambda batch: task(*task.evaluation_inputs(batch)), [batch])
         except backend.poptorch().Error as error:
             raise refusal(error) from error
         except Exception as error:
-            # A step may need its trainer, or what a hook or a module's own `train` sets up, and none of those has run.
+            # It may need what a module's own `train` sets up, which has not run.
             has_own_train = any(type(each).train is not nn.Module.train for each in task.model.modules())
-            if isinstance(error, InputError) or not (task.needs_lightning or has_own_train):
+            if isinstance(error, InputError) or not has_own_train:
                 raise
 
 
@@ -92,7 +90,7 @@ def survey(task: Task, optimizer: Any, config: Config, data: Data) -> Surveyed:
     def forward(batch: Any) -> None:
         task.train()(*task.training_inputs(batch))
 
-    inputs = [task.training_batch(_micro_batch(data, "train", config.ipu.micro_batch), range(1, 2), 1)]
+    inputs = [task.training_batch(micro_batch_like(data, "train", config.ipu.micro_batch), range(1, 2), 1)]
     refused = only_emulated(config.precision)
     emulation = precision.emulation(config.precision) if refused else None
     with backend.emulating():
@@ -108,9 +106,3 @@ def reason(error: Exception) -> str:
     text = str(error).strip().partition("\n")[0]
     is_ours = isinstance(error, (InputError, backend.portable_poptorch.Error))
     return text if is_ours else f"{type(error).__name__}: {text}"
-
-
-def _micro_batch(data: Data, split: str, rows: int) -> Any:
-    """Shapes and types alone, as the split's loader would give them."""
-    example = tree_map(torch.as_tensor, data.example(split))
-    return tree_map(lambda each: torch.empty(rows, *each.shape[1:], dtype=each.dtype, device="meta"), example)

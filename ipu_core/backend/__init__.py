@@ -136,11 +136,11 @@ def tensorflow_system() -> Any:
     return _tensorflow.portable_system() if _selected.emulated else None
 
 
-def ipu_strategy() -> Any:
-    """Lightning's `IPUStrategy` class, with the "ipu" accelerator registered."""
+def ipu_strategy(lightning: Any) -> Any:
+    """The `IPUStrategy` class for one of Lightning's two packages, with the "ipu" accelerator registered."""
     if _selected.emulated:
-        return importlib.import_module("ipu_core.portable.lightning").IPUStrategy
-    strategy = getattr(importlib.import_module("pytorch_lightning.strategies"), "IPUStrategy", None)
+        return importlib.import_module("ipu_core.portable.lightning").register(lightning).strategy
+    strategy = getattr(lightning.strategies, "IPUStrategy", None)
     if strategy is None:
         raise InputError(
             "trainer=lightning on an IPU needs a Lightning that has its own IPUStrategy. "

@@ -51,7 +51,6 @@ class Task(nn.Module, abc.ABC):
     casts_inputs = False  # Whether `forward` hands the model its inputs in the compute format.
     decodes = False  # Whether it has `predictions` and `decode`.
     needs_lightning = False  # Whether its steps are a LightningModule's, which may use their trainer.
-    evaluation_rows: int | None = None  # The micro batch in evaluation, if not that of training.
 
     def __init__(self, model: nn.Module, data: Data, settings: TaskSettings) -> None:
         super().__init__()

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .counts import Counts
 from .scores import weight_of
-from .weights import row_weights, sample_shares, weighted_mean
+from .weights import row_count, row_weights, sample_shares, weighted_mean
 
 _STEP_NUMBER = "step_number"
 
@@ -65,6 +65,10 @@ class StepExtras:
         weights = self._weights(batch).numpy()
         totals = {name: np.where(weights > 0, values, 0) * weights for name, values in columns.items()}
         return {**totals, **dict.fromkeys(map(weight_of, columns), weights)}
+
+    def total_weight(self, batch: Any) -> float:
+        """On the host."""
+        return float(self._weights(batch).sum()) if self._weigh else row_count(batch)
 
     def _weights(self, batch: Any) -> Tensor:
         weigh: Any = self._weigh

@@ -3,99 +3,146 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import warnings
 from typing import TYPE_CHECKING, Any, Callable, Generator, Iterator, Mapping
 
-import pytorch_lightning as pl
-from pytorch_lightning.plugins.environments import LightningEnvironment
-from pytorch_lightning.trainer.states import RunningStage
+import pytorch_lightning
 from torch import Tensor
 
-from ipu_core import backend
-from ipu_core.config import Config
+from ipu_core import backend, processes
+from ipu_core.assembly.components import build
+from ipu_core.assembly.lightning_module import callback_classes, callback_problems, own_callbacks, step_problems
+from ipu_core.config import Config, InputError
 from ipu_core.config.steps import Steps
 from ipu_core.interfaces import Data
-from ipu_core.processes.signals import signals
 from ipu_core.tasks.base import Task
+from ipu_core.tasks.lightning import package_of, replacing
+from ipu_core.tasks.lightning.trainer import new_trainer
 
 from .executor import Executor
+from .lightning_fit import RESETS_MODES, Fit
+from .lightning_scoring import Scoring, StepScoring, TaskScoring
+from .lightning_state import PREFIX
+from .sharding import merged_state
 from .torch_trainer import TorchTrainer
 
 if TYPE_CHECKING:
     from ipu_core.training.loop import Loop
 
-# Lightning's advice on workers and the like, which does not apply to our loaders.
+# Advice on workers and the like, which does not apply to our loaders, or to an optimiser that steps on the device.
 _ADVICE = (
-    r".*(does not have many workers|GPU available but not used|isinstance\(treespec, LeafSpec\)"
-    r"|but have passed in a `LightningDataModule`).*"
+    r".*(does not have many workers|isinstance\(treespec, LeafSpec\)|but have no `val_dataloader`"
+    r"|`optimizer.step\(\)`).*"
 )
-# Before 2.2, Lightning switches every module to training as it starts.
-_RESETS_MODES = pl.__version__.startswith(("2.0.", "2.1."))
+_SHORT_BATCH = "short_batch/"
 
 
 class LightningTrainer(TorchTrainer):
-    once_reset_modes = _RESETS_MODES
+    once_reset_modes = RESETS_MODES
+    resumes_at_evaluation = True
 
     def __init__(self, config: Config, data: Data, steps: Steps, weights: Mapping[str, Tensor] | None = None) -> None:
-        self._strategy_class = backend.ipu_strategy()
         super().__init__(config, data, steps, weights)
+        self.has_own_rates, self._epochs = config.schedule.decay == "own", config.epochs
+        kinds, is_own = callback_classes(config), self.task.needs_lightning
+        self._package = package_of(type(self.model)) if is_own else pytorch_lightning
+        if kinds and not is_own:
+            self._package = package_of(next(iter(kinds.values())), "Callback")
+        problems = list(callback_problems(kinds.values(), self._package))
+        if problems := problems + (step_problems(self.task, data, self.ipu.micro_batch) if is_own else []):
+            raise InputError(*problems)
+        self._strategy_class = backend.ipu_strategy(self._package)
+        callbacks = [build(each) for each in config.callbacks if each.group in kinds]
+        own = own_callbacks(self.model) if is_own else []
+        # As in Lightning, the module's own replace those of the same class.
+        callbacks = [each for each in callbacks if not any(isinstance(x, type(each)) for x in own)] + own
+        writers = (self._package.callbacks.Checkpoint, self._package.callbacks.ProgressBar)
+        self._callbacks = [each for each in callbacks if processes.is_first() or not isinstance(each, writers)]
+        self.saved_on_host: dict[str, Tensor] = {}  # From the checkpoint that the run goes on from.
+        self._short_batch_state: dict[str, Tensor] = {}
+        self._running: Fit | None = None
 
     def _fit(self, loop: Loop) -> None:
-        with self._lightning(_Training(self, loop, "val")) as (trainer, module), _Loaders(self, loop, "val") as loaders:
-            _skip_to(trainer, loop.epoch, loop.step // self.steps.per_call)
-            trainer.fit(module, datamodule=loaders)
+        with self._scoring(loop, "val") as scoring, contextlib.closing(Fit(self, loop, scoring)) as self._running:
+            with self._lightning({**scoring.hooks(), **self._running.hooks()}, loop) as (trainer, module):
+                self._running.run(trainer, module)
 
     def _evaluate(self, split: str) -> dict[str, Any]:
-        scoring = _Scoring(self, None, split)
-        with self._lightning(scoring) as (trainer, module), _Loaders(self, None, split) as loaders:
-            trainer.validate(module, datamodule=loaders, verbose=False)
-        return scoring.scores
+        with self._scoring(None, split) as scoring:
+            if not scoring.step and split == "val":
+                raise InputError(f"Nothing can be scored: {self.task.plan_note()}.")
+            if not scoring.step:
+                return {}
+            with self._lightning(scoring.hooks(), None) as (trainer, module):
+                run = trainer.test if scoring.step == "test_step" else trainer.validate
+                run(module, dataloaders=scoring.loader, verbose=False)
+                return scoring.finish()
+
+    def set_rate(self, steps_done: int) -> None:
+        if not self.has_own_rates:
+            super().set_rate(steps_done)
+
+    def take_weights(self, weights: Mapping[str, Tensor] | None) -> None:
+        super().take_weights(weights)
+        self._short_batch_state = {}
+
+    def state_dict(self) -> Mapping[str, Tensor]:
+        on_host = self._running.host_state() if self._running else self.saved_on_host
+        return {**super().state_dict(), **merged_state(self._short_batch_state), **on_host}
+
+    def load_state_dict(self, state: dict[str, Tensor], runtime: Mapping[str, Any]) -> None:
+        self.saved_on_host, self._short_batch_state = (
+            {key: state.pop(key).clone() for key in list(state) if key.startswith(prefix)}
+            for prefix in (PREFIX, _SHORT_BATCH)
+        )
+        super().load_state_dict(state, runtime)
+
+    def for_short_batch(self, executor: Any, loop: Loop | None) -> Executor:
+        """As `for_scoring`. This program has a random stream of its own."""
+        state = {key[len(_SHORT_BATCH) :]: value for key, value in self._short_batch_state.items()}
+        compiling = loop.compiling if loop else contextlib.nullcontext
+        return Executor(executor, compiling, backend.DeviceState(state) if state else None)
+
+    def keep_short_batch_state(self, executor: Any) -> None:
+        state = backend.device_state(executor) if executor.isCompiled() else {}
+        if any(key.startswith("generator") for key in state):
+            self._short_batch_state = {_SHORT_BATCH + key: value for key, value in state.items()}
+
+    def _scoring(self, loop: Loop | None, split: str) -> contextlib.closing[Scoring]:
+        return contextlib.closing((StepScoring if self.task.needs_lightning else TaskScoring)(self, loop, split))
 
     @contextlib.contextmanager
-    def _lightning(self, callback: pl.Callback) -> Iterator[tuple[pl.Trainer, pl.LightningModule]]:
-        # Its banner of devices would contradict our plan, which names the real one.
-        for name in ("pytorch_lightning", "lightning_fabric"):
-            logging.getLogger(name).setLevel(logging.WARNING)
-        with warnings.catch_warnings():
+    def _lightning(self, hooks: Mapping[str, Callable[..., None]], loop: Loop | None) -> Iterator[tuple[Any, Any]]:
+        """`hooks` make a callback that comes before the user's."""
+        package = self._package
+        with warnings.catch_warnings(), self._module() as module, replacing(module, configure_callbacks=list):
             warnings.filterwarnings("ignore", _ADVICE)
-            trainer = pl.Trainer(
+            trainer = new_trainer(
+                package,
+                self.data.datamodule if self.task.needs_lightning else None,
+                loop.folder if loop else None,
                 accelerator="ipu",
                 devices=self.own_replicas,
                 strategy=self._strategy_class(
                     training_opts=self.training_options, inference_opts=self.inference_options
                 ),
-                plugins=[LightningEnvironment()],  # PopTorch joins any other processes, and Lightning must not.
-                callbacks=[callback],
-                max_epochs=self.steps.epochs,
-                reload_dataloaders_every_n_epochs=1,
-                num_sanity_val_steps=0,
-                use_distributed_sampler=False,
-                logger=False,
-                enable_checkpointing=False,
-                enable_model_summary=False,
-                enable_progress_bar=False,
+                callbacks=[package.callbacks.LambdaCallback(**hooks), *self._callbacks],
+                max_epochs=self._epochs,
             )
-            if self.task.needs_lightning:
-                with self.task.lightning_module(self.optimizer) as module:
-                    yield trainer, module
-            else:
-                yield trainer, _Module(self.task, self.optimizer)
+            yield trainer, module
+
+    @contextlib.contextmanager
+    def _module(self) -> Generator[Any, None, None]:
+        if self.task.needs_lightning:
+            with self.task.lightning_module(self.optimizer) as module:
+                yield module
+        else:
+            yield type("TaskModule", (_TaskSteps, self._package.LightningModule), {})(self.task, self.optimizer)
 
 
-def _skip_to(trainer: pl.Trainer, epoch: int, calls: int) -> None:
-    """Set `current_epoch` and `global_step`. Lightning's own way to do that would unpickle a checkpoint."""
-    epochs: Any = trainer.fit_loop.epoch_progress.current
-    epochs.ready = epochs.started = epochs.processed = epochs.completed = epoch
-    trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total.completed = calls
+class _TaskSteps:
+    """The LightningModule around a plain model and its task."""
 
-
-def _executors(trainer: pl.Trainer) -> dict[RunningStage, Any]:
-    strategy: Any = trainer.strategy
-    return strategy.poptorch_models
-
-
-class _Module(pl.LightningModule):
     def __init__(self, task: Task, optimizer: Any) -> None:
         super().__init__()
         self.objective = task  # Checkpoints hold this name.
@@ -109,118 +156,3 @@ class _Module(pl.LightningModule):
 
     def validation_step(self, batch: Any, batch_idx: Tensor) -> Any:
         return self.objective(*self.objective.evaluation_inputs(batch))
-
-
-class _Pass:
-    """One pass over a split. Lightning needs its length, and would rebuild a `DataLoader`."""
-
-    def __init__(self, batches: Callable[[], Generator[Any, None, None]], length: int) -> None:
-        self._batches, self._length = batches, length
-        self._running: Generator[Any, None, None] | None = None
-
-    def __len__(self) -> int:
-        return self._length
-
-    def __iter__(self) -> Iterator[Any]:
-        self.close()
-        self._running = self._batches()
-        return self._running
-
-    def close(self) -> None:
-        if self._running:
-            self._running.close()
-
-
-class _Loaders(pl.LightningDataModule, contextlib.AbstractContextManager):
-    """Lightning leaves a pass unfinished, so each is closed here, with any processes that it has."""
-
-    def __init__(self, parts: TorchTrainer, loop: Any, split: str) -> None:
-        super().__init__()
-        self._parts, self._loop, self._split = parts, loop, split
-        self._passes: dict[str, _Pass] = {}
-
-    def train_dataloader(self) -> Any:
-        parts, epoch, done = self._parts, self._loop.epoch, self._loop.calls_done_in_epoch
-        return self._open(
-            "train", _Pass(lambda: parts.training_batches(epoch, done), parts.steps.calls_in(epoch) - done)
-        )
-
-    def val_dataloader(self) -> Any:
-        parts, split = self._parts, self._split
-        calls = -(-len(getattr(parts.data, split)) // parts.ipu.evaluation_batch)
-        return self._open(split, _Pass(lambda: parts.evaluation_batches(split), calls))
-
-    def __exit__(self, *error: object) -> None:
-        for each in self._passes.values():
-            each.close()
-
-    def _open(self, split: str, new: _Pass) -> _Pass:
-        if split in self._passes:
-            self._passes[split].close()
-        self._passes[split] = new
-        return new
-
-
-class _Scoring(pl.Callback):
-    def __init__(self, parts: TorchTrainer, loop: Any, split: str) -> None:
-        self._parts, self._loop, self._split = parts, loop, split
-        self.scores: dict[str, Any] = {}
-
-    def on_validation_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
-        self._scorer = self._parts.begin_scoring(self._split)
-        executors, stage = _executors(trainer), RunningStage.VALIDATING
-        if not isinstance(executors[stage], Executor):
-            executors[stage] = self._parts.for_scoring(executors[stage], self._loop)
-
-    def on_validation_batch_end(
-        self,
-        trainer: pl.Trainer,
-        module: pl.LightningModule,
-        outputs: Any,
-        batch: Any,
-        batch_idx: int,
-        dataloader_idx: int = 0,
-    ) -> None:
-        self._scorer.add(self._parts.task.sample_scores(outputs, batch))
-
-    def on_validation_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
-        self.scores = self._parts.end_scoring(self._scorer, self._split, _executors(trainer)[RunningStage.VALIDATING])
-
-
-class _Training(_Scoring):
-    """Passes Lightning's events on to the run's `Loop`, as `Loop.run` would."""
-
-    def on_train_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
-        signals.reclaim()  # Lightning would end the run on SIGTERM before we had saved it.
-        executors, stage = _executors(trainer), RunningStage.TRAINING
-        executors[stage] = self._parts.for_training(executors[stage], self._loop)
-        if _RESETS_MODES:
-            self._parts.task.train()
-
-    def on_train_epoch_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
-        self._loop.begin_epoch()
-
-    def on_train_batch_start(self, trainer: pl.Trainer, module: pl.LightningModule, batch: Any, batch_idx: int) -> None:
-        self._loop.data_arrived()
-        self._parts.set_rate(self._loop.step)
-
-    def on_train_batch_end(
-        self, trainer: pl.Trainer, module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
-    ) -> None:
-        self._loop.end_call(self._parts.call_result(outputs))
-        trainer.should_stop |= self._loop.stops_early
-
-    def on_validation_start(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
-        super().on_validation_start(trainer, module)
-        self._loop.notify("on_evaluation_start")
-
-    def on_validation_batch_start(self, trainer: pl.Trainer, module: pl.LightningModule, *batch: Any) -> None:
-        self._loop.notify("on_evaluation_batch")
-
-    def on_validation_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
-        super().on_validation_end(trainer, module)
-        self._loop.end_evaluation(self.scores)
-        trainer.should_stop |= self._loop.stops_early
-
-    def on_exception(self, trainer: pl.Trainer, module: pl.LightningModule, exception: BaseException) -> None:
-        self._loop.save_despite(exception)  # Lightning is about to destroy the executors.

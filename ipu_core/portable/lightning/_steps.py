@@ -23,11 +23,14 @@ class Steps(nn.Module):
         self._refusal = refusal
 
     def forward(self, step: str, *args: Any) -> Any:
-        vars(self.module)["log"] = self._refuse_logging
+        attributes = vars(self.module)
+        before = {"log": attributes["log"]} if "log" in attributes else {}
+        attributes["log"] = self._refuse_logging
         try:
             result = getattr(self.module, step)(*args)
         finally:
-            del vars(self.module)["log"]
+            del attributes["log"]
+            attributes.update(before)
         if result is None and step == "training_step":
             raise self._refusal("training_step must return its loss on an IPU: it cannot skip a batch.")
         return result

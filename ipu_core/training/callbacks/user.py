@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import json
-from typing import Sequence
 
-from ipu_core.assembly.components import build
-from ipu_core.config import InputError
+from ipu_core.assembly.components import build, factory_of
+from ipu_core.config import Config, InputError
 from ipu_core.config.errors import nearest
-from ipu_core.config.schema import Component
+from ipu_core.config.schema import LIGHTNING, Component
 from ipu_core.interfaces import Callback
+from ipu_core.tasks.lightning import package_of
 
 
-def build_callbacks(components: Sequence[Component]) -> dict[str, Callback]:
-    """By their keys in the config, under which a checkpoint keeps their state."""
-    return {each.group: _checked(build(each), each) for each in components}
+def build_callbacks(config: Config) -> dict[str, Callback]:
+    """By their keys in the config, under which a checkpoint keeps their state. Lightning's are left to its trainer."""
+    lightnings = [each for each in config.callbacks if package_of(factory_of(each).func, "Callback")]
+    if lightnings and config.trainer.target != LIGHTNING:
+        raise InputError(f"{lightnings[0]} is a callback of Lightning's, which needs trainer=lightning.")
+    return {each.group: _checked(build(each), each) for each in config.callbacks if each not in lightnings}
 
 
 def _checked(callback: object, component: Component) -> Callback:

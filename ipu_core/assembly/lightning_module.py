@@ -1,0 +1,185 @@
+"""Setting up a user's LightningModule, and naming all in it that an IPU cannot do."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+from typing import Any, Iterable, Iterator, Sequence
+
+from ipu_core import backend, optimizers
+from ipu_core.backend import profiling
+from ipu_core.config import Config, InputError
+from ipu_core.config.schema import CLASSIFICATION, LIGHTNING, OWN_OPTIMIZER
+from ipu_core.config.steps import Steps
+from ipu_core.formats import FLOAT32
+from ipu_core.interfaces import Data
+from ipu_core.models import attention
+from ipu_core.tasks.base import TaskSettings
+from ipu_core.tasks.lightning import defines, package_of
+from ipu_core.tasks.lightning.steps import LightningSteps
+from ipu_core.tasks.lightning.trainer import attach_stand_in
+
+from .components import factory_of
+from .input_checks import micro_batch_like, refusal
+
+_GRADIENT_HOOKS = ("optimizer_step", "configure_gradient_clipping", "on_before_optimizer_step", "on_after_backward")
+_CALLBACKS_GRADIENT_HOOKS = ("on_before_backward", "on_after_backward", "on_before_optimizer_step")
+_CHANGE_THE_PROGRAM = "changes what is trained during the run, and an IPU compiles that once"
+_REFUSED_CALLBACKS = {
+    **dict.fromkeys(("StochasticWeightAveraging", "WeightAveraging"), "swaps weights on the host. Use ema.decay"),
+    **dict.fromkeys(("BaseFinetuning", "ModelPruning", "GradientAccumulationScheduler"), _CHANGE_THE_PROGRAM),
+    **dict.fromkeys(("LearningRateFinder", "BatchSizeFinder"), "makes runs of its own. Use a sweep"),
+}
+
+_log = logging.getLogger(__name__)
+
+
+def takes_image_sizes(model: Any) -> bool:
+    """Whether the module could also serve as a plain image classifier."""
+    takes_sizes = {"channels", "image_size", "classes"} <= set(inspect.signature(type(model)).parameters)
+    return takes_sizes and defines(model, "forward")
+
+
+def set_up(model: Any, data: Data) -> None:
+    """Before any weights are loaded, since these hooks may make layers."""
+    attach_stand_in(package_of(type(model)), model, data.datamodule)
+    model.prepare_data()
+    model.setup("fit")
+    if defines(model, "configure_model"):
+        model.configure_model()
+
+
+def own_steps(model: Any, data: Data, config: Config, settings: TaskSettings) -> LightningSteps | None:
+    """Raises InputError for steps that cannot run, unless the module is also a plain image classifier."""
+    name = config.model.target
+    may_fall_back = takes_image_sizes(model) and data.images() and config.optimizer.target != OWN_OPTIMIZER
+    _attach(model, data, config)
+    problems = [f"{name} is a LightningModule{each}" for each in _problems(model, config)]
+    if config.trainer.target == LIGHTNING:
+        problems += callback_problems(callback_classes(config).values(), package_of(type(model)))
+    if takes_image_sizes(model) and not (may_fall_back and problems):
+        set_up(model, data)
+        _attach(model, data, config)
+    # Otherwise the steps are tried later, at the run's precision.
+    if model.automatic_optimization and (not problems if may_fall_back else problems):
+        attention.make_traceable(model)
+        trial = LightningSteps(model, data, settings._replace(compute=FLOAT32, by_layer=False), name)
+        problems += step_problems(trial, data, config.ipu.micro_batch)
+    if problems and may_fall_back:
+        _log.warning(
+            f"Warning: only the `forward` of {name} is used, with the run's own task and optimiser. "
+            f"The module's own loss is not used, since its steps cannot run: {problems[0]}"
+        )
+        return None
+    if problems:
+        raise InputError(*problems)
+    return LightningSteps(model, data, settings, name)
+
+
+def configured_optimizer(model: Any) -> tuple[Any, list[Any]]:
+    """What `configure_optimizers` gives, as Lightning reads it: the optimiser, and the schedulers' settings."""
+    strategy = model.trainer.strategy
+    try:
+        strategy.setup_optimizers(model.trainer)
+    except package_of(type(model)).utilities.exceptions.MisconfigurationException as error:
+        raise InputError(f"Lightning refuses what configure_optimizers returns: {error}") from error
+    if len(strategy.optimizers) != 1 or not strategy.optimizers[0].param_groups:
+        raise InputError("configure_optimizers must return one optimiser, which is all that an IPU runs.")
+    return strategy.optimizers[0], strategy.lr_scheduler_configs
+
+
+def hand_over(scheduler: Any, optimizer: Any) -> None:
+    """Have the scheduler, and those that it chains, set the rates of PopTorch's optimiser."""
+    scheduler.optimizer = optimizer
+    for each in getattr(scheduler, "_schedulers", ()):
+        hand_over(each, optimizer)
+
+
+def step_problems(task: Any, data: Data, rows: int) -> list[str]:
+    """Trace each step now, so that what it refuses is not found only after hours of training."""
+    problems = []
+    for split, step in ((each, task.step_for(each)) for each in ("train", "val", "test")):
+        if not step:
+            continue
+        with backend.emulating():
+            try:
+                like = micro_batch_like(data, split, rows)
+                batch = (
+                    task.training_batch(like, range(1, 2), 1) if split == "train" else task.evaluation_batch(like, 0)
+                )
+                profiling.rehearse_inference(task, lambda batch, step=step: task(step, batch), [batch])
+            except backend.poptorch().Error as error:
+                problems.append(str(refusal(error)))
+            except InputError as error:
+                problems.append(str(error))
+            except Exception:  # It may need what a hook sets up. If not, the same error comes when it is compiled.
+                continue
+    return list(dict.fromkeys(problems))
+
+
+def callback_classes(config: Config) -> dict[str, Any]:
+    """Those of Lightning's own kind among the config's callbacks, by their keys."""
+    targets = {each.group: factory_of(each).func for each in config.callbacks}
+    return {key: each for key, each in targets.items() if package_of(each, "Callback")}
+
+
+def callback_problems(kinds: Iterable[type], package: Any) -> Iterator[str]:
+    for kind in kinds:
+        own = package_of(kind, "Callback")
+        reasons = [
+            text for name, text in _REFUSED_CALLBACKS.items() if issubclass(kind, getattr(own.callbacks, name, ()))
+        ]
+        hooks = [each for each in _CALLBACKS_GRADIENT_HOOKS if getattr(kind, each) is not getattr(own.Callback, each)]
+        if reasons:
+            yield f"The callback {kind.__name__} {reasons[0]}."
+        elif hooks:
+            yield f"The callback {kind.__name__} has {hooks[0]}, but gradients never leave an IPU."
+        elif own is not package:
+            yield f"The callback {kind.__name__} is from {own.__name__}. Import it from {package.__name__}."
+
+
+def own_callbacks(model: Any) -> list[Any]:
+    made = type(model).configure_callbacks(model) or []
+    return list(made) if isinstance(made, Sequence) else [made]
+
+
+def _attach(model: Any, data: Data, config: Config) -> None:
+    samples = len(data.train)
+    steps = Steps(config, samples).in_schedule if samples >= config.ipu.combined_batch else 1  # The planner has few.
+    attach_stand_in(package_of(type(model)), model, data.datamodule, config.epochs, steps)
+
+
+def _problems(model: Any, config: Config) -> Iterator[str]:
+    if config.trainer.target != LIGHTNING:
+        yield ", which needs trainer=lightning."
+    if config.task.target != CLASSIFICATION or any(config.task.arguments.values()) or config.mixup_alpha:
+        yield ", whose steps decide the loss. Leave task and mixup_alpha at their defaults."
+    if not model.automatic_optimization:
+        yield " with manual optimisation, but an IPU runs the backward pass and the update itself."
+    for hook in (each for each in _GRADIENT_HOOKS if defines(model, each)):
+        yield f" with {hook}, which cannot take effect, as gradients never leave an IPU."
+    if defines(model, "transfer_batch_to_device"):
+        yield " with transfer_batch_to_device, but PopTorch moves each batch itself."
+    for hook in (f"{each}_epoch_end" for each in ("training", "validation", "test")):
+        if hasattr(model, hook):
+            yield f" with {hook}, which Lightning 2 has removed. Use on_{hook.replace('training', 'train')}."
+    for problem in callback_problems([type(each) for each in own_callbacks(model)], package_of(type(model))):
+        yield f" with configure_callbacks. {problem}"
+    if defines(model, "configure_optimizers"):
+        yield from _optimizer_problems(model, config)
+
+
+def _optimizer_problems(model: Any, config: Config) -> Iterator[str]:
+    if config.optimizer.target != OWN_OPTIMIZER:
+        yield (
+            " with configure_optimizers. Choose that with optimizer=own schedule=own, or remove it to use the "
+            "optimizer group."
+        )
+        return
+    try:
+        optimizer, schedulers = configured_optimizer(model)
+        if schedulers and config.schedule.decay != "own":
+            yield " whose configure_optimizers returns a scheduler. Add schedule=own."
+        optimizers.check_own(optimizer)
+    except InputError as error:
+        yield f". {error}"

@@ -1,0 +1,35 @@
+"""A user's whole LightningModule as the task. This file imports no Lightning, and the others do."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from typing import Any, Iterator
+
+_PACKAGES = ("pytorch_lightning", "lightning.pytorch")  # Copies of each other, whose classes do not mix.
+
+
+def package_of(kind: Any, base: str = "LightningModule") -> Any:
+    """The Lightning package from whose `base` the class derives, or None."""
+    loaded = (sys.modules[name] for name in _PACKAGES if name in sys.modules)
+    return next((each for each in loaded if isinstance(kind, type) and issubclass(kind, getattr(each, base))), None)
+
+
+def defines(owner: Any, hook: str, base: str = "LightningModule") -> bool:
+    """Whether `owner` is of Lightning's class `base`, and has its own version of the hook."""
+    package = package_of(type(owner), base)
+    return bool(package) and getattr(type(owner), hook, None) is not getattr(getattr(package, base), hook, None)
+
+
+@contextlib.contextmanager
+def replacing(owner: Any, **replacements: Any) -> Iterator[None]:
+    """Set attributes for the block, without any `__setattr__`."""
+    attributes = vars(owner)
+    before = {name: attributes[name] for name in replacements if name in attributes}
+    attributes.update(replacements)
+    try:
+        yield
+    finally:
+        for name in replacements:
+            attributes.pop(name, None)
+        attributes.update(before)

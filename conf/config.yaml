@@ -26,7 +26,10 @@ distributed: auto # Under a launcher of several processes, whose collectives to 
 
 weights_from: null # Start a new run from the weights of this run, checkpoint folder or safetensors file.
 
-checkpoint: # There is also one at the end of each epoch, and when the run is stopped.
+monitor: null # The score that picks the best checkpoint, such as val_f1. Null takes the task's main score.
+monitor_mode: null # min or max, where the name does not say which is better.
+
+checkpoint: # There is also one after each evaluation, and when the run is stopped.
   every_steps: 1000 # Or null.
   keep: 3 # The last so many stay, and the best.
 

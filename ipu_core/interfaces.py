@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import abc
 import functools
+import types
 from typing import TYPE_CHECKING, Any, Collection, Generator, Mapping, NamedTuple, Protocol, Sequence, Tuple
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ class CallResult(NamedTuple):
     metrics: Mapping[str, np.ndarray]  # "loss" and any others, for each micro batch.
     rounding: Sequence[dict[str, float]]  # For each step, what float16 did. Empty in float32 and on the SDK.
     runtime: Mapping[str, Any]  # What decides the bits beyond the config, such as the number of threads.
+    values: Mapping[str, float] = types.MappingProxyType({})  # From the host, for the call's last line.
 
 
 class FloatingPointTrap(Exception):
@@ -44,7 +46,10 @@ class Trainer(Protocol):
         """Train and evaluate until the loop is finished, and report each call and evaluation to it."""
 
     def evaluate(self, split: str = "val") -> dict[str, Any]:
-        """Score the model as it is: `SPLIT_NAME` for each metric, and `SPLIT_samples`."""
+        """Score the model as it is: `SPLIT_NAME` for each metric, and `SPLIT_samples`, which may be 0.
+
+        Any other number in a validation's results is a score too, under its own name.
+        """
 
     def take_weights(self, weights: Mapping[str, Tensor] | None) -> None:
         """Once `fit` is over, go back to these, as a new trainer would hold them. Other processes give None."""
@@ -153,7 +158,7 @@ class Callback:
         """A validation batch is about to run."""
 
     def on_evaluation_end(self, loop: Loop, scores: Mapping[str, float]) -> None:
-        """`scores` has `val_NAME` for each metric."""
+        """`scores` has `val_NAME` for each metric, and any others that a LightningModule has logged."""
 
     def on_metrics(self, loop: Loop, lines: Sequence[Mapping[str, Any]]) -> None:
         """These lines are complete: the last one of an epoch now has its validation scores."""

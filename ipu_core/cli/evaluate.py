@@ -9,6 +9,7 @@ from typing import Any, Iterator, Mapping, Sequence, TextIO
 
 from ipu_core.config.printing import printable
 from ipu_core.runs import outcome
+from ipu_core.runs.scores import TAKEN
 from ipu_core.workflows import evaluate as evaluating
 
 from .output import Output, add_output_arguments
@@ -37,7 +38,7 @@ def _evaluate(options: argparse.Namespace, out: TextIO) -> int:
 
     split, caption = options.split, ""
     result, details = evaluating.evaluate(opened, options.checkpoint, split)
-    loss = result[f"{split}_loss"]
+    loss = result.get(f"{split}_loss", 0.0)  # A LightningModule need not log one.
     result["picture"], is_finite = None, math.isfinite(loss)
     try:
         picture = draw_scores({**details, **result}, split=split) if is_finite else None
@@ -67,7 +68,7 @@ def _describe(result: Mapping[str, Any], split: str, caption: str) -> Iterator[s
     if result["classes"]:
         yield from ("", *map(printable, _class_table(result["classes"])))
     yield ""
-    for name in (name for name in result if name.startswith(f"{split}_") and name != f"{split}_samples"):
+    for name in (name for name in result if name not in TAKEN and name != f"{split}_samples"):
         recorded = (result["recorded"] or {}).get(name)
         note = (
             ""

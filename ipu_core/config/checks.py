@@ -6,6 +6,7 @@ from typing import Any, Iterator, Mapping
 
 from ipu_core.pipeline import least_accumulation
 
+from .control_checks import control_problems
 from .data_keys import TABLE, TEXT_MINI, TEXTS
 from .errors import InputError
 from .logger_keys import logger_problems
@@ -34,6 +35,7 @@ def load_config(values: Mapping[str, Any], processes: int | None = 1) -> Config:
     if config.data.target in (TEXTS, TEXT_MINI) and config.model.is_ours and config.model.target not in TRANSFORMERS:
         problems.append(f"{config.model.target} cannot read text. Add model=gpt2, model=bert or model=hf.")
     problems += logger_problems(config.logger)
+    problems += control_problems(config)
     if config.weights_from and config.model.target == VIT and config.model.arguments["pretrained"]:
         problems.append("weights_from and model.pretrained both name the first weights. Set one of them to null.")
     if config.trainer.target == TENSORFLOW:

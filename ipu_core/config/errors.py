@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from typing import Iterable
+from typing import Collection, Iterable
 
 
 class InputError(Exception):
@@ -16,3 +16,8 @@ class InputError(Exception):
 
 def nearest(name: str, known: Iterable[str]) -> str | None:
     return next(iter(difflib.get_close_matches(name.lower(), list(known), n=1)), None)
+
+
+def no_such_score(monitor: str, known: Collection[str]) -> InputError:
+    hint = f" Did you mean {nearest(monitor, known)}?" if nearest(monitor, known) else ""
+    return InputError(f"monitor={monitor} is no score of this run, which has {', '.join(known)}.{hint}")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,6 +27,7 @@ from .rules import (
     one_of,
     whole,
 )
+from .score_names import score_name
 from .task_keys import CLASSIFICATION, METRICS, TASK_TARGETS, is_plain_metric, named_metrics
 
 
@@ -77,13 +77,7 @@ _BATCH = whole(1, 2**20)
 _PROPORTION = number("above 0 and at most 1", lambda value: 0 < value <= 1)
 _UPDATE = {"lr": NOT_NEGATIVE, "weight_decay": NOT_NEGATIVE, "decay_1d": FLAG.absent_means(True)}
 _MOMENTS = {"betas": list_of(BELOW_ONE, 2), "eps": POSITIVE}
-_SCORE = re.compile(r"(val|test)_.+|train_loss")
-_BOUNDS = (
-    map_of(
-        number() | NULL, "scores (val_NAME, test_NAME or train_loss)", lambda name: bool(_SCORE.fullmatch(str(name)))
-    )
-    | NULL
-).absent_means(None)
+_BOUNDS = (map_of(number() | NULL, "scores", TEXT.accepts) | NULL).absent_means(None)
 _CLIPPING = {"max_grad_norm": (POSITIVE | NULL).absent_means(None)}
 _ARCHITECTURE = Rule("a group of keys", lambda value: isinstance(value, dict))  # The library checks them.
 _LORA = {
@@ -243,8 +237,8 @@ class Require:
         bounds = [
             ("min_val_accuracy", "val_accuracy", self.min_val_accuracy),
             ("max_val_loss", "val_loss", self.max_val_loss),
-            *((f"min.{score}", score, limit) for score, limit in (self.min or {}).items()),
-            *((f"max.{score}", score, limit) for score, limit in (self.max or {}).items()),
+            *((f"min.{score}", score_name(score), limit) for score, limit in (self.min or {}).items()),
+            *((f"max.{score}", score_name(score), limit) for score, limit in (self.max or {}).items()),
         ]
         return [Bound(f"require.{x}", score, limit, x[:3] == "min") for x, score, limit in bounds if limit is not None]
 
@@ -275,6 +269,8 @@ class Config:
     seed: int = key(whole(0, 2**32 - 1))
     epochs: int = key(whole(1))
     max_steps: int | None = key(whole(1) | NULL)
+    monitor: str | None = key((TEXT | NULL).absent_means(None))
+    monitor_mode: str | None = key((one_of("min", "max") | NULL).absent_means(None))
     mixup_alpha: float = key(NOT_NEGATIVE.absent_means(0.0))
     weights_from: str | None = key((TEXT | NULL).absent_means(None))
     device: str = key(one_of("auto", "ipu", "cuda", "cpu"))

@@ -24,6 +24,7 @@ from ipu_core.runs import checkpoints
 from ipu_core.runs.code import changed_files, code_at, warning_of_changes
 from ipu_core.runs.confusion import class_results
 from ipu_core.runs.saved import SavedRun
+from ipu_core.runs.scores import numbers_among
 
 from .inputs import Inputs, ScoredData, with_fitted
 from .kinds import inputs_of
@@ -50,7 +51,7 @@ def evaluate_run(
         checkpoint = "best"  # As the run itself scored it.
     weights, source = load_weights(run, checkpoint)
     code = code_at(run, source)
-    config = dataclasses.replace(config, require=dataclasses.replace(config.require, **_NO_REQUIREMENTS))
+    config = dataclasses.replace(config, require=dataclasses.replace(config.require, **_NO_REQUIREMENTS), monitor=None)
     with warning_of_changes(code), _threads(run.summary.get("threads")):
         device = backend.select(
             config.device, tensorflow=config.trainer.target == TENSORFLOW, is_strict=config.ipu.strict
@@ -67,6 +68,9 @@ def evaluate_run(
         except FloatingPointTrap as error:
             raise InputError(f"precision.exceptions=true stopped the evaluation: {error}") from error
     scores = {name: details.pop(name) for name in list(details) if name.startswith(f"{split}_")}
+    scores.update(numbers_among(details) if split == "val" else {})
+    if len(scores) == 1:
+        raise InputError(f"The run's model gives no scores on the {split} split.")
     labels, predictions = details.pop("labels", None), details.pop("predictions", None)
     recorded = _recorded_scores(run, source, scores, split) if is_own else None
     changed = changed_files(code)
@@ -107,6 +111,9 @@ def _scored_data(inputs: Inputs, config: Config, typed: Collection[str], split: 
     data, is_own = inputs.scored(config, keys, is_chosen, split)
     if getattr(data, split) is None:
         raise InputError(f"{data.source} has no {split} split. Leave out --split to score what it has.")
+    if not len(getattr(data, split)):
+        advice = " Add --split test." if split == "val" and data.test is not None else ""
+        raise InputError(f"{data.source} has no samples in its {split} split.{advice}")
     return ScoredData(with_fitted(data, inputs.run), is_own)
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
-import math
 import re
 import shutil
 import uuid
@@ -14,6 +13,7 @@ from typing import Any, Iterable, Iterator, Mapping, NamedTuple
 
 from ipu_core.config import InputError
 
+from .scores import usual_monitor
 from .storage import Content, flush_folder, pieces_of, storing, to_json, write_flushed
 
 FORMAT = 1
@@ -25,8 +25,6 @@ CHECKSUMS = "SHA256SUMS"
 
 _BLOCK_BYTES = 1 << 20
 _NAME = re.compile(r"step_(\d+)(_unscored)?")
-# For these kinds of target, the share of tokens that are right is not what people report.
-_BEST_BY = {"next_token": "val_loss", "masked_token": "val_loss", "token_class": "val_f1"}
 
 
 class Damaged(InputError):
@@ -89,9 +87,9 @@ class Checkpoints:
         return [path for _, _, path in sorted((int(name[1]), not name[2], path) for name, path in named if name)]
 
     def best(self) -> Path | None:
-        """By validation accuracy, or by loss where there is none. Of equals, the earliest."""
-        merits = {path: _merit(path) for path in self.paths()}
-        return max((path for path in merits if merits[path] > -math.inf), key=merits.__getitem__, default=None)
+        """By the monitored score, and of equals the earliest. If none has that score, the last that was evaluated."""
+        merits = {path: merit for path in self.paths() if (merit := _merit(path))}
+        return max(merits, key=merits.__getitem__, default=None)
 
     def latest(self) -> tuple[Checkpoint | None, dict[Path, Damaged]]:
         """The newest that is whole, and what is wrong with any after it."""
@@ -159,12 +157,15 @@ def _checksum_line(name: str, digest: Any) -> bytes:
     return f"{digest.hexdigest()}  {name}".encode()
 
 
-def _merit(path: Path) -> float:
+def _merit(path: Path) -> tuple[bool, float] | None:
     try:
         progress = json.loads((path / PROGRESS).read_bytes())
         if progress["scored_step"] != progress["step"]:
-            return -math.inf
-        scores, name = progress["scores"], _BEST_BY.get(progress.get("target_kind"), "val_accuracy")
-        return float(-scores["val_loss"] if name == "val_loss" or scores[name] is None else scores[name])
-    except (OSError, ValueError, LookupError, TypeError):
-        return -math.inf
+            return None
+        # Earlier releases did not record what ranks a checkpoint.
+        monitored = progress.get("monitored", usual_monitor(progress["scores"], progress.get("target_kind")))
+        if not monitored or monitored["value"] is None:
+            return False, float(progress["step"])
+        return True, float(monitored["value"]) * (1 if monitored["mode"] == "max" else -1)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return None

@@ -29,7 +29,7 @@ def draw_curves(metrics: Sequence[Mapping[str, Any]]) -> bytes:
                 size = -(-len(points) // _MOST_POINTS)
                 parts = np.split(points, range(size, len(points), size))
                 steps, values = np.array([part.mean(axis=0) for part in parts]).T
-                axes.plot(steps, values, style, label=label, markersize=4)
+                axes.plot(steps, values, style if len(steps) > 1 else "o", label=label, markersize=4)
                 axes.legend(frameon=False)
         axes.set(xlabel="step", ylabel=quantity)
         axes.grid(alpha=0.3)

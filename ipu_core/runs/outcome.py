@@ -17,6 +17,7 @@ from ipu_core.formats import beyond_poptorch
 
 from .progress import throughput
 from .saved import foreign_targets
+from .scores import other_scores
 
 FINISHED = 0
 FAILED = 1
@@ -72,19 +73,37 @@ def _command(name: str, path: Path, config: Config) -> str:
 
 def _scores(summary: Mapping[str, Any], split: str) -> str:
     count = f"{split}_samples"
-    names = [name for name in sorted(summary) if name.startswith(f"{split}_") and name != count]
-    *others, last = (f"{name} {summary[name]:.4f}" for name in names if summary[name] is not None)
-    return f"{' and '.join(filter(None, [', '.join(others), last]))} over {summary[count]:,} samples"
+    listed = _listed(summary, [name for name in sorted(summary) if name.startswith(f"{split}_") and name != count])
+    if split == "val" and not summary[count] and not listed:
+        return f"{_listed(summary, ['train_loss'])}, with no validation"
+    return f"{listed or 'no scores'}{f' over {summary[count]:,} samples' if summary[count] else ''}"
+
+
+def _listed(summary: Mapping[str, Any], names: Sequence[str]) -> str:
+    scores = [f"{name} {summary[name]:.4f}" for name in names if summary[name] is not None]
+    return " and ".join(filter(None, [", ".join(scores[:-1]), *scores[-1:]]))
+
+
+def _results(summary: Mapping[str, Any], config: Config) -> list[str]:
+    where = f"{summary['device']}{', as IPU emulation' if summary['emulated'] else ''}"
+    verb = "Stopped early, after" if summary.get("stopped_early") else "Finished"
+    lines = [f"{verb} {summary['steps']:,} steps on {where}: {_scores(summary, 'val')}"]
+    others, monitor = _listed(summary, other_scores(summary)), summary.get("monitor")
+    lines += [f"Also logged: {others}"] if others else []
+    by = f" by {monitor['score']}" if monitor and (config.monitor or summary.get("stopped_early")) else ""
+    is_ranked = monitor or summary["best_checkpoint"] != summary["last_checkpoint"]
+    best = f"The {'best' if is_ranked else 'last'} checkpoint{by}"
+    if "test_samples" in summary:
+        return [*lines, f"{best}, {summary['best_checkpoint']}: {_scores(summary, 'test')}"]
+    return [*lines, f"{best} is {summary['best_checkpoint']}"] if by else lines
 
 
 def report(summary: Mapping[str, Any], path: Path, config: Config) -> None:
     status = summary["status"]
     if status == "finished":
-        where = f"{summary['device']}{', as IPU emulation' if summary['emulated'] else ''}"
-        has_test = "test_samples" in summary
-        test = f"The best checkpoint, {summary['best_checkpoint']}: {_scores(summary, 'test')}\n" if has_test else ""
+        results = "\n".join(_results(summary, config))
         _log.info(
-            f"Finished {summary['steps']:,} steps on {where}: {_scores(summary, 'val')}\n{test}"
+            f"{results}\n"
             f"Trained for {summary['train_seconds']:.1f} s at {throughput(summary['samples_per_second'])}, "
             f"and compiled for {summary['compile_seconds']:.1f} s\n"
             f"Global batch {summary['global_batch']:,}, device iterations {summary['device_iterations']}, "

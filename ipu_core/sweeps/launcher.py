@@ -28,6 +28,7 @@ from ipu_core.processes.signals import Interrupted, signals
 from ipu_core.runs import outcome
 from ipu_core.runs.folder import RunFolder
 from ipu_core.runs.progress import ConsoleHandler, logging_to
+from ipu_core.runs.scores import other_scores
 from ipu_core.workflows.exits import show_error
 
 from . import checking, hydra_jobs, jobs
@@ -205,10 +206,12 @@ class SweepLauncher(Launcher):
         result, objective = result_of(job), self._settings.objective
         returned = JobReturn(overrides=job.overrides, status=JobStatus.COMPLETED)
         returned.return_value = result.score(objective)
-        # Every summary has the key val_accuracy, whatever its task.
-        has = [name for name, value in result.summary.items() if value is not None or name != "val_accuracy"]
-        if result.status == "finished" and objective not in has:
-            scores = ", ".join(name for name in has if name.startswith(("val_", "train_")))
+        # Every summary has these keys, whatever its task.
+        has = [name for name, x in result.summary.items() if x is not None or name not in ("val_accuracy", "val_loss")]
+        searches = not self._config.hydra.sweeper["_target_"].endswith(".BasicSweeper")
+        if result.status == "finished" and objective not in has and searches:
+            named = [name for name in has if name.startswith(("val_", "train_"))]
+            scores = ", ".join(dict.fromkeys([*named, *other_scores(result.summary)]))
             raise InputError(f"sweep.objective={objective} is not in a job's summary, which has {scores}.")
         if result.status != "finished" and self._config.hydra.sweeper.get("max_failure_rate"):
             returned.status, returned.return_value = JobStatus.FAILED, _Stopped(result.error)

@@ -17,7 +17,7 @@ from ipu_core.runs.folder import LOG, METRICS
 
 from .manifest import Job, Manifest, job_names
 from .results import result_of
-from .scores import main_scores
+from .scores import main_scores, scores_among
 from .text import printable
 
 OUTPUT = "output.log"
@@ -50,7 +50,8 @@ class SweepProgress:
         self._done += 1
         self._bar.update()
         scores = {name: result.score(name) for name in result.summary if result.score(name) is not None}
-        detail = ", ".join(f"{name} {scores[name]:.4f}" for name in reversed(main_scores(scores, "val")))
+        shown = main_scores(scores, "val") or scores_among(scores, "val")[:2] or main_scores(scores, "train")
+        detail = ", ".join(f"{name} {scores[name]:.4f}" for name in reversed(shown))
         status = result.status
         if code == outcome.REQUIREMENT_MISSED:
             status = "missed a requirement"

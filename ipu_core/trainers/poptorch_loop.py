@@ -29,7 +29,8 @@ class PopTorchTrainer(TorchTrainer):
         def evaluate() -> dict[str, Any]:
             training.detachFromDevice()  # The two models take turns on the same IPUs.
             scores = self._score(inference, "val", loop)
-            inference.detachFromDevice()
+            if inference.isCompiled():
+                inference.detachFromDevice()
             return scores
 
         loop.run(self.training_batches, step, evaluate)
@@ -43,6 +44,8 @@ class PopTorchTrainer(TorchTrainer):
         return scores
 
     def _score(self, inference: Executor, split: str, loop: Loop | None) -> dict[str, Any]:
+        if not len(getattr(self.data, split)):
+            return {f"{split}_samples": 0}
         task, scorer = self.task.eval(), self.begin_scoring(split)
         with contextlib.closing(self.evaluation_batches(split)) as batches:
             for batch in batches:

@@ -34,6 +34,7 @@ from ipu_core.tasks.classification import Classifier
 from ipu_core.tasks.mixup import mixup_coefficient
 from ipu_core.tasks.scores import Scorer
 
+from .monitored import check_monitor
 from .sharding import all_rows, own_rows
 from .tensorflow_loss import Loss
 from .tensorflow_programs import Loops, Program, configure_ipus, placing_variables
@@ -60,6 +61,7 @@ class TensorFlowTrainer:
         self.model, pretrained = build_network(config.model, config.seed, data, weights)
         # For its work on the host. The config's checks allow no other task.
         self._task = cast(Classifier, build_task(self.model, data, config))
+        check_monitor(self._task, data, config)
         self._loss = Loss(self._task)
         self.notes = {"Pretrained": "\n".join(pretrained), "Task": self._task.plan_note()}
         self._group = processes.current()

@@ -22,6 +22,7 @@ from ipu_core.interfaces import CallResult, Data, FloatingPointTrap
 from ipu_core.tasks.scores import Scorer
 
 from .executor import Executor
+from .monitored import check_monitor
 from .sharding import all_rows, merged_state, own_rows
 
 if TYPE_CHECKING:
@@ -54,7 +55,9 @@ class TorchTrainer(abc.ABC):
         self._evaluation_rows = self.task.evaluation_rows or ipu.micro_batch
 
         self.layout = lay_out(self.task, self.optimizer, config, data)
-        if self.layout.estimate and not (config.model.is_ours and config.data.is_ours and config.task.is_ours):
+        check_monitor(self.task, data, config)
+        is_ours = config.model.is_ours and config.data.is_ours and config.task.is_ours
+        if self.layout.estimate and not is_ours and len(data.val):
             rehearse_evaluation(self.task, data, self._evaluation_rows)
         if ipu.async_loading and not data.loading_ahead((config.seed, 0)):
             backend.check_pickles(data, config.data.target)
@@ -167,7 +170,7 @@ class TorchTrainer(abc.ABC):
 
     def end_scoring(self, scorer: Scorer, split: str, inference: Any) -> dict[str, Any]:
         # A model may draw random numbers in evaluation too, from a stream that goes on from epoch to epoch.
-        state = backend.device_state(inference)
+        state = backend.device_state(inference) if inference.isCompiled() else {}
         if any(key.startswith("generator") for key in state):
             self._evaluation_state = {_EVALUATION + key: value for key, value in state.items()}
         return scorer.scores(split)

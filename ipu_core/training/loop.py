@@ -13,8 +13,10 @@ from ipu_core import processes
 from ipu_core.config.steps import Steps
 from ipu_core.interfaces import Callback, CallResult, FloatingPointTrap
 from ipu_core.processes.signals import signals
+from ipu_core.runs.scores import numbers_among
 from ipu_core.runs.storage import StorageError
 
+from .monitor import Monitor
 from .totals import Totals, over_all_processes
 
 
@@ -27,9 +29,10 @@ class Loop:
         callbacks: Mapping[str, Callback],
         progress: Mapping[str, Any] | None = None,
         folder: Path | None = None,
+        monitor: Monitor | None = None,
     ) -> None:
         """`progress` is that of the checkpoint to go on from. Only the first process has the run's `folder`."""
-        self.steps, self.folder = steps, folder
+        self.steps, self.folder, self._monitor = steps, folder, monitor
         self.totals = Totals.restored(progress) if progress else Totals()
         # A stop that a signal overtook is still to be made. One that was made does not bind a resume.
         self.stops_early = bool(progress and progress.get("stops_early") and progress["unscored"])
@@ -73,10 +76,18 @@ class Loop:
         self._call_started = self._wait_started = time.perf_counter()
 
     def end_evaluation(self, scores: Mapping[str, Any]) -> None:
-        metrics = self.totals.add_scores(scores)
+        metrics, group = numbers_among(scores, self.totals.line_keys), processes.current()
+        if group.size > 1:  # What a module logs on the host may differ, and all must stop at the same step.
+            metrics = group.gather_json(metrics)[0]
+        # Before the step counts as scored, so that a resume can put a misspelt `monitor` right.
+        ends_epoch = self.is_finished or not self.calls_done_in_epoch
+        known = {**metrics, "train_loss": self.totals.recent_loss}
+        monitored = self._monitor.read(known, ends_epoch) if self._monitor else None
+        self.totals.add_scores(metrics, scores["val_samples"], monitored)
         for line in self._unwritten:
             line.update(metrics)
         self.notify("on_evaluation_end", metrics)
+        self._call_started = self._wait_started = time.perf_counter()
 
     def notify(self, event: str, *arguments: Any) -> None:
         """Tell the callbacks, then save if one asked, then stop if one asked."""
@@ -127,8 +138,6 @@ class Loop:
         return {**self.totals.results(self.steps), **({"stopped_early": True} if self.stops_early else {})}
 
     def begin_epoch(self) -> None:
-        if not self.calls_done_in_epoch:
-            self.totals.epoch_steps, self.totals.epoch_loss_sum = 0, 0.0
         self._call_started = self._wait_started = time.perf_counter()
 
     def data_arrived(self) -> None:

@@ -46,6 +46,7 @@ def resume(
         checkpoint, damaged = Checkpoints(path).latest()
         _check_start(checkpoint, [str(error) for error in damaged.values()], summary)
         progress = checkpoint.progress if checkpoint else None
+        _check_monitor(changes, progress)
         threads = progress["runtime"].get("threads") if progress else None
         if threads and progress and _has_as_many_processes(progress):
             torch.set_num_threads(threads)
@@ -130,6 +131,16 @@ def _check_nothing_is_ignored(changes: Mapping[str, Any], summary: Mapping[str, 
         raise InputError(
             f"{', '.join(idle)} would have no effect: the run is at step {prepared.steps.total:,}, where its "
             f"{prepared.steps.limited_by} ends it. Raise that to go on."
+        )
+
+
+def _check_monitor(changes: Mapping[str, Any], progress: Mapping[str, Any] | None) -> None:
+    """Until an evaluation has been ranked, a misspelt name can be put right."""
+    changed = [key for key in changes if key.startswith("monitor")]
+    if changed and progress and progress["scored_step"]:
+        raise InputError(
+            f"{' and '.join(changed)} cannot change after the first evaluation, since checkpoints have been kept or "
+            "removed by it. To start a new run from this one's weights, train with weights_from=RUN."
         )
 
 

@@ -38,6 +38,7 @@ from .callbacks.user import build_callbacks
 from .distributed import check_same_run, own_ending, stop_others
 from .execution_report import poplar_reporting, write_report
 from .loop import Loop
+from .monitor import Monitor
 from .plan_text import describe_plan
 from .summary import Summary, describe_setting
 
@@ -196,10 +197,8 @@ def _new_loop(
     prepared: Prepared, summary: Summary | None, progress: Mapping[str, Any] | None
 ) -> tuple[Loop, ContextManager[Any]]:
     """Returns the loop, and its progress display to close. Callbacks are told in this order."""
-    config, display = (
-        prepared.config,
-        Progress(prepared.steps.total, prepared.config.logger.progress, progress["step"] if progress else 0),
-    )
+    config = prepared.config
+    display = Progress(prepared.steps.total, config.logger.progress, progress["step"] if progress else 0)
     callbacks: dict[str, Callback] = {"saturation": Saturation(), "divergence": Divergence()}
     if summary:
         callbacks["metrics"] = MetricsFile(summary.folder)
@@ -208,9 +207,8 @@ def _new_loop(
         callbacks.update(build_trackers(config.logger, prepared.resolved, summary))
     callbacks["checkpoints"] = Checkpoints(config.checkpoint, prepared.trainer, summary)
     callbacks.update(signals=StopOnSignal(), progress=ShowProgress(display))
-    return Loop(prepared.steps, callbacks, progress, summary.folder.path if summary else None), contextlib.closing(
-        display
-    )
+    folder, monitor = summary.folder.path if summary else None, Monitor(config, prepared.setting.get("target_kind"))
+    return Loop(prepared.steps, callbacks, progress, folder, monitor), contextlib.closing(display)
 
 
 def _fit(trainer: Trainer, loop: Loop) -> None:

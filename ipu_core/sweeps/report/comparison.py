@@ -13,6 +13,7 @@ from ipu_core.config.errors import nearest
 from ipu_core.config.parse import parse, spell
 from ipu_core.config.resuming import flatten
 from ipu_core.config.schema import Component
+from ipu_core.runs.scores import other_scores
 from ipu_core.sweeps.results import Result
 from ipu_core.sweeps.scores import higher_is_better, main_scores, scores_among
 from ipu_core.sweeps.text import printable
@@ -107,9 +108,11 @@ def compare(results: Sequence[Result]) -> Comparison:
         found.setdefault(spelled([own, not result.values]), Group(own, [])).runs.append(result)
     measured = {name for run in results for name in run.summary if run.score(name) is not None}
     val, test = scores_among(measured, "val"), scores_among(measured, "test")
-    own_scores = [name for name in val if higher_is_better(name) is None][:_MOST_OWN_DRAWN]
-    drawn = ["train_loss", *(main_scores(val, "val") or ["val_loss"]), *own_scores, *main_scores(test, "test")[:1]]
-    return Comparison(names, [*val, "train_loss", *test], list(found.values()), drawn)
+    others = sorted({name for run in results for name in other_scores(run.summary)} & measured)
+    main = main_scores(val, "val") if measured else ["val_loss"]
+    own_scores = [*(name for name in val if higher_is_better(name) is None), *others][:_MOST_OWN_DRAWN]
+    drawn = ["train_loss", *main, *own_scores, *main_scores(test, "test")[:1]]
+    return Comparison(names, [*val, *others, "train_loss", *test], list(found.values()), drawn)
 
 
 def _with_what_happened(results: Sequence[Result], rows: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -28,8 +28,8 @@ class Divergence(Callback):
             loop.request_stop(Diverged(f"The training loss is {loss} at step {loop.step}."), save=False)
 
     def on_evaluation_end(self, loop: Loop, scores: Mapping[str, float]) -> None:
-        loss = scores["val_loss"]
-        if not math.isfinite(loss):
+        loss = scores.get("val_loss")
+        if loss is not None and not math.isfinite(loss):
             loop.request_stop(Diverged(f"The validation loss is {loss} after step {loop.step}."), save=False)
 
 

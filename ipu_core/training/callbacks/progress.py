@@ -23,6 +23,6 @@ class ShowProgress(Callback):
     def on_evaluation_end(self, loop: Loop, scores: Mapping[str, float]) -> None:
         epoch = (loop.step - 1) // loop.steps.per_epoch + 1
         _log.info(
-            f"epoch {epoch}/{loop.steps.epochs}  step {loop.step}  train_loss {loop.totals.train_loss:.4f}  "
-            + "  ".join(f"{name} {value:.4f}" for name, value in scores.items())
+            f"epoch {epoch}/{loop.steps.epochs}  step {loop.step}  train_loss {loop.totals.train_loss:.4f}"
+            + "".join(f"  {name} {value:.4f}" for name, value in scores.items())
         )

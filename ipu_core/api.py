@@ -50,9 +50,9 @@ class RunError(Exception):
 def train(*overrides: str, model: Any = None, data: Any = None, task: Any = None) -> Run:
     """Train as `ipu-core train` does with these overrides. An object replaces its whole group of the config.
 
-    `model` is an `nn.Module`, of which a copy is trained, `data` a pair of Datasets, and `task` a function of the
-    model and a batch. Each may also be whatever its `_target_` could name. Bad settings raise `InputError`, and a run
-    that does not finish well raises `RunError`.
+    `model` is an `nn.Module`, of which a copy is trained, `data` a pair of Datasets or DataLoaders or a
+    LightningDataModule, and `task` a function of the model and a batch. Each may also be whatever its `_target_` could
+    name. Bad settings raise `InputError`, and a run that does not finish well raises `RunError`.
     """
     given = _by_group(model, data, task)
     _check_overrides(overrides, given)

@@ -19,6 +19,13 @@ if TYPE_CHECKING:
 Draw = Tuple[int, int]  # The seed and the epoch, from which training's random augmentation follows.
 
 
+def shuffled_rows(samples: int, seed: int, epoch: int) -> np.ndarray:
+    import numpy as np
+
+    # RandomState's stream is frozen across NumPy versions, and Generator's is not.
+    return np.random.RandomState([seed, epoch]).permutation(samples)
+
+
 class CallResult(NamedTuple):
     """What one call of the device reports. A call makes `ipu.device_iterations` steps."""
 
@@ -73,6 +80,10 @@ class Data(abc.ABC):
     @abc.abstractmethod
     def batches(self, split: str, rows: np.ndarray, size: int, draw: Draw | None) -> Generator[Any, None, None]:
         """One batch for each `size` of `rows`: arrays or tensors, in tuples and dicts. Evaluation has no `draw`."""
+
+    def training_rows(self, seed: int, epoch: int) -> np.ndarray:
+        """An epoch's order. Steps, micro batches and replicas take consecutive runs of it."""
+        return shuffled_rows(len(self.train), seed, epoch)
 
     def example(self, split: str) -> Any:
         """A batch of one, for its shapes and dtypes."""

@@ -48,7 +48,7 @@ def __getattr__(group: str) -> Callable[..., Any]:
     from torch import nn
 
     value = _given[group]
-    if group == "model" and isinstance(value, nn.Module):
+    if group != "task" and isinstance(value, nn.Module):
         return lambda: _copy_of(value)
     if group == "data" and not callable(value):
         return lambda: value

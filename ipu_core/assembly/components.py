@@ -16,9 +16,10 @@ from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
 
 from ipu_core.config import Config, InputError
-from ipu_core.config.data_keys import DATA_TARGETS, TEXTS
+from ipu_core.config.data_keys import DATA_TARGETS, OWN_DATA, TEXTS
 from ipu_core.config.schema import LIGHTNING, Component
 from ipu_core.data import text
+from ipu_core.data.lightning_hooks import loaders_of, package_of
 from ipu_core.data.texts import hf_datasets
 from ipu_core.data.user_dataset import UserData
 from ipu_core.imports import import_for_good
@@ -82,15 +83,16 @@ def build_with_offer(component: Component, offered: Mapping[str, Any]) -> Any:
 
 
 def build_data(config: Config) -> Data:
-    """The target gives a `Data` or its Datasets, or is called for each with `split` or `train`."""
+    """The target gives a `Data`, its Datasets or loaders, or Lightning's hooks for them. Or it is called for each."""
     component, text_keys = _apart_from_text_keys(config.data)
     factory = factory_of(component)
     parameters = _signature(factory.func).parameters
     if component.is_ours:
-        offered = {"target_kind": target_kind(config), "config": config}
+        offered = {"target_kind": target_kind(config), "config": config, "build_model": lambda: build(config.model)}
         factory = functools.partial(factory, **{name: offered[name] for name in offered if name in parameters})
     seed_generators(config.seed)
-    split, flag = (None if name in factory.keywords else parameters.get(name) for name in ("split", "train"))
+    unset = {} if package_of(factory.func) else {k: v for k, v in parameters.items() if k not in factory.keywords}
+    split, flag = unset.get("split"), unset.get("train")
     if split and (split.default is split.empty or split.default == "train"):
         made = tuple(_call(component, factory, split=name) for name in ("train", "val"))
         # Only if it says so: many Datasets take any split but "train" for the validation set.
@@ -102,6 +104,11 @@ def build_data(config: Config) -> Data:
         made = _call(component, factory)
     if isinstance(made, Data):
         return made
+    user_data = functools.partial(UserData, micro_batch=config.ipu.micro_batch, seed=config.seed)
+    if package_of(type(made)) and not text_keys:
+        train, val, test = loaders_of(made, config)
+        source = config.model.target if component.target == OWN_DATA else component.target
+        return user_data(train, val, source, test, owner=made)
     theirs = hf_datasets.splits_of(made)
     if theirs and (text_keys or hf_datasets.has_texts(theirs["train"])):
         keys = hf_datasets.as_files(theirs, text_keys)
@@ -112,12 +119,14 @@ def build_data(config: Config) -> Data:
         raise InputError(f"{component} has the keys of data=text, so it must give a `datasets.Dataset` or several.")
     if theirs and "val" in theirs:
         made = hf_datasets.as_samples(theirs, target_kind(config))
+    if isinstance(made, torch.utils.data.DataLoader):
+        made = (made, None)
     if not isinstance(made, (tuple, list)) or len(made) not in (2, 3):
         raise InputError(
-            f"{component} gave one {type(made).__name__}, but a run needs two Datasets. Let it take `split`, "
-            'which will be "train" and then "val", or return (train, val) or (train, val, test).'
+            f"{component} gave one {type(made).__name__}, but a run needs two Datasets or DataLoaders. Let it take "
+            '`split`, which will be "train" and then "val", or return (train, val) or (train, val, test).'
         )
-    return UserData(made[0], made[1], component.target, *made[2:])
+    return user_data(made[0], made[1], component.target, *made[2:])
 
 
 def _apart_from_text_keys(component: Component) -> tuple[Component, dict[str, Any]]:

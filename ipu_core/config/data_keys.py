@@ -8,6 +8,7 @@ FOLDER = "ipu_core.data.folder"
 SYNTHETIC = "ipu_core.data.synthetic"
 TEXTS, TEXT_MINI = "ipu_core.data.text", "ipu_core.data.text_mini"
 TABLE = "ipu_core.data.table"
+OWN_DATA = "ipu_core.data.own"
 
 _SIDE = whole(1, 4096)
 _IMAGE_SIZE = _SIDE | Rule("two such, as [height,width]", list_of(_SIDE, 2).accepts)
@@ -89,6 +90,7 @@ _TOKENS = {
 
 DATA_TARGETS: dict[str, dict[str, Rule]] = {
     **IMAGE_TARGETS,
+    OWN_DATA: {},
     TEXTS: {**LABELLED_ROWS, **dict.fromkeys(("text", "text_pair"), _HEADING | NULL), **_TOKENS},
     TEXT_MINI: {**{name: LABELLED_ROWS[name] for name in ("val_share", "test_share", "split_seed")}, **_TOKENS},
     TABLE: {**LABELLED_ROWS, **dict.fromkeys(("ignore", "categorical"), _HEADING | list_of(_HEADING) | NULL)},

@@ -7,6 +7,7 @@ from .images.folders import folder
 from .images.listing import image_files
 from .images.preprocessing import Preprocessing
 from .images.synthetic import synthetic
+from .lightning_hooks import own
 from .tables.dataset import table
 from .texts.dataset import text, text_mini
 
@@ -19,6 +20,7 @@ __all__ = [
     "fashion_mnist",
     "folder",
     "image_files",
+    "own",
     "synthetic",
     "table",
     "text",

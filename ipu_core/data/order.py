@@ -5,19 +5,15 @@ from __future__ import annotations
 import numpy as np
 
 from ipu_core.config.steps import Steps
-from ipu_core.interfaces import Data
+from ipu_core.interfaces import Data, shuffled_rows
 
-
-def training_rows(samples: int, seed: int, epoch: int) -> np.ndarray:
-    """An epoch's order. Steps, micro batches and replicas take consecutive runs of it."""
-    # RandomState's stream is frozen across NumPy versions, and Generator's is not.
-    return np.random.RandomState([seed, epoch]).permutation(samples)
+training_rows = shuffled_rows  # The order of all data that has none of its own.
 
 
 def rows_of_calls(data: Data, seed: int, steps: Steps, epoch: int, first_call: int) -> np.ndarray:
     """The rows that are left of an epoch, from one of its calls on."""
     size = steps.samples_per_call
-    return training_rows(len(data.train), seed, epoch)[first_call * size : steps.calls_in(epoch) * size]
+    return data.training_rows(seed, epoch)[first_call * size : steps.calls_in(epoch) * size]
 
 
 def evaluation_rows(samples: int, batch: int) -> np.ndarray:

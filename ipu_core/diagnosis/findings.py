@@ -21,7 +21,6 @@ from ipu_core.assembly.precision import FIRST_AUTOMATIC_SCALE
 from ipu_core.backend import Rounding
 from ipu_core.config import Config, InputError
 from ipu_core.config.schema import TENSORFLOW
-from ipu_core.data.order import training_rows
 from ipu_core.inference.inputs import with_fitted
 from ipu_core.interfaces import Data
 from ipu_core.runs.saved import SavedRun, recorded_fingerprint, weights_at
@@ -111,7 +110,7 @@ def _starting_points(
 def _batches(config: Config, data: Data, count: int) -> list[Any]:
     """The first epoch's first micro batches."""
     size = config.ipu.micro_batch
-    rows = np.resize(training_rows(len(data.train), config.seed, 0), count * size)
+    rows = np.resize(data.training_rows(config.seed, 0)[: count * size], count * size)
     with contextlib.closing(data.batches("train", rows, size, (config.seed, 0))) as batches:
         return [tree_map(lambda each: torch.as_tensor(each).clone(), batch) for batch in batches]
 

@@ -72,7 +72,7 @@ def build_task(model: nn.Module, data: Data, config: Config) -> Task:
     settings = TaskSettings(compute, config.mixup_alpha, config.seed, required, metrics, batching, by_layer)
     if defines(model, "training_step") and (task := _lightning().own_steps(model, data, config, settings)):
         return task
-    if not len(data.val):
+    if len(data.train) and not len(data.val):  # A dry run may have no samples at all.
         raise InputError(f"{data.source} has no validation data, which only a LightningModule's steps can do without.")
     for hook in ("on_before_batch_transfer", "on_after_batch_transfer"):
         if defines(data.datamodule, hook, "LightningDataModule"):

@@ -15,9 +15,9 @@ from ipu_core.formats import FLOAT32
 from ipu_core.interfaces import Data
 from ipu_core.models import attention
 from ipu_core.tasks.base import TaskSettings
-from ipu_core.tasks.lightning import defines, package_of
+from ipu_core.tasks.lightning import defines, package_of, takes_image_sizes
 from ipu_core.tasks.lightning.steps import LightningSteps
-from ipu_core.tasks.lightning.trainer import attach_stand_in
+from ipu_core.tasks.lightning.trainer import attach_stand_in, set_up
 
 from .components import factory_of
 from .input_checks import micro_batch_like, refusal
@@ -34,31 +34,16 @@ _REFUSED_CALLBACKS = {
 _log = logging.getLogger(__name__)
 
 
-def takes_image_sizes(model: Any) -> bool:
-    """Whether the module could also serve as a plain image classifier."""
-    takes_sizes = {"channels", "image_size", "classes"} <= set(inspect.signature(type(model)).parameters)
-    return takes_sizes and defines(model, "forward")
-
-
-def set_up(model: Any, data: Data) -> None:
-    """Before any weights are loaded, since these hooks may make layers."""
-    attach_stand_in(package_of(type(model)), model, data.datamodule)
-    model.prepare_data()
-    model.setup("fit")
-    if defines(model, "configure_model"):
-        model.configure_model()
-
-
 def own_steps(model: Any, data: Data, config: Config, settings: TaskSettings) -> LightningSteps | None:
     """Raises InputError for steps that cannot run, unless the module is also a plain image classifier."""
     name = config.model.target
-    may_fall_back = takes_image_sizes(model) and data.images() and config.optimizer.target != OWN_OPTIMIZER
+    may_fall_back = takes_image_sizes(type(model)) and data.images() and config.optimizer.target != OWN_OPTIMIZER
     _attach(model, data, config)
     problems = [f"{name} is a LightningModule{each}" for each in _problems(model, config)]
     if config.trainer.target == LIGHTNING:
         problems += callback_problems(callback_classes(config).values(), package_of(type(model)))
-    if takes_image_sizes(model) and not (may_fall_back and problems):
-        set_up(model, data)
+    if takes_image_sizes(type(model)) and not (may_fall_back and problems):
+        set_up(model, data.datamodule)
         _attach(model, data, config)
     # Otherwise the steps are tried later, at the run's precision.
     if model.automatic_optimization and (not problems if may_fall_back else problems):
@@ -146,7 +131,7 @@ def own_callbacks(model: Any) -> list[Any]:
 def _attach(model: Any, data: Data, config: Config) -> None:
     samples = len(data.train)
     steps = Steps(config, samples).in_schedule if samples >= config.ipu.combined_batch else 1  # The planner has few.
-    attach_stand_in(package_of(type(model)), model, data.datamodule, config.epochs, steps)
+    attach_stand_in(model, data.datamodule, config.epochs, steps)
 
 
 def _problems(model: Any, config: Config) -> Iterator[str]:

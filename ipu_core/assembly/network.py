@@ -19,13 +19,15 @@ from ipu_core.models.hub import local_folder
 from ipu_core.models.pretrained import fitted_arguments, load_pretrained
 from ipu_core.models.structure import is_transformers
 from ipu_core.models.text import check_sizes
-from ipu_core.tasks.lightning import defines
+from ipu_core.tasks.lightning import defines, takes_image_sizes
+from ipu_core.tasks.lightning.trainer import set_up
 
-from .components import build, build_with_offer, seed_generators
+from .components import build, build_with_offer, factory_of, seed_generators
 
 # Keys of the `model` group that the ViT itself knows nothing of.
 _LOADING_KEYS = ("pretrained", "normalization")
 _Normalization = Optional[Dict[str, List[float]]]
+DEFAULT_DATA = "fashion_mini"
 _FINE_TUNING_RATE = 1e-4
 _USUAL_NORMALIZATION = {"mean": [0.5], "std": [0.5]}
 
@@ -60,11 +62,9 @@ def build_network(
     model: Any = build_with_offer(component, data.model_arguments(component.arguments))
     if not isinstance(model, nn.Module):
         raise InputError(f"model._target_={component.target} must give an nn.Module, not a {type(model).__name__}.")
-    if defines(model, "training_step"):
-        from .lightning_module import set_up, takes_image_sizes
-
-        if not takes_image_sizes(model):  # Such a one may serve as a plain model, whose hooks never run.
-            set_up(model, data)
+    # One that takes an image's sizes may serve as a plain model, whose hooks never run.
+    if defines(model, "training_step") and not takes_image_sizes(type(model)):
+        set_up(model, data.datamodule)
     if is_transformers(model):
         check_sizes(model, data.model_arguments(()))
     lazy = [name for name, each in model.state_dict(keep_vars=True).items() if nn.parameter.is_lazy(each)]
@@ -81,6 +81,17 @@ def _load(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
     except RuntimeError as error:
         reasons = [line.strip()[:300] for line in str(error).splitlines()[1:4]]
         raise InputError(f"The saved weights do not fit this model. {' '.join(reasons)}") from error
+
+
+def settle_data(config: Config, resolved: Mapping[str, Any], overridden: Collection[str] = ()) -> Mapping[str, Any]:
+    """A LightningModule with a `train_dataloader` gets `data=own`, unless other data was chosen."""
+    is_chosen = any(key.partition(".")[0] == "data" for key in overridden)
+    if config.model.is_ours or is_chosen or resolved["data"] != groups.shipped_option("data", DEFAULT_DATA):
+        return resolved
+    kind = factory_of(config.model).func
+    if not defines(kind, "train_dataloader") or takes_image_sizes(kind):  # The data would have to give those.
+        return resolved
+    return {**resolved, "data": groups.shipped_option("data", "own")}
 
 
 def settle_pretrained(

@@ -10,7 +10,7 @@ import sys
 from typing import Any, Sequence
 
 from ipu_core.config import Config, InputError, load_config
-from ipu_core.config.compose import composing, importing_from, resolved_values
+from ipu_core.config.compose import composing, importing_from, overridden_keys, resolved_values
 from ipu_core.config.schema import HF
 from ipu_core.runs import outcome
 
@@ -51,13 +51,16 @@ def _values(overrides: Sequence[str], config_dir: str | None) -> dict[str, Any]:
 
 def _plan(config: Config, given: argparse.Namespace) -> tuple[list[str], str]:
     """Returns the requirements that the run would miss, and the text to print."""
-    from ipu_core.assembly.network import settle_pretrained
+    from ipu_core.assembly.network import settle_data, settle_pretrained
     from ipu_core.planner import advice, describe
     from ipu_core.training.dry_run import DryRun
     from ipu_core.training.plan_text import describe_batches
 
     if config.model.target == HF:  # Its checkpoint may decide the size of the images.
         config = load_config(settle_pretrained(config, _values(given.overrides, given.config_dir))[0])
+    elif not config.model.is_ours:
+        values = _values(given.overrides, given.config_dir)
+        config = load_config(settle_data(config, values, overridden_keys(given.overrides)))
     dry_run = DryRun(config, given.classes)
     layout: Any = dry_run.plan(config)
 

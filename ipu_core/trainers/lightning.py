@@ -63,9 +63,13 @@ class LightningTrainer(TorchTrainer):
         self._running: Fit | None = None
 
     def _fit(self, loop: Loop) -> None:
-        with self._scoring(loop, "val") as scoring, contextlib.closing(Fit(self, loop, scoring)) as self._running:
-            with self._lightning({**scoring.hooks(), **self._running.hooks()}, loop) as (trainer, module):
-                self._running.run(trainer, module)
+        with self._scoring(loop, "val") as scoring:
+            fit = self._running = Fit(self, loop, scoring)
+            with contextlib.closing(fit), self._lightning({**scoring.hooks(), **fit.hooks()}, loop) as (
+                trainer,
+                module,
+            ):
+                fit.run(trainer, module)
 
     def _evaluate(self, split: str) -> dict[str, Any]:
         with self._scoring(None, split) as scoring:

@@ -52,12 +52,12 @@ class TorchTrainer(abc.ABC):
         self._group = processes.current()
         self._group.broadcast_([*self.task.parameters(), *self.task.buffers()])
         self.own_replicas = ipu.replicas // self._group.size
-        self._evaluation_rows = self.task.evaluation_rows or ipu.micro_batch
+        self._evaluation_rows = ipu.micro_batch
 
         self.layout = lay_out(self.task, self.optimizer, config, data)
         check_monitor(self.task, data, config)
         is_ours = config.model.is_ours and config.data.is_ours and config.task.is_ours
-        if self.layout.estimate and not is_ours and len(data.val):
+        if self.layout.estimate and not is_ours and not self.task.needs_lightning:
             rehearse_evaluation(self.task, data, self._evaluation_rows)
         if ipu.async_loading and not data.loading_ahead((config.seed, 0)):
             backend.check_pickles(data, config.data.target)

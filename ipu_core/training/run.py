@@ -11,7 +11,7 @@ from typing import Any, Collection, ContextManager, Mapping, NamedTuple
 from ipu_core import backend, processes
 from ipu_core.assembly.components import build, build_data, import_trainer
 from ipu_core.assembly.footprint import check_footprint
-from ipu_core.assembly.network import settle_pretrained
+from ipu_core.assembly.network import settle_data, settle_pretrained
 from ipu_core.config import Config, InputError, load_config
 from ipu_core.config.schema import HF, TENSORFLOW
 from ipu_core.config.steps import Steps
@@ -101,6 +101,8 @@ def prepare(
         resolved, settled = settle_pretrained(config, resolved, overridden)
         notes += settled
         config = load_config(resolved, processes=None) if settled else config  # With notes, the values changed.
+    if checkpoint is None and (own := settle_data(config, resolved, overridden)) is not resolved:
+        config, resolved, data = load_config(own, processes=None), own, None
     data = build_data(config) if data is None else data
     check_same_run(config, data, checkpoint.progress["step"] if checkpoint else 0)
     steps = Steps(config, len(data.train))
@@ -110,7 +112,7 @@ def prepare(
         trainer.load_state_dict(read_tensors(checkpoint.state), checkpoint.progress["runtime"])
     else:
         data.check()
-    callbacks = build_callbacks(config.callbacks)
+    callbacks = build_callbacks(config)
     plan = describe_plan(config, str(device), data, steps, trainer, notes)
     setting = describe_setting(config, device, data, trainer)
     kept = {} if checkpoint else {**data.files(), **model_files(trainer.model)}

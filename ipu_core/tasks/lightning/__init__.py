@@ -1,8 +1,9 @@
-"""A user's whole LightningModule as the task. This file imports no Lightning, and the others do."""
+"""A user's whole LightningModule as the task. This file and `trainer` import neither Lightning nor torchmetrics."""
 
 from __future__ import annotations
 
 import contextlib
+import inspect
 import sys
 from typing import Any, Iterator
 
@@ -16,9 +17,15 @@ def package_of(kind: Any, base: str = "LightningModule") -> Any:
 
 
 def defines(owner: Any, hook: str, base: str = "LightningModule") -> bool:
-    """Whether `owner` is of Lightning's class `base`, and has its own version of the hook."""
-    package = package_of(type(owner), base)
-    return bool(package) and getattr(type(owner), hook, None) is not getattr(getattr(package, base), hook, None)
+    """Whether `owner`, an object or its class, derives from Lightning's `base` and has its own version of the hook."""
+    kind = owner if isinstance(owner, type) else type(owner)
+    package = package_of(kind, base)
+    return bool(package) and getattr(kind, hook, None) is not getattr(getattr(package, base), hook, None)
+
+
+def takes_image_sizes(kind: Any) -> bool:
+    """Whether a module of this class could also serve as a plain image classifier."""
+    return {"channels", "image_size", "classes"} <= set(inspect.signature(kind).parameters) and defines(kind, "forward")
 
 
 @contextlib.contextmanager

@@ -28,7 +28,7 @@ def metrics_in(model: nn.Module) -> dict[str, Any]:
     found = dict(model.named_modules())
     for name, held in vars(model).items():
         if isinstance(held, (dict, list)) and name != "_modules":
-            for key, each in held.items() if isinstance(held, dict) else enumerate(held):
+            for key, each in held.items() if isinstance(held, dict) else enumerate(list.copy(held)):
                 if isinstance(each, nn.Module):
                     found.update(each.named_modules(prefix=f"{name}[{key}]"))
     return {name: each for name, each in found.items() if isinstance(each, (Metric, MetricCollection))}
@@ -80,9 +80,9 @@ class _DeferredReads(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is Tensor.cpu or (func is Tensor.to and len(args) == 2 and isinstance(args[1], str) and not kwargs):
-            if func is Tensor.cpu or args[1] == "cpu":
-                return args[0]  # It reaches the host if a deferred call takes it.
+        is_to_cpu = func is Tensor.to and not kwargs and [isinstance(x, str) and x for x in args[1:]] == ["cpu"]
+        if func is Tensor.cpu or is_to_cpu:
+            return args[0]  # It reaches the host if a deferred call takes it.
         if func in (torch.tensor, torch.as_tensor) and args and isinstance(args[0], Deferred):
             return args[0]._then(func, *args, **kwargs)
         if func in _READS:

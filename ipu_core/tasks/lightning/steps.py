@@ -56,7 +56,11 @@ class LightningSteps(Task):
             for split, name, step in (("val", "validation", "validation_step"), ("test", "test", "test_step"))
             if getattr(self._data, split) and not self.step_for(split)
         ]
-        return "; ".join(["The module's own steps", *lacking, *["no validation data"] * (not self._data.val)])
+        if not self._data.val:
+            lacking.append("no validation data")
+        if defines(self.model, "train_dataloader") and self._data.source != self.source:
+            lacking.append(f"{self._data.source} replaces its loaders")
+        return "; ".join(["The module's own steps", *lacking])
 
     def forward(self, step: str, batch: Any) -> dict[str, Any]:
         """For the planner. In a run, Lightning calls the steps of `lightning_module`."""

@@ -97,7 +97,7 @@ class _TrainerInStep:
 
 
 def _added_to_by_steps(kind: type) -> set[str]:
-    """The NAME of each `self.NAME += ...` in a method with "step" in its name. It is read before it is seen to change."""
+    """The NAME of each `self.NAME += ...` in a method with "step" in its name. A trace would see it too late."""
     names = set()
     for _, method in (each for each in inspect.getmembers(kind, inspect.isfunction) if "step" in each[0]):
         with contextlib.suppress(OSError, SyntaxError):  # Without its source, such a step is refused or warned of.

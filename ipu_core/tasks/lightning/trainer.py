@@ -7,6 +7,8 @@ import warnings
 from pathlib import Path
 from typing import Any, Callable, Mapping
 
+from . import defines, package_of
+
 _NO_EXPERIMENT = (
     "Warning: self.logger.experiment.{} is not recorded. A run records numbers, from self.log and "
     "self.logger.log_metrics."
@@ -39,15 +41,24 @@ def new_trainer(package: Any, datamodule: Any, folder: Path | None = None, **set
     return trainer
 
 
-def attach_stand_in(package: Any, module: Any, datamodule: Any, epochs: int = 1, steps: int | None = None) -> Any:
+def set_up(module: Any, datamodule: Any) -> None:
+    """Before any weights are loaded, since these hooks may make layers."""
+    attach_stand_in(module, datamodule)
+    module.prepare_data()
+    module.setup(stage="fit")
+    if defines(module, "configure_model"):
+        module.configure_model()
+
+
+def attach_stand_in(module: Any, datamodule: Any, epochs: int = 1, steps: int | None = None) -> None:
     """A trainer that never runs, for `setup`, `configure_optimizers` and the planner."""
+    package = package_of(type(module))
     trainer = new_trainer(package, datamodule, accelerator="cpu", max_epochs=epochs)
     if steps is not None:
         trainer.__class__ = type("Trainer", (package.Trainer,), {"estimated_stepping_batches": steps})
     trainer.strategy.connect(module)
     trainer.state.fn = package.trainer.states.TrainerFn.FITTING
     module.trainer = trainer
-    return trainer
 
 
 class _RunLogger:

@@ -29,6 +29,16 @@ weights_from: null # Start a new run from the weights of this run, checkpoint fo
 monitor: null # The score that picks the best checkpoint, such as val_f1. Null takes the task's main score.
 monitor_mode: null # min or max, where the name does not say which is better.
 
+evaluation: # There is always one at the end of each epoch, and of the run.
+  every_steps: null
+
+early_stopping:
+  patience: null # Finish after so many evaluations in a row in which the monitored score did not improve.
+  min_delta: 0.0 # An improvement must be larger than this.
+
+ema:
+  decay: null # Evaluate and save a moving average of the weights, which keeps this share at each call.
+
 checkpoint: # There is also one after each evaluation, and when the run is stopped.
   every_steps: 1000 # Or null.
   keep: 3 # The last so many stay, and the best.

@@ -51,11 +51,14 @@ class Trainer(Protocol):
         Any other number in a validation's results is a score too, under its own name.
         """
 
+    def average_weights(self, decay: float) -> None:
+        """After a call, move the average towards the weights. From the first on, it is what is scored and saved."""
+
     def take_weights(self, weights: Mapping[str, Tensor] | None) -> None:
         """Once `fit` is over, go back to these, as a new trainer would hold them. Other processes give None."""
 
     def weights(self) -> Mapping[str, Tensor]:
-        """The model's `state_dict`. These may be views, so write them before training goes on."""
+        """The model's `state_dict`, or its average. These may be views, so write them before training goes on."""
 
     def state_dict(self) -> Mapping[str, Tensor]:
         """All that a resume needs beside the weights. Every process must ask for it."""
@@ -152,7 +155,7 @@ class Callback:
         """The device has made these steps."""
 
     def on_evaluation_start(self, loop: Loop) -> None:
-        """An epoch has ended, or a stop was requested."""
+        """An epoch has ended, `evaluation.every_steps` have passed, or a stop was requested."""
 
     def on_evaluation_batch(self, loop: Loop) -> None:
         """A validation batch is about to run."""
@@ -161,7 +164,7 @@ class Callback:
         """`scores` has `val_NAME` for each metric, and any others that a LightningModule has logged."""
 
     def on_metrics(self, loop: Loop, lines: Sequence[Mapping[str, Any]]) -> None:
-        """These lines are complete: the last one of an epoch now has its validation scores."""
+        """These lines are complete: that of an evaluated step now has its scores."""
 
     def on_save(self, loop: Loop, progress: Mapping[str, Any]) -> None:
         """A checkpoint is being written, with this as its checkpoint.json."""

@@ -19,6 +19,8 @@ def control_problems(config: Config) -> Iterator[str]:
             f"monitor={monitor} does not say whether more is better, as val_loss, val_accuracy or val_f1 would. "
             "Check the name, and add monitor_mode=min or monitor_mode=max."
         )
+    if config.early_stopping.min_delta and config.early_stopping.patience is None:
+        yield "early_stopping.min_delta needs early_stopping.patience. Set that, or early_stopping.min_delta=0."
     for bound in config.require.bounds if config.trainer.target != LIGHTNING else ():  # A module may log any name.
         if not bound.score.startswith(("val_", "test_")) and bound.score != "train_loss":
             yield f"{bound.key} must bound one of the scores (val_NAME, test_NAME or train_loss)."

@@ -217,6 +217,22 @@ class Checkpointing:
     keep: int = key(whole(1).absent_means(3))
 
 
+@dataclass(frozen=True)
+class EarlyStopping:
+    patience: int | None = key((whole(1) | NULL).absent_means(None))
+    min_delta: float = key(NOT_NEGATIVE.absent_means(0.0))
+
+
+@dataclass(frozen=True)
+class Ema:
+    decay: float | None = key((number("above 0 and below 1", lambda value: 0 < value < 1) | NULL).absent_means(None))
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    every_steps: int | None = key((whole(1) | NULL).absent_means(None))
+
+
 class Bound(NamedTuple):
     key: str
     score: str
@@ -263,6 +279,9 @@ class Config:
     schedule: Schedule = _section(Schedule)
     logger: Logger = _section(Logger)
     checkpoint: Checkpointing = _section(Checkpointing)
+    evaluation: Evaluation = _section(Evaluation)
+    early_stopping: EarlyStopping = _section(EarlyStopping)
+    ema: Ema = _section(Ema)
     callbacks: tuple[Component, ...] = _components()
     require: Require = _section(Require)
     sweep: Sweep = _section(Sweep)

@@ -7,15 +7,14 @@ from typing import Any
 from ipu_core.config import Config, InputError
 from ipu_core.config.errors import no_such_score
 from ipu_core.config.score_names import score_name
-from ipu_core.interfaces import Data
 
 
-def check_monitor(task: Any, data: Data, config: Config) -> None:
+def check_monitor(task: Any, config: Config, has_validation: bool) -> None:
     """A LightningModule's hooks may log anything, so only its first evaluation can tell."""
     name = score_name(config.monitor or "train_loss")
     if not config.monitor or name == "train_loss" or task.needs_lightning:
         return
-    if not len(data.val):
+    if not has_validation:
         raise no_such_score(config.monitor, ["train_loss"])
     if config.task.is_ours:
         known = [*(f"val_{each}" for each in (*task.scores, *config.metrics)), "train_loss"]

@@ -34,6 +34,7 @@ from ipu_core.tasks.classification import Classifier
 from ipu_core.tasks.mixup import mixup_coefficient
 from ipu_core.tasks.scores import Scorer
 
+from .averaging import WeightAverage
 from .monitored import check_monitor
 from .sharding import all_rows, own_rows
 from .tensorflow_loss import Loss
@@ -61,7 +62,7 @@ class TensorFlowTrainer:
         self.model, pretrained = build_network(config.model, config.seed, data, weights)
         # For its work on the host. The config's checks allow no other task.
         self._task = cast(Classifier, build_task(self.model, data, config))
-        check_monitor(self._task, data, config)
+        check_monitor(self._task, config, len(data.val) > 0)
         self._loss = Loss(self._task)
         self.notes = {"Pretrained": "\n".join(pretrained), "Task": self._task.plan_note()}
         self._group = processes.current()
@@ -75,7 +76,8 @@ class TensorFlowTrainer:
         with placing_variables():
             self._keras = _keras_model(config.model, config.precision, self.data)
             self._loops = Loops(config, self.data, self._keras, self._loss, trained, self.layout.layers_per_ipu)
-        self._keras.set_torch_weights({name: value.numpy() for name, value in self.model.state_dict().items()})
+        self._write_keras()
+        self._average = WeightAverage(self.model)
         self._system = backend.tensorflow_system()
 
     def fit(self, loop: Loop) -> None:
@@ -93,18 +95,24 @@ class TensorFlowTrainer:
         with self._raising_traps(), self._program(training=False) as evaluation:
             return self._score(evaluation, split, None)
 
+    def average_weights(self, decay: float) -> None:
+        self._read_keras()
+        self._average.update(decay)
+
     def take_weights(self, weights: Mapping[str, torch.Tensor] | None) -> None:
+        self._average.clear()
         if weights is not None:
             self.model.load_state_dict(weights)
         self._group.broadcast_(self.model.state_dict().values())
-        self._keras.set_torch_weights({name: value.numpy() for name, value in self.model.state_dict().items()})
+        self._write_keras()
 
     def weights(self) -> Mapping[str, torch.Tensor]:
-        self.model.load_state_dict({name: torch.tensor(value) for name, value in self._keras.torch_weights().items()})
-        return self.model.state_dict()
+        self._read_keras()
+        return self._average.weights()
 
     def state_dict(self) -> Mapping[str, torch.Tensor]:
         state = {name: torch.tensor(variable.numpy()) for name, variable in self._loops.optimizer.state.items()}
+        state.update(self._average.state_dict())
         return {**state, **({_RANDOM_CALLS: torch.tensor(self._system.calls)} if self._system else {})}
 
     def load_state_dict(self, state: dict[str, torch.Tensor], runtime: Mapping[str, Any]) -> None:
@@ -112,6 +120,26 @@ class TensorFlowTrainer:
             variable.assign(state[name].numpy())
         if self._system:
             self._system.calls = int(state[_RANDOM_CALLS])
+        self._average.take_state(state)
+        self._write_keras()
+
+    def _read_keras(self) -> None:
+        self.model.load_state_dict({name: torch.tensor(value) for name, value in self._keras.torch_weights().items()})
+
+    def _write_keras(self) -> None:
+        self._keras.set_torch_weights({name: value.numpy() for name, value in self.model.state_dict().items()})
+
+    @contextlib.contextmanager
+    def _averaged(self) -> Iterator[None]:
+        """Both programs use the same variables, so these hold the average while it is scored."""
+        self._read_keras()
+        try:
+            with self._average.holding(average=True):
+                self._group.broadcast_(self.model.buffers())
+                self._write_keras()
+                yield
+        finally:
+            self._write_keras()
 
     def _feed(self, program: Program, epoch: int, first_call: int) -> Generator[Any, None, None]:
         """Yields as each call's samples reach the program's infeed."""
@@ -149,7 +177,8 @@ class TensorFlowTrainer:
         rows, call = own_rows(evaluation_rows(len(val), call), self._rows_in_turn), call // self._group.size
         self._take_first_replicas_statistics()
         scorer = Scorer(self._task, len(val), lambda own: all_rows(own, self._rows_in_turn))
-        with program.reading(batches(val, rows, call)) as arrivals:
+        averaged = self._averaged() if self._average else contextlib.nullcontext()
+        with averaged, program.reading(batches(val, rows, call)) as arrivals:
             for _, own in zip(arrivals, rows.reshape(-1, call)):
                 if loop:
                     loop.notify("on_evaluation_batch")

@@ -21,6 +21,7 @@ from ipu_core.data.order import evaluation_rows, rows_of_calls
 from ipu_core.interfaces import CallResult, Data, FloatingPointTrap
 from ipu_core.tasks.scores import Scorer
 
+from .averaging import WeightAverage
 from .executor import Executor
 from .monitored import check_monitor
 from .sharding import all_rows, merged_state, own_rows
@@ -55,7 +56,7 @@ class TorchTrainer(abc.ABC):
         self._evaluation_rows = self.task.evaluation_rows or ipu.micro_batch
 
         self.layout = lay_out(self.task, self.optimizer, config, data)
-        check_monitor(self.task, data, config)
+        check_monitor(self.task, config, len(data.val) > 0)
         is_ours = config.model.is_ours and config.data.is_ours and config.task.is_ours
         if self.layout.estimate and not is_ours and len(data.val):
             rehearse_evaluation(self.task, data, self._evaluation_rows)
@@ -68,6 +69,7 @@ class TorchTrainer(abc.ABC):
         self.inference_options = placement.new_options(*settings, iterations, training=False)
 
         self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
+        self._average = WeightAverage(self.model)
         self._executor: Any = None
         self._restored: backend.DeviceState | None = None
         self._evaluation_state: dict[str, Tensor] = {}
@@ -80,7 +82,12 @@ class TorchTrainer(abc.ABC):
         with _raising_traps():
             return self._evaluate(split)
 
+    def average_weights(self, decay: float) -> None:
+        self._executor.copyWeightsToHost()
+        self._average.update(decay)
+
     def take_weights(self, weights: Mapping[str, Tensor] | None) -> None:
+        self._average.clear()
         if weights is not None:
             self.model.load_state_dict(weights)
         self._group.broadcast_(self.model.state_dict().values())
@@ -94,12 +101,14 @@ class TorchTrainer(abc.ABC):
     def _evaluate(self, split: str) -> dict[str, Any]: ...
 
     def weights(self) -> Mapping[str, Tensor]:
-        return self.model.state_dict()
+        return self._average.weights()
 
     def state_dict(self) -> Mapping[str, Tensor]:
-        training = self._restored.tensors if self._restored else backend.device_state(self._executor, self.optimizer)
+        restored = self._restored
+        with self._average.holding(average=False):  # A stop may come during an evaluation.
+            training = restored.tensors if restored else backend.device_state(self._executor, self.optimizer)
         modes = {_KEEPS_MODES: torch.tensor(True)} if self.task.kept_in_evaluation else {}
-        return merged_state({**training, **self._evaluation_state, **modes})
+        return merged_state({**training, **self._evaluation_state, **modes, **self._average.state_dict()})
 
     def load_state_dict(self, state: dict[str, Tensor], runtime: Mapping[str, Any]) -> None:
         if self._group.size > 1 and any(key.endswith("generator") and f"{key}1" not in state for key in state):
@@ -108,6 +117,7 @@ class TorchTrainer(abc.ABC):
             self.task.kept_in_evaluation.clear()
             self.task.train()
             self.notes["Modes"] = "Modules built in evaluation mode go on in training mode, as they began this run"
+        self._average.take_state(state)
         # With another number of processes, the saved count need not divide this process's micro batches.
         fused = runtime.get("fused_micro_batches") if runtime.get("processes", 1) == self._group.size else None
         self._evaluation_state = {key: state.pop(key).clone() for key in list(state) if key.startswith(_EVALUATION)}
@@ -156,7 +166,11 @@ class TorchTrainer(abc.ABC):
         return Executor(executor, compiling, backend.DeviceState(state) if state else None)
 
     def begin_scoring(self, split: str) -> Scorer:
+        """The model holds any average until `end_scoring`, so the training executor must not attach in between."""
         self._group.broadcast_(self.task.buffers())  # Replica 0's are scored, saved, and sent back to all.
+        if self._average:
+            self._average.apply()
+            self._group.broadcast_(self.model.buffers())
         run = self._evaluation_rows * self.own_replicas
         return Scorer(self.task, len(getattr(self.data, split)), lambda own: all_rows(own, run))
 
@@ -173,6 +187,7 @@ class TorchTrainer(abc.ABC):
         state = backend.device_state(inference) if inference.isCompiled() else {}
         if any(key.startswith("generator") for key in state):
             self._evaluation_state = {_EVALUATION + key: value for key, value in state.items()}
+        self._average.restore()
         return scorer.scores(split)
 
 

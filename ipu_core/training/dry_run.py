@@ -25,6 +25,7 @@ from ipu_core.data.images.options import image_target_kind
 from ipu_core.data.texts.dataset import outline
 from ipu_core.interfaces import Data
 from ipu_core.planner import Layout, Layouts, split_layers
+from ipu_core.trainers.monitored import check_monitor
 
 
 class DryRun:
@@ -56,6 +57,7 @@ class DryRun:
                 if config.model.target in TRANSFORMERS:
                     raise planning.untraceable(error) from error
                 raise InputError(f"The model could not be analysed: {planning.reason(error)}") from error
+        check_monitor(task, config, True)
         layout = Layouts(*self._surveys[key], config, self.layers).choose()
         planning.refuse_breaches(layout)
         placement.first_modules(task, layout.layers_per_ipu)

@@ -30,9 +30,11 @@ class Loop:
         progress: Mapping[str, Any] | None = None,
         folder: Path | None = None,
         monitor: Monitor | None = None,
+        evaluate_every: int | None = None,
     ) -> None:
         """`progress` is that of the checkpoint to go on from. Only the first process has the run's `folder`."""
         self.steps, self.folder, self._monitor = steps, folder, monitor
+        self._evaluate_every = evaluate_every
         self.totals = Totals.restored(progress) if progress else Totals()
         # A stop that a signal overtook is still to be made. One that was made does not bind a resume.
         self.stops_early = bool(progress and progress.get("stops_early") and progress["unscored"])
@@ -62,10 +64,16 @@ class Loop:
                 for batch in calls:
                     self.data_arrived()
                     self.end_call(step(batch))
+                    if self.awaits_scores and not self._ends_epoch:
+                        self._evaluate(evaluate)
                     if self.stops_early:
                         break
-            self.notify("on_evaluation_start")
-            self.end_evaluation(evaluate())
+            if self.awaits_scores:
+                self._evaluate(evaluate)
+
+    def _evaluate(self, evaluate: Callable[[], Mapping[str, Any]]) -> None:
+        self.notify("on_evaluation_start")
+        self.end_evaluation(evaluate())
 
     def end_call(self, result: CallResult) -> None:
         call = over_all_processes(result, self.steps.per_call, self._waited)
@@ -80,9 +88,8 @@ class Loop:
         if group.size > 1:  # What a module logs on the host may differ, and all must stop at the same step.
             metrics = group.gather_json(metrics)[0]
         # Before the step counts as scored, so that a resume can put a misspelt `monitor` right.
-        ends_epoch = self.is_finished or not self.calls_done_in_epoch
         known = {**metrics, "train_loss": self.totals.recent_loss}
-        monitored = self._monitor.read(known, ends_epoch) if self._monitor else None
+        monitored = self._monitor.read(known, self._ends_epoch) if self._monitor else None
         self.totals.add_scores(metrics, scores["val_samples"], monitored)
         for line in self._unwritten:
             line.update(metrics)
@@ -131,8 +138,15 @@ class Loop:
 
     @property
     def awaits_scores(self) -> bool:
-        is_due = self.is_finished or self.step % self.steps.per_epoch == 0
-        return is_due and self.totals.scored_step != self.step
+        return (self._ends_epoch or self.has_reached(self._evaluate_every)) and self.totals.scored_step != self.step
+
+    @property
+    def _ends_epoch(self) -> bool:
+        return self.is_finished or not self.calls_done_in_epoch
+
+    def has_reached(self, every: int | None) -> bool:
+        """Whether the last call made a step that is a multiple of `every`."""
+        return every is not None and self.step % every < self.steps.per_call
 
     def results(self) -> dict[str, Any]:
         return {**self.totals.results(self.steps), **({"stopped_early": True} if self.stops_early else {})}

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping
+from typing import Any, Collection, Mapping
 
-from ipu_core.config import Config
+from ipu_core.config import Config, InputError
 from ipu_core.config.errors import no_such_score
 from ipu_core.config.score_names import mode_of, score_name
 from ipu_core.runs.scores import RENAMED, usual_monitor
+
+
+def no_usual_score(known: Collection[str]) -> InputError:
+    return InputError(
+        "early_stopping.patience has no score to watch, since the run has no val_loss or val_accuracy. "
+        f"Set monitor to one of {', '.join(known)}."
+    )
 
 
 class Monitor:
@@ -18,7 +25,10 @@ class Monitor:
         """The `score`, `mode` and `value` of this evaluation, or None if nothing ranks it."""
         config, typed = self._config, self._config.monitor
         if typed is None:
-            return usual_monitor(scores, self._target_kind)
+            usual = usual_monitor(scores, self._target_kind)
+            if usual is None and config.early_stopping.patience:
+                raise no_usual_score(scores)
+            return usual
         wanted = score_name(typed)
         for name in (wanted, typed, RENAMED + wanted):
             if name in scores:

@@ -7,6 +7,7 @@ from typing import Any, Sequence
 from ipu_core import processes
 from ipu_core.config import Config, InputError
 from ipu_core.config.schema import CLASSIFICATION, OWN_OPTIMIZER, TRANSFORMERS, Component, Ipu, Precision
+from ipu_core.config.score_names import mode_of, score_name
 from ipu_core.config.steps import Steps
 from ipu_core.formats import OPERANDS, beyond_poptorch
 from ipu_core.interfaces import Data, Trainer
@@ -45,6 +46,7 @@ def describe_plan(
         ),
         "Steps": _steps(config, steps),
         "Left out": _left_out(steps, len(data.train), ipu),
+        **_controls(config, steps),
         "Callbacks": ", ".join(each.target for each in config.callbacks),
         "Checkpoints": _checkpoints(config, steps),
     }
@@ -70,6 +72,7 @@ def describe_batches(config: Config, samples: int | None) -> tuple[str, dict[str
     except InputError as error:  # The memory is still worth knowing.
         return _table({**rows, "Steps": f"training would be refused. {error}"}), values
     rows.update({"Steps": _steps(config, steps), "Left out": _left_out(steps, samples, ipu)})
+    rows.update(_controls(config, steps))
     values.update(steps=steps.total, steps_per_epoch=steps.per_epoch, left_out=steps.left_out)
     return _table(rows), values
 
@@ -189,10 +192,33 @@ def _steps(config: Config, steps: Steps) -> str:
 
 
 def _checkpoints(config: Config, steps: Steps) -> str:
-    every = config.checkpoint.every_steps
+    usual = "evaluation" if config.evaluation.every_steps else "epoch"
+    periodic = _every(config.checkpoint.every_steps, steps)
+    return f"after each {usual}{periodic}; the last {config.checkpoint.keep} and the best are kept"
+
+
+def _every(every: int | None, steps: Steps) -> str:
     rounded = ", at the end of that call" if every and every % steps.per_call else ""
-    periodic = f" and every {every:,} steps{rounded}" if every and every < steps.total else ""
-    return f"after each epoch{periodic}; the last {config.checkpoint.keep} and the best are kept"
+    return f" and every {every:,} steps{rounded}" if every and every < steps.total else ""
+
+
+def _controls(config: Config, steps: Steps) -> dict[str, str]:
+    rows, monitor, stopping, decay = {}, config.monitor, config.early_stopping, config.ema.decay
+    if config.evaluation.every_steps:
+        rows["Evaluation"] = f"after each epoch{_every(config.evaluation.every_steps, steps)}"
+    if monitor:
+        extreme = "highest" if (config.monitor_mode or mode_of(monitor)) == "max" else "lowest"
+        rows["Monitor"] = f"the {extreme} {score_name(monitor)} is best"
+    if stopping.patience:
+        score = score_name(monitor) if monitor else "the task's main score"
+        margin = f" by more than {stopping.min_delta:g}" if stopping.min_delta else ""
+        rows["Early stop"] = f"once {score} has not improved{margin} for {stopping.patience:,} evaluation"
+        rows["Early stop"] += "s" * (stopping.patience > 1)
+    if decay:
+        rows["EMA"] = f"an average of the weights is evaluated and saved, with a decay of {decay} for each call"
+        first = decay ** (steps.calls - 1)
+        rows["EMA"] += f"\nThe first call's weights still make up {first:.0%} of it at the end" if first > 0.01 else ""
+    return rows
 
 
 def _left_out(steps: Steps, samples: int, ipu: Ipu) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import datetime
+import json
 import logging
 import os
 from pathlib import Path
@@ -23,9 +24,10 @@ from ipu_core.runs import outcome
 from ipu_core.runs.checkpoints import Checkpoint, Checkpoints
 from ipu_core.runs.code import describe_change, recorded_code
 
+from .callbacks import early_stopping
 from .run import Prepared, follow, misses_fit, prepare, train
 
-_TRAINING_KEYS = ("epochs", "max_steps", "mixup_alpha", "optimizer.", "schedule.")
+_TRAINING_KEYS = ("epochs", "max_steps", "mixup_alpha", "optimizer.", "schedule.", "evaluation.", "early_stopping.")
 
 _log = logging.getLogger(__name__)
 
@@ -64,8 +66,7 @@ def resume(
         warnings += [f"Warning: {each} From here on, it trains with the code as it is now." for each in edits]
         warnings += _check_surroundings(progress, prepared) if progress else []
         step = progress["step"] if progress else 0
-        if step == prepared.steps.total:
-            _check_nothing_is_ignored(changes, summary, prepared)
+        _check_nothing_is_ignored(changes, summary, _why_it_ends(progress, prepared) if progress else None)
 
     if folder is None:
         return follow(prepared, progress)
@@ -123,15 +124,25 @@ def _missing_relative_paths(config: Config) -> list[str]:
     return [f"data.root={root} is relative. Resume from the folder that the run was started in, or give data.root."]
 
 
-def _check_nothing_is_ignored(changes: Mapping[str, Any], summary: Mapping[str, Any], prepared: Prepared) -> None:
+def _why_it_ends(progress: Mapping[str, Any], prepared: Prepared) -> str | None:
+    """None if there are steps left to run."""
+    stopping, state = early_stopping.EarlyStopping(prepared.config.early_stopping), progress.get("callbacks", {})
+    if early_stopping.NAME in state:
+        stopping.load_state_dict(json.loads(state[early_stopping.NAME]))
+    place = f"the run is at step {progress['step']:,}, where"
+    if progress["step"] == prepared.steps.total:
+        return f"{place} its {prepared.steps.limited_by} ends it. Raise that to go on."
+    if stopping.has_run_out and progress["scored_step"] == progress["step"]:
+        return f"{place} early stopping ends it. To go on, set early_stopping.patience above {stopping.waited}."
+    return None
+
+
+def _check_nothing_is_ignored(changes: Mapping[str, Any], summary: Mapping[str, Any], ending: str | None) -> None:
     """With no step left, config.yaml would credit the scores to settings that never ran."""
     ending_here = () if summary.get("status") == "finished" else ("epochs", "max_steps")
     idle = [key for key in changes if key.startswith(_TRAINING_KEYS) and key not in ending_here]
-    if idle:
-        raise InputError(
-            f"{', '.join(idle)} would have no effect: the run is at step {prepared.steps.total:,}, where its "
-            f"{prepared.steps.limited_by} ends it. Raise that to go on."
-        )
+    if ending and idle:
+        raise InputError(f"{', '.join(idle)} would have no effect: {ending}")
 
 
 def _check_monitor(changes: Mapping[str, Any], progress: Mapping[str, Any] | None) -> None:

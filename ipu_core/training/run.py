@@ -28,6 +28,8 @@ from ipu_core.runs.saved import weights_at
 from ipu_core.runs.storage import StorageError, storing
 from ipu_core.runs.tensor_files import in_pieces, read_tensors
 
+from .callbacks import early_stopping
+from .callbacks.averaging import Averaging
 from .callbacks.checkpoints import Checkpoints
 from .callbacks.divergence import Diverged, Divergence, Saturation
 from .callbacks.metrics import MetricsFile
@@ -38,7 +40,7 @@ from .callbacks.user import build_callbacks
 from .distributed import check_same_run, own_ending, stop_others
 from .execution_report import poplar_reporting, write_report
 from .loop import Loop
-from .monitor import Monitor
+from .monitor import Monitor, no_usual_score
 from .plan_text import describe_plan
 from .summary import Summary, describe_setting
 
@@ -104,6 +106,8 @@ def prepare(
     data = build_data(config) if data is None else data
     check_same_run(config, data, checkpoint.progress["step"] if checkpoint else 0)
     steps = Steps(config, len(data.train))
+    if config.early_stopping.patience and not config.monitor and not len(data.val):
+        raise no_usual_score(["train_loss"])
     check_footprint(config, data, on_cpu=device.kind == "cpu", training=True)
     trainer = build(config.trainer, config, data, steps, *([] if weights is None else [read_tensors(weights)]))
     if checkpoint:
@@ -200,6 +204,9 @@ def _new_loop(
     config = prepared.config
     display = Progress(prepared.steps.total, config.logger.progress, progress["step"] if progress else 0)
     callbacks: dict[str, Callback] = {"saturation": Saturation(), "divergence": Divergence()}
+    if config.ema.decay:  # Before any that may raise, after which this call's checkpoint is still written.
+        callbacks["averaging"] = Averaging(config.ema.decay, prepared.trainer)
+    callbacks[early_stopping.NAME] = early_stopping.EarlyStopping(config.early_stopping)
     if summary:
         callbacks["metrics"] = MetricsFile(summary.folder)
     callbacks.update(prepared.callbacks)
@@ -208,12 +215,13 @@ def _new_loop(
     callbacks["checkpoints"] = Checkpoints(config.checkpoint, prepared.trainer, summary)
     callbacks.update(signals=StopOnSignal(), progress=ShowProgress(display))
     folder, monitor = summary.folder.path if summary else None, Monitor(config, prepared.setting.get("target_kind"))
-    return Loop(prepared.steps, callbacks, progress, folder, monitor), contextlib.closing(display)
+    loop = Loop(prepared.steps, callbacks, progress, folder, monitor, config.evaluation.every_steps)
+    return loop, contextlib.closing(display)
 
 
 def _fit(trainer: Trainer, loop: Loop) -> None:
     try:
-        # The run was stopped between an epoch's last step and its evaluation.
+        # The run was stopped between a step and its evaluation.
         if loop.awaits_scores and not trainer.resumes_at_evaluation:
             loop.notify("on_evaluation_start")
             with signals.stopping_at_once():

@@ -54,7 +54,9 @@ def is_complete(reopened: Reopened) -> bool:
 def resume_run(reopened: Reopened, cwd: str) -> int:
     run, config = reopened.run, reopened.config
     if is_complete(reopened):
-        _log.info(f"{run.path} has already finished its {run.summary['steps']:,} steps. To go on, raise its epochs.")
+        limit = "early_stopping.patience" if run.summary.get("stopped_early") and config.early_stopping.patience else ""
+        steps = run.summary["steps"]
+        _log.info(f"{run.path} has already finished its {steps:,} steps. To go on, raise its {limit or 'epochs'}.")
         return outcome.finished_code(config.require, run.summary)
     launch.check_replicas(config)
 

@@ -11,7 +11,7 @@ from ipu_core.runs.code import recorded_code
 from ipu_core.runs.saved import recorded_fingerprint
 from ipu_core.sweeps.results import Result
 
-_TRAINING_KEYS = ("epochs", "mixup_alpha", "optimizer.", "schedule.", "code")
+_TRAINING_KEYS = ("epochs", "mixup_alpha", "optimizer.", "schedule.", "evaluation.", "code")
 
 
 def earlier_settings(run: Result) -> str:

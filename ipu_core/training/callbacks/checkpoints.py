@@ -21,8 +21,7 @@ class Checkpoints(Callback):
         self._summary = summary
 
     def on_call_end(self, loop: Loop, lines: Sequence[Mapping[str, Any]]) -> None:
-        every = self._settings.every_steps
-        if every and loop.step % every < loop.steps.per_call:
+        if loop.has_reached(self._settings.every_steps):
             loop.request_save()
 
     def on_evaluation_end(self, loop: Loop, scores: Mapping[str, float]) -> None:

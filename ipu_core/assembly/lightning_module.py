@@ -15,7 +15,7 @@ from ipu_core.formats import FLOAT32
 from ipu_core.interfaces import Data
 from ipu_core.models import attention
 from ipu_core.tasks.base import TaskSettings
-from ipu_core.tasks.lightning import defines, package_of, takes_image_sizes
+from ipu_core.tasks.lightning import defines, package_of, replacing, takes_image_sizes
 from ipu_core.tasks.lightning.steps import LightningSteps
 from ipu_core.tasks.lightning.trainer import attach_stand_in, set_up
 
@@ -63,10 +63,11 @@ def own_steps(model: Any, data: Data, config: Config, settings: TaskSettings) ->
 
 def configured_optimizer(model: Any) -> tuple[Any, list[Any]]:
     """What `configure_optimizers` gives, as Lightning reads it: the optimiser, and the schedulers' settings."""
-    strategy = model.trainer.strategy
+    strategy, configured = model.trainer.strategy, model.configure_optimizers()
     try:
-        strategy.setup_optimizers(model.trainer)
-    except package_of(type(model)).utilities.exceptions.MisconfigurationException as error:
+        with replacing(model, configure_optimizers=lambda: configured):
+            strategy.setup_optimizers(model.trainer)
+    except Exception as error:  # None of the user's code runs here, and Lightning raises several kinds.
         raise InputError(f"Lightning refuses what configure_optimizers returns: {error}") from error
     if len(strategy.optimizers) != 1 or not strategy.optimizers[0].param_groups:
         raise InputError("configure_optimizers must return one optimiser, which is all that an IPU runs.")

@@ -75,6 +75,7 @@ class Data(abc.ABC):
     val: Any
     test: Any = None  # Scored once, when a run finishes.
     target_kind: str | None = None  # That of the task for which it was read, if that made a difference.
+    is_in_order = False  # Whether every epoch reads the training split from first to last.
     datamodule: Any = None  # The LightningDataModule that it came from, already set up.
 
     @abc.abstractmethod

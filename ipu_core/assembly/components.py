@@ -20,6 +20,7 @@ from ipu_core.config.data_keys import DATA_TARGETS, OWN_DATA, TEXTS
 from ipu_core.config.schema import LIGHTNING, Component
 from ipu_core.data import text
 from ipu_core.data.lightning_hooks import loaders_of, package_of
+from ipu_core.data.spelling import SPLITS
 from ipu_core.data.texts import hf_datasets
 from ipu_core.data.user_dataset import UserData
 from ipu_core.imports import import_for_good
@@ -119,14 +120,21 @@ def build_data(config: Config) -> Data:
         raise InputError(f"{component} has the keys of data=text, so it must give a `datasets.Dataset` or several.")
     if theirs and "val" in theirs:
         made = hf_datasets.as_samples(theirs, target_kind(config))
-    if isinstance(made, torch.utils.data.DataLoader):
-        made = (made, None)
+    made = _in_order(made)
     if not isinstance(made, (tuple, list)) or len(made) not in (2, 3):
         raise InputError(
             f"{component} gave one {type(made).__name__}, but a run needs two Datasets or DataLoaders. Let it take "
             '`split`, which will be "train" and then "val", or return (train, val) or (train, val, test).'
         )
     return user_data(made[0], made[1], component.target, *made[2:])
+
+
+def _in_order(made: Any) -> Any:
+    """A lone loader is for training, and `load_dataset(streaming=True)` gives the splits by name."""
+    if isinstance(made, torch.utils.data.DataLoader):
+        return made, None
+    named = {SPLITS.get(str(name).lower()): each for name, each in made.items()} if isinstance(made, Mapping) else {}
+    return (named["train"], named["val"], named.get("test")) if {"train", "val"} <= set(named) else made
 
 
 def _apart_from_text_keys(component: Component) -> tuple[Component, dict[str, Any]]:

@@ -9,28 +9,44 @@ from ipu_core.pipeline import least_accumulation
 from .errors import InputError
 from .schema import Config
 
+ENDLESS = 2**62  # The length of a training stream.
+
 
 class Steps:
-    """A step is one weight update. A call runs `device_iterations` of them, and an epoch whole calls."""
+    """A step is one weight update. A call runs `device_iterations` of them, and an epoch whole calls.
+
+    A stream is one epoch that never ends, so that no step depends on where the run stops.
+    """
 
     def __init__(self, config: Config, train_samples: int) -> None:
         ipu, schedule = config.ipu, config.schedule
         self._schedule = schedule
+        self.is_stream = train_samples == ENDLESS
+        if self.is_stream and not config.max_steps:
+            raise InputError(
+                "The training data is a stream, which has no epochs. Say how long to train with max_steps."
+            )
         self.per_call = ipu.device_iterations
         self.samples_per_call = ipu.combined_batch
-        self.calls_per_epoch, self.left_out = divmod(train_samples, ipu.combined_batch)
+        self.calls_per_epoch = train_samples // ipu.combined_batch
+        self.left_out = 0 if self.is_stream else train_samples % ipu.combined_batch
         if self.calls_per_epoch == 0:
             raise InputError(_no_steps(config, train_samples))
         self.per_epoch = self.calls_per_epoch * self.per_call
         self.in_all_epochs = self.per_epoch * config.epochs
-        self.in_schedule = schedule.total_steps or self.in_all_epochs
+        self.in_schedule = schedule.total_steps or (self.is_stream and config.max_steps) or self.in_all_epochs
+        if schedule.warmup_steps > self.in_schedule and self.is_stream:
+            raise InputError(
+                f"schedule.warmup_steps={schedule.warmup_steps} is more than max_steps={config.max_steps}, which the "
+                "schedule spans with a stream. Use fewer, or set schedule.total_steps."
+            )
         if schedule.warmup_steps > self.in_schedule:
             raise InputError(
                 f"schedule.warmup_steps={schedule.warmup_steps} is more than the run's {self.per_epoch} steps x "
                 f"{config.epochs} epochs = {self.in_schedule}. Use {self.in_schedule} or fewer, or more epochs."
             )
         self.warmup = schedule.warmup_steps or round((schedule.warmup_share or 0) * self.in_schedule)
-        limits = {"epochs": self.in_all_epochs, "schedule.total_steps": self.in_schedule}
+        limits = {"epochs": self.in_all_epochs, "schedule.total_steps": schedule.total_steps or self.in_all_epochs}
         if config.max_steps:
             limits["max_steps"] = config.max_steps
         self.limited_by = min(limits, key=limits.__getitem__)

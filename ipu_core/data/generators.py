@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
+import itertools
 import random
 from typing import Any, Iterable, Iterator, Sequence
 
@@ -10,6 +12,7 @@ import numpy as np
 import torch
 
 GLOBAL = (np.random, torch.default_generator, random)
+_DEPTH, _MOST_CHILDREN, _MOST_OBJECTS = 10, 64, 4096
 
 
 def seed_all(key: Sequence[int], others: Iterable[Any] = ()) -> None:
@@ -29,6 +32,26 @@ def seed_all(key: Sequence[int], others: Iterable[Any] = ()) -> None:
 def is_generator(value: Any) -> bool:
     kinds = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
     return issubclass(type(value), kinds) and not isinstance(value, random.SystemRandom)
+
+
+def held_by(dataset: Any) -> list[Any]:
+    """Those that can be found in its attributes and transforms, or in the modules that define them."""
+    seen, level = {id(dataset): dataset}, [dataset]
+    for _ in range(_DEPTH):
+        found = {id(child): child for each in level for child in _children(each) if id(child) not in seen}
+        seen.update(found)
+        level = list(found.values())[:_MOST_OBJECTS]
+    return list(filter(is_generator, seen.values()))
+
+
+def _children(value: Any) -> Iterable[Any]:
+    if isinstance(value, (dict, list, tuple)):
+        return itertools.islice(value.values() if isinstance(value, dict) else value, _MOST_CHILDREN)
+    if inspect.isfunction(value):
+        return filter(is_generator, value.__globals__.values())
+    if inspect.ismodule(value) or inspect.isclass(value) or not hasattr(value, "__dict__"):
+        return ()
+    return [*vars(value).values(), *(getattr(type(value), name, None) for name in ("__getitem__", "__call__"))]
 
 
 def states_of(generators: Iterable[Any]) -> list[tuple[Any, Any]]:

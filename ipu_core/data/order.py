@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
+from typing import Any
+
 import numpy as np
 
 from ipu_core.config.steps import Steps
@@ -10,9 +13,32 @@ from ipu_core.interfaces import Data, shuffled_rows
 training_rows = shuffled_rows  # The order of all data that has none of its own.
 
 
-def rows_of_calls(data: Data, seed: int, steps: Steps, epoch: int, first_call: int) -> np.ndarray:
-    """The rows that are left of an epoch, from one of its calls on."""
+@dataclasses.dataclass(frozen=True)
+class StreamRows:
+    """Stands for an array too long to hold: `count` rows from `start` on, in runs that begin `stride` apart."""
+
+    start: int
+    count: int
+    run: int = 1
+    stride: int = 1
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, part: slice) -> np.ndarray:
+        runs, places = np.divmod(np.arange(*part.indices(self.count)), self.run)
+        return self.start + runs * self.stride + places
+
+    def share(self, run: int, rank: int, size: int) -> StreamRows:
+        """Those of one of `size` processes, which take turns at `run` rows."""
+        return StreamRows(self.start + rank * run, self.count // size, run, run * size)
+
+
+def rows_of_calls(data: Data, seed: int, steps: Steps, epoch: int, first_call: int) -> Any:
+    """The rows that are left of an epoch, from one of its calls on: an array, or `StreamRows`."""
     size = steps.samples_per_call
+    if steps.is_stream:
+        return StreamRows(first_call * size, (steps.calls_in(epoch) - first_call) * size)
     return data.training_rows(seed, epoch)[first_call * size : steps.calls_in(epoch) * size]
 
 

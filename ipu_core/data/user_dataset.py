@@ -7,18 +7,16 @@ from typing import Any, Collection, Generator, Sequence
 import numpy as np
 from torch import Tensor
 from torch.utils.data import Subset
-from tqdm import tqdm
 
 from ipu_core.config import InputError
 from ipu_core.image_sizes import simplest
 from ipu_core.interfaces import Data, Draw
 
+from .fingerprint import digest
 from .lightning_hooks import is_datamodule
+from .order import StreamRows
 from .user_loaders import taken_apart
 from .user_split import UserSplit
-
-_QUIET_SECONDS = 2
-_TRAINING_BATCHES_CHECKED = 4
 
 
 class UserData(Data):
@@ -42,6 +40,7 @@ class UserData(Data):
         self.train, self.val, self.test = splits["training"], splits.get("validation", ()), splits.get("test")
         self._scored = [each for each in splits.values() if each is not self.train]
         self.source = source
+        self.is_in_order = not self.train.shuffles and self.train.sampled is None
         self.datamodule = owner if is_datamodule(owner) else None
         self._is_the_models = owner is not None and self.datamodule is None
         self.classes = _class_names(_stated(self.train.dataset, "classes")) or _classes_of(self.datamodule)
@@ -54,7 +53,9 @@ class UserData(Data):
         """The process that loads has no use for the DataModule, which may not pickle."""
         return {**vars(self), "datamodule": None}
 
-    def training_rows(self, seed: int, epoch: int) -> np.ndarray:
+    def training_rows(self, seed: int, epoch: int) -> Any:
+        if self.train.stream is not None:
+            return StreamRows(0, len(self.train))
         if self.train.sampled is not None:
             self.train.sampled.indices(epoch)  # Here, since a loading process would forget the sampler's state.
         return super().training_rows(seed, epoch) if self.train.shuffles else np.arange(len(self.train))
@@ -68,6 +69,10 @@ class UserData(Data):
 
     def targets(self, split: str) -> np.ndarray:
         samples = getattr(self, split)
+        if samples is self.train and samples.stream is not None:
+            raise InputError(
+                "The task would count every training target, but a stream has no end. Give a list of weights."
+            )
         batches = self.batches(split, np.arange(len(samples)), samples.at_once, None)
         return np.concatenate([np.asarray(batch[1]) for batch in batches])
 
@@ -78,15 +83,20 @@ class UserData(Data):
 
     def check(self) -> None:
         if self.train.collate:
-            self.train.batch(range(min(len(self.train), _TRAINING_BATCHES_CHECKED * self.train.at_once)), draw=None)
+            self.train.check(is_whole=False)
         for split in self._scored:
-            rows, size = range(len(split)), split.at_once
-            for start in tqdm(rows[::size], f"Checking the {split.name} data", delay=_QUIET_SECONDS, leave=False):
-                split.batch(rows[start : start + size], draw=None)
+            split.check(is_whole=True)
+
+    def describe(self) -> dict[str, Any]:
+        fingerprint = digest([each.fingerprint for each in (self.train, self.val) if each])
+        # The generators were seeded before the data was made, so another seed may give another fingerprint.
+        record = {"fingerprint": fingerprint, "may_follow_seed": True}
+        return {"data": {**record, "test_fingerprint": self.test.fingerprint} if self.test else record}
 
     def plan_notes(self) -> Sequence[str]:
-        is_in_order = not self.train.shuffles and self.train.sampled is None
-        return [*self._notes, *["not shuffled, so any samples left out are always the last"] * is_in_order]
+        if self.train.stream is not None:
+            return [*self._notes, "the stream is read in its own order, and starts again if it runs out"]
+        return self._notes
 
     def target_scale(self) -> tuple[float, float]:
         """A user's targets stay as they are, so that the model's outputs are in their units."""

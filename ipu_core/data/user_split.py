@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Mapping, Sequence
 
 import numpy as np
@@ -9,13 +10,19 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map
 from torch.utils.data import IterableDataset, default_collate
+from tqdm import tqdm
 
 from ipu_core.config import InputError
 from ipu_core.interfaces import Draw
 
+from .fingerprint import spread_digest
 from .generators import seed_all
 from .sampled import Sampled
+from .stream import Stream
 from .user_loaders import Parts
+
+_QUIET_SECONDS = 2
+_BATCHES_TRIED = 4
 
 
 class UserSplit:
@@ -23,12 +30,14 @@ class UserSplit:
 
     def __init__(self, parts: Parts, name: str, micro_batch: int, seed: int) -> None:
         dataset, needed = parts.dataset, ("__getitem__", *(["__len__"] if parts.sampler is None else []))
-        if isinstance(dataset, IterableDataset) or not all(hasattr(dataset, method) for method in needed):
+        is_stream = isinstance(dataset, IterableDataset)
+        if not is_stream and not all(hasattr(dataset, method) for method in needed):
             raise InputError(
-                f"The {name} data must have __len__ and __getitem__, by which a run orders and counts its samples, "
+                f"The {name} data must have __len__ and __getitem__, or be an IterableDataset, "
                 f"but is a {type(dataset).__name__}."
             )
         self.dataset, self.name, self.collate, self.shuffles = dataset, name, parts.collate, parts.shuffles
+        self.stream = Stream(dataset, name, seed, _BATCHES_TRIED * micro_batch) if is_stream else None
         self.sampled = None if parts.sampler is None else Sampled(parts.sampler, seed, name)
         if not len(self):
             raise InputError(f"The {name} data has no samples.")
@@ -38,7 +47,7 @@ class UserSplit:
         self._read_first()
 
     def __len__(self) -> int:
-        return len(self.dataset if self.sampled is None else self.sampled)
+        return len(next(each for each in (self.stream, self.sampled, self.dataset) if each is not None))
 
     def stack_lists_of_numbers(self) -> None:
         """For samples of (dict, label): a list in the dict, such as a tokeniser's ids, becomes one tensor."""
@@ -51,7 +60,20 @@ class UserSplit:
         pieces = [rows[start : start + self.at_once] for start in range(0, len(rows), self.at_once)]
         return _join(self.first, [self._checked(piece, draw) for piece in pieces])
 
-    def index(self, row: int, draw: Draw | None) -> Any:
+    def check(self, is_whole: bool) -> None:
+        """Read every batch, or only the first few."""
+        rows = range(len(self) if is_whole else min(len(self), _BATCHES_TRIED * self.at_once))
+        for start in tqdm(rows[:: self.at_once], f"Checking the {self.name} data", delay=_QUIET_SECONDS, leave=False):
+            self._checked(rows[start : start + self.at_once], draw=None)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        if self.stream is not None:
+            return self.stream.fingerprint
+        sample_bytes = sum(each.numel() * each.element_size() for each in tree_flatten(self.first)[0])
+        return spread_digest(self.dataset, lambda row: self._index(row, None), len(self), sample_bytes)
+
+    def _index(self, row: int, draw: Draw | None) -> Any:
         """What the Dataset is asked for."""
         return row if self.sampled is None else self.sampled.indices(draw[1] if draw else 0)[row]
 
@@ -76,18 +98,22 @@ class UserSplit:
             for row, label in zip(rows, piece[1].flatten().tolist()):
                 if not 0 <= label < self.class_count:
                     raise InputError(
-                        f"Sample {self.index(row, draw)} of the {self.name} data has the label {int(label)}, but the "
+                        f"Sample {self._index(row, draw)} of the {self.name} data has the label {int(label)}, but the "
                         f"classes are 0 to {self.class_count - 1}."
                     )
         return piece
 
+    def _sample(self, row: int, draw: Draw | None) -> Any:
+        if self.stream is not None:
+            return self.stream[row]
+        index = self._index(row, draw)  # First, since a sampler draws too.
+        seed_all([row, 0] if draw is None else [row, 1, *draw])
+        return self.dataset[index]
+
     def _collated(self, rows: Sequence[int], draw: Draw | None) -> Any:
-        samples = []
-        for row in rows:
-            seed_all([row, 0] if draw is None else [row, 1, *draw])
-            samples.append(self.dataset[self.index(row, draw)])
+        samples = [self._sample(row, draw) for row in rows]
         if self.collate:
-            seed_all([rows[0], 2, *(draw or ())])
+            seed_all([rows[0] % 2**32, 2, *(draw or ())])
             made = self.collate(samples)
         try:
             if self._stacks_lists:
@@ -109,7 +135,7 @@ class UserSplit:
         return piece
 
     def _named(self, rows: Sequence[int], draw: Draw | None) -> str:
-        sample = f"{self.index(rows[0], draw)} of the {self.name} data"
+        sample = f"{self._index(rows[0], draw)} of the {self.name} data"
         return (
             f"Each row that collate_fn made of the batch with sample {sample}" if self.collate else f"Sample {sample}"
         )

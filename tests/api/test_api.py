@@ -188,7 +188,7 @@ class Faulty(TensorDataset):
 
     def __getitem__(self, index):
         self.reads += 1
-        if self.reads == 45:
+        if self.reads == 45 + 2 * len(self):  # The fingerprint reads each sample twice.
             self.fault()
         return super().__getitem__(index)
 

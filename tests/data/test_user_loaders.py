@@ -72,7 +72,7 @@ class Points(Hooks, pl.LightningDataModule):
 class Module(Hooks, pl.LightningModule):
     def __init__(self, classes=5):
         super().__init__()
-        self.drawn = torch.rand(())
+        self.width = classes
 
 
 def linear(classes):
@@ -123,6 +123,13 @@ def test_own_data_is_that_of_the_model():
         build_data(config_of("data=own", "model._target_=torch.nn.Identity"))
     with pytest.raises(InputError, match="has no train_dataloader"):
         build_data(config_of("data=own", "model._target_=pytorch_lightning.LightningModule"))
+
+
+def test_a_module_given_as_data_is_left_as_it_was():
+    given = Module()
+    with objects.given({"data": given}):
+        assert len(build_data(config_of("data=own", "data._target_=ipu_core.objects.data")).val) == 12
+    assert not hasattr(given, "calls")
 
 
 def test_without_a_validation_loader_the_split_is_empty():

@@ -276,7 +276,8 @@ def handing_on(**kwargs):
 
 @pytest.mark.parametrize(("target", "sizes"), [("Flagged", (100, 37)), ("divided", (80, 20))])
 def test_data_sets_as_people_write_them(target, sizes):
-    data = build_data(SimpleNamespace(data=Component("data", f"{__name__}.{target}", {}), seed=0))
+    component = Component("data", f"{__name__}.{target}", {})
+    data = build_data(SimpleNamespace(data=component, seed=0, ipu=SimpleNamespace(micro_batch=4)))
     assert (len(data.train), len(data.val)) == sizes
     assert (data.classes, data.model_arguments(())["features"]) == (["0", "1"], 3)
 

@@ -5,6 +5,8 @@ import os
 os.environ["OMP_NUM_THREADS"] = "1"
 # Every test is held to the SDK's rules, unless it is marked `lax`.
 os.environ["IPU_CORE_STRICT"] = "1"
+# MLflow starts its telemetry on import.
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = os.environ["DO_NOT_TRACK"] = "true"
 
 import pytest
 import torch

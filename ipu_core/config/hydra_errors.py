@@ -49,6 +49,8 @@ def check_option_names(arguments: Sequence[str]) -> None:
     check_nesting(arguments)
     for group, equals, values in (argument.lstrip("+").partition("=") for argument in arguments):
         known = groups.options(group) if equals else []
+        if group == "logger":  # The one group whose options combine.
+            values = re.sub(r"\[([^][]+)\]", r"\1", values).replace(" ", "")
         for value in [values] if values.startswith("[") else values.split(","):
             if group in groups.PRESETS and value == "null":
                 continue
@@ -63,9 +65,10 @@ def _explain(error: Exception) -> InputError:
     preset = re.match(r"In '((\w+)/[^']+)': Could not (override|find) '\w+@\2\.", message)
     if preset and preset[2] in groups.PRESETS:
         return InputError(groups.lacks_header(f"{preset[1]}.yaml"))
-    if isinstance(error, MissingConfigException) and error.missing_cfg_file and error.options:
+    if isinstance(error, MissingConfigException) and error.missing_cfg_file:
         group, _, name = error.missing_cfg_file.rpartition("/")
-        return InputError(groups.unknown_option(group, name, list(error.options)))
+        if error.options or group == "logger":  # Hydra names no options for an item of a list.
+            return InputError(groups.unknown_option(group, name, list(error.options or groups.options(group))))
     if isinstance(error, OverrideParseException):
         key, equals, value = error.override.partition("=")
         if not equals:

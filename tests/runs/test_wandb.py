@@ -19,6 +19,7 @@ from wandb_helpers import Server, read_offline
 from ipu_core.cli import main
 from ipu_core.config.logger_keys import Logger
 from ipu_core.runs import tracker
+from ipu_core.runs.destinations import Source
 
 pytest.importorskip("wandb.proto")
 
@@ -72,9 +73,14 @@ def lines(first, last):
 
 
 def start(folder, mode="online", earlier=None, history=(), config=None):
-    return tracker.Tracker(
-        Logger("auto", mode, "tests", None, None, []), config or {"seed": 0}, folder, earlier, history
-    )
+    logger = Logger("auto", mode, "tests", None, None, [], False, None)
+    made = tracker.Tracker("wandb", Source(logger, config or {"seed": 0}, folder), earlier)
+    made.log(history)
+    return made
+
+
+def finish(made):
+    tracker.finish([made], {"status": "finished", "exit_code": 0})
 
 
 def connected(made):
@@ -122,6 +128,15 @@ def test_each_job_of_a_sweep_is_a_run_with_its_own_status(tmp_path):
     assert copies[0].about.run_group == copies[1].about.run_group != ""
 
 
+def test_it_combines_with_the_other_trackers(tmp_path, monkeypatch):
+    pytest.importorskip("tensorboard.compat")
+    pytest.importorskip("mlflow.entities")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "nowhere://")
+    run = Run(tmp_path / "run", *TINY_DATA, "logger=[wandb,tensorboard,mlflow]", "logger.mode=offline", "max_steps=2")
+    assert_copy_of(run, exit_code=0)
+    assert run.summary["tensorboard"]["failure"] is None and "nowhere://" in run.summary["mlflow"]["failure"]
+
+
 def test_a_missing_package_is_refused(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "wandb", None)
     assert Run(tmp_path / "run", *OFFLINE).code == 2
@@ -129,16 +144,16 @@ def test_a_missing_package_is_refused(tmp_path, monkeypatch, capsys):
 
 
 def test_an_online_run_is_continued_with_each_step_once(tmp_path, server):
-    first = start(tmp_path, history=lines(1, 6))
-    first.finish({"last_checkpoint": "step_00000006_unscored"}, 143)
+    first = start(tmp_path, history=lines(1, 5))
+    tracker.finish([first], {"status": "interrupted", "exit_code": 143}, unscored=lines(6, 6))
     second = start(tmp_path, earlier=first.record, history=lines(1, 3))  # From an earlier checkpoint.
-    second.log([*lines(4, 5), {"step": 6, "val_loss": 0.5}, *lines(7, 8)])
-    second.finish({}, 0)
+    second.log([*lines(4, 5), {"step": 6, "val_f1": 0.5}, *lines(7, 8)])
+    finish(second)
     assert second.record == first.record and second.record["url"].endswith(first.record["id"])
-    assert [line["_step"] for line in server.history] == list(range(1, 9)) and server.history[5]["val_loss"] == 0.5
+    assert [line["_step"] for line in server.history] == list(range(1, 9)) and server.history[5]["val_f1"] == 0.5
     assert (server.ids, server.exit_codes) == ({first.record["id"]}, [143, 0])
     changed = start(tmp_path, earlier=second.record, config={"seed": 1})
-    changed.finish({}, 0)
+    finish(changed)
     assert changed.record["earlier_ids"] == [first.record["id"]] and len(server.ids) == 2
 
 
@@ -176,7 +191,7 @@ def test_a_failure_is_warned_of_once(fault, reason, tmp_path, server, monkeypatc
     if fault.startswith("silent"):
         monkeypatch.setattr(tracker, "_FINISH_SECONDS", 2)
     made.log(lines(1, 3000))  # More than a pipe holds.
-    made.finish({}, 0)
+    finish(made)
     made.log(lines(3001, 3002))
     (warning,) = [each.message for each in caplog.records if each.levelno == logging.WARNING]
     assert made.record["failure"] in warning
@@ -186,23 +201,26 @@ def test_a_failure_is_warned_of_once(fault, reason, tmp_path, server, monkeypatc
 def test_the_shells_wish_to_stay_offline_is_kept(tmp_path, server, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "disabled")
     made = start(tmp_path, history=lines(1, 2))
-    made.finish({}, 0)
+    finish(made)
     assert len(read_offline(tmp_path, made.record["id"]).history) == 2 and not server.ids
 
 
 SIGNALLED = """
 import os, pathlib, signal, sys, time
 from ipu_core.config.logger_keys import Logger
-from ipu_core.runs.tracker import Tracker
+from ipu_core.runs.destinations import Source
+from ipu_core.runs.tracker import Tracker, finish
 
 signal.signal(signal.SIGINT, lambda *_: None)
-made = Tracker(Logger("auto", "online", "tests", None, None, []), {}, pathlib.Path(sys.argv[1]), None, [{"step": 1}])
+logger = Logger("auto", "online", "tests", None, None, [], False, None)
+made = Tracker("wandb", Source(logger, {}, pathlib.Path(sys.argv[1])))
+made.log([{"step": 1}])
 while not (made.record["url"] or made.record["failure"]):
     made.log([])
     time.sleep(0.05)
 os.killpg(0, int(sys.argv[2]))
 made.log([{"step": 2}])
-made.finish({}, 130)
+finish([made], {"status": "interrupted", "exit_code": 130})
 """
 
 

@@ -111,6 +111,8 @@ class Fit:
         loop = self._loop
         if self._trainer.should_stop and loop.step + self._steps.per_call < self._steps.total:
             loop.request_stop()
+        if self._logged:
+            self._training.send_changed_weights()
         self._before_evaluation = None
         values = {**self._sent_to_logger(), **(self._logged.take_step() if self._logged else {})}
         loop.end_call(self._result._replace(values=values))

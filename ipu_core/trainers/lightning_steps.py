@@ -52,6 +52,7 @@ class Training:
         self._task: Any = parts.task
         self._program, self._parts, self._loop = Program(executor, self._task, parts.own_replicas), parts, loop
         self.metrics: dict[str, Tensor] = {}  # Of the last call.
+        self._versions: list[tuple[int, int]] = []
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._program.executor, name)
@@ -59,7 +60,9 @@ class Training:
     def __call__(self, *arguments: Any) -> dict[str, Any]:
         steps, in_step = self._parts.steps, self._parts.ipu.gradient_accumulation * self._parts.ipu.replicas
         numbers = np.arange(steps.per_call * in_step) + self._loop.step % steps.per_epoch * in_step
+        self.send_changed_weights()
         loss, outputs = self._program.run(arguments, arguments[-2], numbers)
+        self._versions = _versions(self._task.model)
         results: list[Any] = []
         lines, before = [], self._task.logged.take_step()
         for start in range(0, len(outputs), in_step):
@@ -70,6 +73,20 @@ class Training:
         self.metrics["loss"] = loss  # What was trained on, whatever was logged under that name.
         named = [each if isinstance(each, Mapping) else {"loss": each} for each in results]
         return {name: _together([each[name] for each in named]) for name in named[0]}
+
+    def send_changed_weights(self) -> None:
+        """A hook may have written to the host's copy, as those of BYOL do, which the device would never see."""
+        executor, model = self._program.executor, self._task.model
+        if self._versions and self._versions != _versions(model) and executor.isAttachedToDevice():
+            executor.copyWeightsToHostIfNeeded()
+            executor.copyWeightsToDevice()
+            self._versions = _versions(model)
+
+
+def _versions(model: torch.nn.Module) -> list[tuple[int, int]]:
+    """They change when a tensor is written, and when any is read, since that fetches the device's values."""
+    with torch._C.DisableTorchFunction():  # Or this would count as a read.
+        return [(id(each), each._version) for each in (*model.parameters(), *model.buffers())]
 
 
 def _together(values: list[Any]) -> Any:

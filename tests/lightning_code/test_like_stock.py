@@ -1,6 +1,7 @@
 """Ordinary modules give stock Lightning's weights and logged values."""
 
 import collections
+import copy
 import os
 import subprocess
 import sys
@@ -173,6 +174,32 @@ def test_lists_totals_items_and_scikit_learn(tmp_path):
     expected = stock(Beginner, accumulate_grad_batches=3)[1]
     assert run.code == 0
     assert logged == [pytest.approx(each, abs=1e-5) for each in expected]
+
+
+class WithTarget(ordinary.Autoencoder):
+    """Its hooks move a frozen copy, clamp a weight and anneal a buffer."""
+
+    def __init__(self):
+        super().__init__()
+        self.target = copy.deepcopy(self.layers).requires_grad_(False)
+        self.register_buffer("share", torch.tensor(1.0))
+
+    def _error(self, batch):
+        x = batch[0].flatten(1)
+        return super()._error(batch) + self.share * (self.layers(x) - self.target(-x)).square().mean()
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.share.mul_(0.9)
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        if batch_idx % 2:
+            self.head.weight.data.clamp_(-0.2, 0.2)
+            for slow, fast in zip(self.target.parameters(), self.layers.parameters()):
+                slow.data = 0.5 * slow.data + 0.5 * fast.data
+
+
+def test_hooks_that_write_weights(tmp_path):
+    assert_close(ours(tmp_path, WithTarget)[0].weights, dict(stock(WithTarget)[0].state_dict()))
 
 
 def test_evaluation_within_an_epoch(tmp_path):

@@ -14,6 +14,7 @@ from typing import Any, Callable, Iterable, Iterator, Sequence
 
 from ipu_core.config import Config, InputError, load_config
 from ipu_core.config.compose import importing_from
+from ipu_core.config.data_keys import OWN_DATA
 from ipu_core.processes.signals import signals
 from ipu_core.runs.folder import check_unused
 
@@ -79,6 +80,8 @@ def _what_decides_the_data(job: Job) -> Any:
     """The task says what a target is, and the first weights which tokenizer a text needs."""
     config = load_config(job.values)
     tokenizer = [config.weights_from, *map(config.model.arguments.get, ("pretrained", "trust_remote_code"))]
+    if config.data.target == OWN_DATA:
+        return config.model, config.task.target
     return config.data, config.task.target, tokenizer if "tokenizer" in config.data.arguments else None
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Mapping
+from typing import Any, Mapping
 
 import numpy as np
 import safetensors.torch
@@ -10,11 +10,14 @@ import torch
 from torch import Tensor
 
 from ipu_core import processes
+from ipu_core.data.order import StreamRows
 
 
-def own_rows(rows: np.ndarray, run: int) -> np.ndarray:
+def own_rows(rows: np.ndarray | StreamRows, run: int) -> Any:
     """The processes take turns at `run` rows, as the replicas of one process would."""
     group = processes.current()
+    if isinstance(rows, StreamRows):
+        return rows.share(run, group.rank, group.size)
     return rows.reshape(-1, group.size, run)[:, group.rank].ravel()
 
 

@@ -53,20 +53,18 @@ class TorchTrainer(abc.ABC):
         self._group = processes.current()
         self._group.broadcast_([*self.task.parameters(), *self.task.buffers()])
         self.own_replicas = ipu.replicas // self._group.size
-        self._evaluation_rows = ipu.micro_batch
 
         self.layout = lay_out(self.task, self.optimizer, config, data)
         check_monitor(self.task, config, len(data.val) > 0)
         is_ours = config.model.is_ours and config.data.is_ours and config.task.is_ours
         if self.layout.estimate and not is_ours and not self.task.needs_lightning:
-            rehearse_evaluation(self.task, data, self._evaluation_rows)
+            rehearse_evaluation(self.task, data, ipu.micro_batch)
         if ipu.async_loading and not data.loading_ahead((config.seed, 0)):
             backend.check_pickles(data, config.data.target)
         placement.place(self.task, self.layout, ipu.recomputation)
-        iterations = ipu.evaluation_iterations * ipu.micro_batch // self._evaluation_rows
         settings = (ipu, config.precision, config.seed, self.layout)
         self.training_options = placement.new_options(*settings, ipu.device_iterations, training=True)
-        self.inference_options = placement.new_options(*settings, iterations, training=False)
+        self.inference_options = placement.new_options(*settings, ipu.evaluation_iterations, training=False)
 
         self._peak_rates = [group["lr"] for group in self.optimizer.param_groups]
         self._average = WeightAverage(self.model)
@@ -171,16 +169,16 @@ class TorchTrainer(abc.ABC):
         if self._average:
             self._average.apply()
             self._group.broadcast_(self.model.buffers())
-        run = self._evaluation_rows * self.own_replicas
+        run = self.ipu.micro_batch * self.own_replicas
         return Scorer(self.task, len(getattr(self.data, split)), lambda own: all_rows(own, run))
 
     def evaluation_batches(self, split: str) -> Generator[Any, None, None]:
         rows = evaluation_rows(len(getattr(self.data, split)), self.ipu.evaluation_batch)
-        rows = own_rows(rows, self._evaluation_rows * self.own_replicas)
-        batches = batches_for(self.inference_options, self._evaluation_rows, self.data, split, rows, None, ahead=False)
+        rows = own_rows(rows, self.ipu.micro_batch * self.own_replicas)
+        batches = batches_for(self.inference_options, self.ipu.micro_batch, self.data, split, rows, None, ahead=False)
         with contextlib.closing(batches):
             for batch in batches:
-                yield self.task.evaluation_batch(batch, self._evaluation_rows)
+                yield self.task.evaluation_batch(batch, self.ipu.micro_batch)
 
     def end_scoring(self, scorer: Scorer, split: str, inference: Any) -> dict[str, Any]:
         # A model may draw random numbers in evaluation too, from a stream that goes on from epoch to epoch.

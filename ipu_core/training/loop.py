@@ -36,8 +36,7 @@ class Loop:
         self.steps, self.folder, self._monitor = steps, folder, monitor
         self._evaluate_every = evaluate_every
         self.totals = Totals.restored(progress) if progress else Totals()
-        # A stop that a signal overtook is still to be made. One that was made does not bind a resume.
-        self.stops_early = bool(progress and progress.get("stops_early") and progress["unscored"])
+        self.stops_early = bool(progress and progress.get("stops_early"))
         self.is_signalled = False  # Whether any process had a signal by the end of the last call.
         self.has_stopped_all = False  # Whether every process's loop has raised the same error.
         self.callbacks = callbacks

@@ -30,7 +30,7 @@ class Monitor:
                 raise no_usual_score(scores)
             return usual
         wanted = score_name(typed)
-        for name in (wanted, typed, RENAMED + wanted):
+        for name in (wanted, typed, RENAMED + wanted, f"val_{typed}", f"{wanted}_epoch", f"train_{typed}_epoch"):
             if name in scores:
                 return {"score": name, "mode": config.monitor_mode or mode_of(typed), "value": scores[name]}
         if ends_epoch or wanted.startswith("val_"):

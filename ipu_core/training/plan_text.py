@@ -8,7 +8,7 @@ from ipu_core import processes
 from ipu_core.config import Config, InputError
 from ipu_core.config.schema import CLASSIFICATION, OWN_OPTIMIZER, TRANSFORMERS, Component, Ipu, Precision
 from ipu_core.config.score_names import mode_of, score_name
-from ipu_core.config.steps import Steps
+from ipu_core.config.steps import ENDLESS, Steps
 from ipu_core.formats import OPERANDS, beyond_poptorch
 from ipu_core.interfaces import Data, Trainer
 from ipu_core.planner import Layout
@@ -39,13 +39,14 @@ def describe_plan(
         "Global batch": _global_batch(ipu),
         "Data": "\n".join(
             [
-                f"{data.source}: {len(data.train):,} training and {len(data.val):,} validation samples"
+                f"{data.source}: {'a stream of' if steps.is_stream else f'{len(data.train):,}'} training and "
+                f"{len(data.val):,} validation samples"
                 + ("" if data.test is None else f", and {len(data.test):,} for the test at the end"),
                 *data.plan_notes(),
             ]
         ),
         "Steps": _steps(config, steps),
-        "Left out": _left_out(steps, len(data.train), ipu),
+        "Left out": _left_out(steps, len(data.train), ipu, data.is_in_order),
         **_controls(config, steps),
         "Callbacks": ", ".join(each.target for each in config.callbacks),
         "Checkpoints": _checkpoints(config, steps),
@@ -62,7 +63,8 @@ def describe_batches(config: Config, samples: int | None) -> tuple[str, dict[str
     """The rows that follow from the config and the training set's size alone, as text and as JSON values."""
     ipu = config.ipu
     rows = {"IPUs": _ipus(ipu), "Global batch": _global_batch(ipu)}
-    values = {"total_ipus": ipu.ipus, "global_batch": ipu.global_batch, "train_samples": samples}
+    counted = None if samples == ENDLESS else samples
+    values = {"total_ipus": ipu.ipus, "global_batch": ipu.global_batch, "train_samples": counted}
     values.update(dict.fromkeys(("steps", "steps_per_epoch", "left_out")))
     if samples is None:
         cause = "the folder is not read. data.train_samples=N" if "train_samples" in config.data.arguments else None
@@ -73,7 +75,7 @@ def describe_batches(config: Config, samples: int | None) -> tuple[str, dict[str
         return _table({**rows, "Steps": f"training would be refused. {error}"}), values
     rows.update({"Steps": _steps(config, steps), "Left out": _left_out(steps, samples, ipu)})
     rows.update(_controls(config, steps))
-    values.update(steps=steps.total, steps_per_epoch=steps.per_epoch, left_out=steps.left_out)
+    values.update(steps=steps.total, steps_per_epoch=None if steps.is_stream else steps.per_epoch, left_out=steps.left_out)
     return _table(rows), values
 
 
@@ -183,6 +185,9 @@ def _processes(ipu: Ipu) -> str:
 
 
 def _steps(config: Config, steps: Steps) -> str:
+    if steps.is_stream:
+        spans = f"{'schedule.total_steps' if config.schedule.total_steps else 'max_steps'}={steps.in_schedule}"
+        return f"{steps.total:,} ({steps.limited_by}={steps.limit}); a stream has no epochs; the schedule spans {spans}"
     whole = f"{steps.per_epoch:,} per epoch x epochs {config.epochs}"
     if steps.limited_by == "epochs":
         unfinished = steps.in_schedule > steps.total
@@ -192,9 +197,13 @@ def _steps(config: Config, steps: Steps) -> str:
 
 
 def _checkpoints(config: Config, steps: Steps) -> str:
-    usual = "evaluation" if config.evaluation.every_steps else "epoch"
+    usual = "after each evaluation" if config.evaluation.every_steps else _at_each_end(steps)
     periodic = _every(config.checkpoint.every_steps, steps)
-    return f"after each {usual}{periodic}; the last {config.checkpoint.keep} and the best are kept"
+    return f"{usual}{periodic}; the last {config.checkpoint.keep} and the best are kept"
+
+
+def _at_each_end(steps: Steps) -> str:
+    return "at the end" if steps.is_stream else "after each epoch"
 
 
 def _every(every: int | None, steps: Steps) -> str:
@@ -205,7 +214,7 @@ def _every(every: int | None, steps: Steps) -> str:
 def _controls(config: Config, steps: Steps) -> dict[str, str]:
     rows, monitor, stopping, decay = {}, config.monitor, config.early_stopping, config.ema.decay
     if config.evaluation.every_steps:
-        rows["Evaluation"] = f"after each epoch{_every(config.evaluation.every_steps, steps)}"
+        rows["Evaluation"] = f"{_at_each_end(steps)}{_every(config.evaluation.every_steps, steps)}"
     if monitor:
         extreme = "highest" if (config.monitor_mode or mode_of(monitor)) == "max" else "lowest"
         rows["Monitor"] = f"the {extreme} {score_name(monitor)} is best"
@@ -221,10 +230,10 @@ def _controls(config: Config, steps: Steps) -> dict[str, str]:
     return rows
 
 
-def _left_out(steps: Steps, samples: int, ipu: Ipu) -> str:
+def _left_out(steps: Steps, samples: int, ipu: Ipu, is_in_order: bool = False) -> str:
     if not steps.left_out:
         return "no samples"
     return (
-        f"{steps.left_out:,} of {samples:,} training samples each epoch, chosen anew, as a call takes "
-        f"{ipu.combined_batch:,}"
+        f"{steps.left_out:,} of {samples:,} training samples each epoch, "
+        f"{'always the last' if is_in_order else 'chosen anew'}, as a call takes {ipu.combined_batch:,}"
     )

@@ -68,6 +68,8 @@ def resume(
         step = progress["step"] if progress else 0
         _check_nothing_is_ignored(changes, summary, _why_it_ends(progress, prepared) if progress else None)
 
+    if progress and not progress.get("unscored") and _goes_past_a_stop(step, summary, changes):
+        progress = {**progress, "stops_early": False}
     if folder is None:
         return follow(prepared, progress)
     for each in damaged:
@@ -91,6 +93,14 @@ def resume(
             "To go back further, move it out of the checkpoints folder."
         )
     return train(prepared, folder, progress, {**summary, "resumes": resumes}, notes, warnings)
+
+
+def _goes_past_a_stop(step: int, summary: Mapping[str, Any], changes: Mapping[str, Any]) -> bool:
+    """A callback's stop is still to be made if a signal or a kill overtook it, unless the user has asked for more."""
+    asked = [changes, *(each["changes"] for each in summary.get("resumes", ()) if each["step"] == step)]
+    return summary.get("status") == "finished" or any(
+        key.startswith((*_TRAINING_KEYS, "callbacks.", "code")) for each in asked for key in each
+    )
 
 
 def _has_as_many_processes(progress: Mapping[str, Any]) -> bool:
@@ -174,7 +184,7 @@ def _check_surroundings(progress: Mapping[str, Any], prepared: Prepared) -> list
         ({name: each["samples"][name] for name in ("train", "val")}, (each.get("data") or {}).get("fingerprint"))
         for each in (progress, now)
     )
-    if before != after:
+    if before[0] != after[0] or before[1] not in (None, after[1]):  # A user's data once had no fingerprint.
         raise InputError(
             f"The data has changed since this run began: it had {_described(*before)}, and now has "
             f"{_described(*after)}. Point data.root at the same data, or train anew with weights_from=RUN."
@@ -193,6 +203,7 @@ def _check_surroundings(progress: Mapping[str, Any], prepared: Prepared) -> list
     return [f"Warning: the bits may differ from an unbroken run's, since {'; '.join(changed)}."] if changed else []
 
 
-def _described(samples: Mapping[str, int], fingerprint: str | None) -> str:
-    counts = f"{samples['train']:,} training and {samples['val']:,} validation samples"
+def _described(samples: Mapping[str, Any], fingerprint: str | None) -> str:
+    train = "a stream of" if samples["train"] is None else f"{samples['train']:,}"
+    counts = f"{train} training and {samples['val']:,} validation samples"
     return f"{counts} with the fingerprint {fingerprint}" if fingerprint else counts

@@ -13,6 +13,7 @@ import ipu_core
 from ipu_core import processes
 from ipu_core.backend import Device
 from ipu_core.config import Config
+from ipu_core.config.steps import ENDLESS
 from ipu_core.interfaces import Data, Trainer
 from ipu_core.runs import outcome
 from ipu_core.runs.code import describe_code, with_later_imports
@@ -86,7 +87,9 @@ def describe_setting(config: Config, device: Device, data: Data, trainer: Traine
         "classes": list(data.classes),
         **({"target_kind": data.target_kind} if data.target_kind else {}),
         "samples": {
-            name: len(getattr(data, name)) for name in ("train", "val", "test") if getattr(data, name) is not None
+            name: None if len(split) == ENDLESS else len(split)
+            for name, split in (("train", data.train), ("val", data.val), ("test", data.test))
+            if split is not None
         },
         "layers_per_ipu": trainer.layout.layers_per_ipu,
         "verdict": trainer.layout.estimate and trainer.layout.estimate.verdict,

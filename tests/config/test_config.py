@@ -148,6 +148,7 @@ def test_every_shipped_option_is_valid(group):
         "text": ["model=gpt2"],
         "text_mini": ["model=gpt2"],
         "hf": ["model.pretrained=a/b"],
+        "own": ["optimizer=own"],
         "bert_pretrain": ["model=bert_base"],
         "gpt2_pretrain": ["model=gpt2_small"],
     }

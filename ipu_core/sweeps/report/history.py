@@ -68,4 +68,6 @@ def code_versions(runs: Sequence[Result], settings: Sequence[str]) -> list[Any]:
 
 
 def data_fingerprint(run: Result) -> Any:
-    return recorded_fingerprint(run.summary)
+    """None for a user's data, whose fingerprint would keep the seeds of one setting apart."""
+    fingerprint = recorded_fingerprint(run.summary)
+    return None if fingerprint and run.summary["data"].get("may_follow_seed") else fingerprint

@@ -14,9 +14,9 @@ from ipu_core.config import Config, InputError
 from ipu_core.config.schema import OWN_OPTIMIZER, TRANSFORMERS, Component
 from ipu_core.formats import FLOAT32, format_for
 from ipu_core.interfaces import Data
+from ipu_core.lightning_objects import defines
 from ipu_core.models import attention
 from ipu_core.tasks.base import Batching, Task, TaskSettings
-from ipu_core.tasks.lightning import defines
 from ipu_core.tasks.user_steps import takes_step_number
 from ipu_core.tasks.user_task import UserTask
 

@@ -15,16 +15,17 @@ import torch
 from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
 
-from ipu_core.config import Config, InputError
-from ipu_core.config.data_keys import DATA_TARGETS, OWN_DATA, TEXTS
+from ipu_core.config import Config, InputError, groups
+from ipu_core.config.data_keys import DATA_TARGETS, DEFAULT_DATA, OWN_DATA, TEXTS
 from ipu_core.config.schema import LIGHTNING, Component
 from ipu_core.data import text
-from ipu_core.data.lightning_hooks import loaders_of, package_of
+from ipu_core.data.lightning_hooks import loaders_of
 from ipu_core.data.spelling import SPLITS
 from ipu_core.data.texts import hf_datasets
 from ipu_core.data.user_dataset import UserData
 from ipu_core.imports import import_for_good
 from ipu_core.interfaces import Data
+from ipu_core.lightning_objects import package_of_owner
 from ipu_core.runs.code import own_files
 
 _log = logging.getLogger(__name__)
@@ -85,14 +86,14 @@ def build_with_offer(component: Component, offered: Mapping[str, Any]) -> Any:
 
 def build_data(config: Config) -> Data:
     """The target gives a `Data`, its Datasets or loaders, or Lightning's hooks for them. Or it is called for each."""
-    component, text_keys = _apart_from_text_keys(config.data)
+    component, text_keys = _apart_from_text_keys(_without_default_keys(config.data))
     factory = factory_of(component)
     parameters = _signature(factory.func).parameters
     if component.is_ours:
         offered = {"target_kind": target_kind(config), "config": config, "build_model": lambda: build(config.model)}
         factory = functools.partial(factory, **{name: offered[name] for name in offered if name in parameters})
     seed_generators(config.seed)
-    unset = {} if package_of(factory.func) else {k: v for k, v in parameters.items() if k not in factory.keywords}
+    unset = {} if package_of_owner(factory.func) else {k: v for k, v in parameters.items() if k not in factory.keywords}
     split, flag = unset.get("split"), unset.get("train")
     if split and (split.default is split.empty or split.default == "train"):
         made = tuple(_call(component, factory, split=name) for name in ("train", "val"))
@@ -106,7 +107,7 @@ def build_data(config: Config) -> Data:
     if isinstance(made, Data):
         return made
     user_data = functools.partial(UserData, micro_batch=config.ipu.micro_batch, seed=config.seed)
-    if package_of(type(made)) and not text_keys:
+    if package_of_owner(type(made)) and not text_keys:
         train, val, test = loaders_of(made, config)
         source = config.model.target if component.target == OWN_DATA else component.target
         return user_data(train, val, source, test, owner=made)
@@ -135,6 +136,18 @@ def _in_order(made: Any) -> Any:
         return made, None
     named = {SPLITS.get(str(name).lower()): each for name, each in made.items()} if isinstance(made, Mapping) else {}
     return (named["train"], named["val"], named.get("test")) if {"train", "val"} <= set(named) else made
+
+
+def _without_default_keys(component: Component) -> Component:
+    """`data._target_=A_DATAMODULE` on the command line leaves the default data's keys, which are not meant for it."""
+    given = component.arguments
+    if component.is_ours or not given or not package_of_owner(factory_of(component).func):
+        return component
+    default = groups.shipped_option("data", DEFAULT_DATA)
+    if not set(default) <= {"_target_", *given}:
+        return component
+    kept = {name: value for name, value in given.items() if name not in default or value != default[name]}
+    return dataclasses.replace(component, arguments=kept)
 
 
 def _apart_from_text_keys(component: Component) -> tuple[Component, dict[str, Any]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import logging
 from typing import Any, Iterable, Iterator, Sequence
 
@@ -13,11 +12,10 @@ from ipu_core.config.schema import CLASSIFICATION, LIGHTNING, OWN_OPTIMIZER
 from ipu_core.config.steps import Steps
 from ipu_core.formats import FLOAT32
 from ipu_core.interfaces import Data
+from ipu_core.lightning_objects import attach_stand_in, defines, package_of, replacing, set_up, takes_image_sizes
 from ipu_core.models import attention
 from ipu_core.tasks.base import TaskSettings
-from ipu_core.tasks.lightning import defines, package_of, replacing, takes_image_sizes
 from ipu_core.tasks.lightning.steps import LightningSteps
-from ipu_core.tasks.lightning.trainer import attach_stand_in, set_up
 
 from .components import factory_of
 from .input_checks import micro_batch_like, refusal
@@ -132,7 +130,7 @@ def own_callbacks(model: Any) -> list[Any]:
 def _attach(model: Any, data: Data, config: Config) -> None:
     samples = len(data.train)
     steps = Steps(config, samples).in_schedule if samples >= config.ipu.combined_batch else 1  # The planner has few.
-    attach_stand_in(model, data.datamodule, config.epochs, steps)
+    attach_stand_in(model, data.datamodule, steps, max_epochs=config.epochs, max_steps=config.max_steps or -1)
 
 
 def _problems(model: Any, config: Config) -> Iterator[str]:

@@ -8,9 +8,11 @@ from typing import Any, Collection, Dict, List, Mapping, NamedTuple, Optional
 from torch import Tensor, nn
 
 from ipu_core.config import Config, InputError, groups
+from ipu_core.config.data_keys import DEFAULT_DATA
 from ipu_core.config.data_sizes import USUAL_SIZES
 from ipu_core.config.schema import CNN, HF, TARGETS, TRANSFORMERS, VIT, Component
 from ipu_core.interfaces import Data
+from ipu_core.lightning_objects import defines, set_up, takes_image_sizes
 from ipu_core.models import hf
 from ipu_core.models.checkpoint import open_checkpoint
 from ipu_core.models.hf.architecture import published
@@ -19,15 +21,12 @@ from ipu_core.models.hub import local_folder
 from ipu_core.models.pretrained import fitted_arguments, load_pretrained
 from ipu_core.models.structure import is_transformers
 from ipu_core.models.text import check_sizes
-from ipu_core.tasks.lightning import defines, takes_image_sizes
-from ipu_core.tasks.lightning.trainer import set_up
 
 from .components import build, build_with_offer, factory_of, seed_generators
 
 # Keys of the `model` group that the ViT itself knows nothing of.
 _LOADING_KEYS = ("pretrained", "normalization")
 _Normalization = Optional[Dict[str, List[float]]]
-DEFAULT_DATA = "fashion_mini"
 _FINE_TUNING_RATE = 1e-4
 _USUAL_NORMALIZATION = {"mean": [0.5], "std": [0.5]}
 

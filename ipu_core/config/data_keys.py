@@ -8,6 +8,7 @@ FOLDER = "ipu_core.data.folder"
 SYNTHETIC = "ipu_core.data.synthetic"
 TEXTS, TEXT_MINI = "ipu_core.data.text", "ipu_core.data.text_mini"
 TABLE = "ipu_core.data.table"
+DEFAULT_DATA = "fashion_mini"  # The option that config.yaml picks.
 OWN_DATA = "ipu_core.data.own"
 
 _SIDE = whole(1, 4096)

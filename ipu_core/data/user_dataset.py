@@ -11,9 +11,9 @@ from torch.utils.data import Subset
 from ipu_core.config import InputError
 from ipu_core.image_sizes import simplest
 from ipu_core.interfaces import Data, Draw
+from ipu_core.lightning_objects import package_of
 
 from .fingerprint import digest
-from .lightning_hooks import is_datamodule
 from .order import StreamRows
 from .user_loaders import taken_apart
 from .user_split import UserSplit
@@ -41,7 +41,7 @@ class UserData(Data):
         self._scored = [each for each in splits.values() if each is not self.train]
         self.source = source
         self.is_in_order = not self.train.shuffles and self.train.sampled is None
-        self.datamodule = owner if is_datamodule(owner) else None
+        self.datamodule = owner if package_of(type(owner), "LightningDataModule") else None
         self._is_the_models = owner is not None and self.datamodule is None
         self.classes = _class_names(_stated(self.train.dataset, "classes")) or _classes_of(self.datamodule)
         for split in self._scored:

@@ -15,9 +15,8 @@ from ipu_core.assembly.lightning_module import callback_classes, callback_proble
 from ipu_core.config import Config, InputError
 from ipu_core.config.steps import Steps
 from ipu_core.interfaces import Data
+from ipu_core.lightning_objects import new_trainer, package_of, replacing
 from ipu_core.tasks.base import Task
-from ipu_core.tasks.lightning import package_of, replacing
-from ipu_core.tasks.lightning.trainer import new_trainer
 
 from .executor import Executor
 from .lightning_fit import RESETS_MODES, Fit

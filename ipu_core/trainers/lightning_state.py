@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torchmetrics import MetricCollection
 
-from ipu_core.tasks.lightning import package_of
+from ipu_core.lightning_objects import package_of
 from ipu_core.tasks.lightning.host_calls import metrics_in
 from ipu_core.tasks.lightning.logged import Logged
 

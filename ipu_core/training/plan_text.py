@@ -75,7 +75,9 @@ def describe_batches(config: Config, samples: int | None) -> tuple[str, dict[str
         return _table({**rows, "Steps": f"training would be refused. {error}"}), values
     rows.update({"Steps": _steps(config, steps), "Left out": _left_out(steps, samples, ipu)})
     rows.update(_controls(config, steps))
-    values.update(steps=steps.total, steps_per_epoch=None if steps.is_stream else steps.per_epoch, left_out=steps.left_out)
+    values.update(
+        steps=steps.total, steps_per_epoch=None if steps.is_stream else steps.per_epoch, left_out=steps.left_out
+    )
     return _table(rows), values
 
 

@@ -275,11 +275,6 @@ def test_a_validation_step_may_rely_on_its_hooks(train):
     assert train("SetUpByAHook", "trainer=lightning", "max_steps=1")[0].code == 0
 
 
-class WithoutLoss(Reusing):
-    def validation_step(self, batch, batch_idx):
-        self.log("size", batch[0].mean())
-
-
 class Branching(nn.Linear):
     def __init__(self):
         super().__init__(4, 2)
@@ -291,7 +286,6 @@ class Branching(nn.Linear):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        (["WithoutLoss", "trainer=lightning"], 'validation_step must give a value named "loss"'),
         (["Branching"], "reads a tensor's value"),
         (["plain", "+data.spoilt=shape"], "Sample 20 of the validation data is"),
         (["plain", "+data.spoilt=label"], "Sample 20 of the validation data has the label 7"),

@@ -46,10 +46,10 @@ def stock(kind, data=None, callbacks=(), **settings):
 
 
 def overrides(kind, data=None):
-    chosen = ["~data", f"+data._target_={data.__module__}.{data.__name__}"] if data else []
+    chosen = [f"data._target_={data.__module__}.{data.__name__}"] if data else []
     return [
         *(f"model._target_={kind.__module__}.{kind.__name__}", *chosen, "+callbacks.watch._target_=stock.Watch"),
-        *"trainer=lightning optimizer=own schedule=own epochs=4 ipu.micro_batch=4 device=cpu".split(),
+        *["trainer=lightning", "optimizer=own", "schedule=own", "epochs=4", "ipu.micro_batch=4", "device=cpu"],
     ]
 
 

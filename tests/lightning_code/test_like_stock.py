@@ -15,8 +15,8 @@ from helpers import TINY_DATA, Run, assert_close
 from ordinary import L
 from safetensors.torch import load_file
 from sklearn.metrics import f1_score
-from torch.optim import lr_scheduler as lr
 from stock import ours, pair, stock
+from torch.optim import lr_scheduler as lr
 
 LAYOUTS = {
     "one stage": ([], 1),

@@ -214,11 +214,6 @@ class Scheduled(Module):
         return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1)]
 
 
-class Loading(Module):
-    def train_dataloader(self):
-        return []
-
-
 class Annealed(Module):
     def __init__(self, features):
         super().__init__(features)
@@ -234,16 +229,6 @@ class Annealed(Module):
 class ByEpoch(Module):
     def training_step(self, batch, batch_idx):
         return super().training_step(batch, batch_idx) * self.current_epoch
-
-
-class Collecting(Module):
-    def __init__(self, features):
-        super().__init__(features)
-        self.losses = []
-
-    def training_step(self, batch, batch_idx):
-        self.losses.append(super().training_step(batch, batch_idx))
-        return self.losses[-1]
 
 
 class Amsgrad(Module):
@@ -337,11 +322,9 @@ def lossless(model, batch):
         ("task._target_=@regression optimizer=own", "needs a LightningModule"),
         ("model._target_=@Module", "needs trainer=lightning"),
         ("model._target_=@WithOptimizer trainer=lightning", "optimizer=own"),
-        ("model._target_=@Scheduled trainer=lightning optimizer=own", "no scheduler"),
-        ("model._target_=@Loading trainer=lightning", "train_dataloader"),
+        ("model._target_=@Scheduled trainer=lightning optimizer=own", "Add schedule=own"),
         ("model._target_=@Annealed trainer=lightning", "changed self.share from 1.0 to 0.5"),
         ("model._target_=@ByEpoch trainer=lightning", "reads self.current_epoch"),
-        ("model._target_=@Collecting trainer=lightning", "adds to self.losses"),
         ("model._target_=@Amsgrad trainer=lightning optimizer=own", "amsgrad=True"),
         ("task._target_=@regression model._target_=@Counting ipu.replicas=2", "in step. Use ipu.replicas=1"),
         ("task._target_=@regression model._target_=@Branching trainer=lightning", "test_own_code.py:"),

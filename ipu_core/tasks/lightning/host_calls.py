@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torchmetrics import Metric, MetricCollection
 
-from . import replacing
+from ipu_core.lightning_objects import replacing
+
 from .tape import Deferred, Tape
 
 _METHODS = ("forward", "update", "compute", "reset")

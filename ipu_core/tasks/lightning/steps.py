@@ -13,11 +13,11 @@ from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 from ipu_core.config import InputError
 from ipu_core.interfaces import Data
+from ipu_core.lightning_objects import defines, package_of, replacing
 
 from ..base import Task, TaskSettings, training_on_loss
 from ..user_steps import StepExtras
 from ..weights import row_count
-from . import defines, package_of, replacing
 from .host_calls import deferring_host_calls, metrics_in
 from .logged import Logged, reduction
 from .tape import Deferred, Tape

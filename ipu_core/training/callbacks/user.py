@@ -9,7 +9,7 @@ from ipu_core.config import Config, InputError
 from ipu_core.config.errors import nearest
 from ipu_core.config.schema import LIGHTNING, Component
 from ipu_core.interfaces import Callback
-from ipu_core.tasks.lightning import package_of
+from ipu_core.lightning_objects import package_of
 
 
 def build_callbacks(config: Config) -> dict[str, Callback]:

@@ -1,20 +1,59 @@
-"""The `pl.Trainer` that a module sees, before the run and in it."""
+"""Telling a user's Lightning objects apart, and the `Trainer` that they see. This module imports no ML framework."""
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 import logging
+import sys
 import warnings
 from pathlib import Path
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, Iterator, Mapping
 
-from . import defines, package_of
-
+_PACKAGES = ("pytorch_lightning", "lightning.pytorch")  # Copies of each other, whose classes do not mix.
 _NO_EXPERIMENT = (
     "Warning: self.logger.experiment.{} is not recorded. A run records numbers, from self.log and "
     "self.logger.log_metrics."
 )
 
 _log = logging.getLogger(__name__)
+
+
+def package_of(kind: Any, base: str = "LightningModule") -> Any:
+    """The Lightning package from whose `base` the class derives, or None."""
+    loaded = (sys.modules[name] for name in _PACKAGES if name in sys.modules)
+    return next((each for each in loaded if isinstance(kind, type) and issubclass(kind, getattr(each, base))), None)
+
+
+def package_of_owner(kind: Any) -> Any:
+    """For a class that can have loaders."""
+    return package_of(kind) or package_of(kind, "LightningDataModule")
+
+
+def defines(owner: Any, hook: str, base: str = "LightningModule") -> bool:
+    """Whether `owner`, an object or its class, derives from Lightning's `base` and has its own version of the hook."""
+    kind = owner if isinstance(owner, type) else type(owner)
+    package = package_of(kind, base)
+    return bool(package) and getattr(kind, hook, None) is not getattr(getattr(package, base), hook, None)
+
+
+def takes_image_sizes(kind: Any) -> bool:
+    """Whether a module of this class could also serve as a plain image classifier."""
+    return {"channels", "image_size", "classes"} <= set(inspect.signature(kind).parameters) and defines(kind, "forward")
+
+
+@contextlib.contextmanager
+def replacing(owner: Any, **replacements: Any) -> Iterator[None]:
+    """Set attributes for the block, without any `__setattr__`."""
+    attributes = vars(owner)
+    before = {name: attributes[name] for name in replacements if name in attributes}
+    attributes.update(replacements)
+    try:
+        yield
+    finally:
+        for name in replacements:
+            attributes.pop(name, None)
+        attributes.update(before)
 
 
 def new_trainer(package: Any, datamodule: Any, folder: Path | None = None, **settings: Any) -> Any:
@@ -50,15 +89,16 @@ def set_up(module: Any, datamodule: Any) -> None:
         module.configure_model()
 
 
-def attach_stand_in(module: Any, datamodule: Any, epochs: int = 1, steps: int | None = None) -> None:
-    """A trainer that never runs, for `setup`, `configure_optimizers` and the planner."""
-    package = package_of(type(module))
-    trainer = new_trainer(package, datamodule, accelerator="cpu", max_epochs=epochs)
+def attach_stand_in(owner: Any, datamodule: Any, steps: int | None = None, **limits: int) -> None:
+    """A trainer that never runs, for the hooks that come before a run. Its world is one process."""
+    package = package_of_owner(type(owner))
+    trainer = new_trainer(package, datamodule, accelerator="cpu", devices=1, **limits)
     if steps is not None:
         trainer.__class__ = type("Trainer", (package.Trainer,), {"estimated_stepping_batches": steps})
-    trainer.strategy.connect(module)
+    if owner is not datamodule:
+        trainer.strategy.connect(owner)
     trainer.state.fn = package.trainer.states.TrainerFn.FITTING
-    module.trainer = trainer
+    owner.trainer = trainer
 
 
 class _RunLogger:

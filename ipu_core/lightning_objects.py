@@ -89,7 +89,7 @@ def set_up(module: Any, datamodule: Any) -> None:
         module.configure_model()
 
 
-def attach_stand_in(owner: Any, datamodule: Any, steps: int | None = None, **limits: int) -> None:
+def attach_stand_in(owner: Any, datamodule: Any, steps: int | None = None, **limits: Any) -> None:
     """A trainer that never runs, for the hooks that come before a run. Its world is one process."""
     package = package_of_owner(type(owner))
     trainer = new_trainer(package, datamodule, accelerator="cpu", devices=1, **limits)

@@ -33,7 +33,7 @@ class Fit:
     def __init__(self, parts: LightningTrainer, loop: Loop, scoring: Scoring) -> None:
         self._parts, self._loop, self._scoring, self._steps = parts, loop, scoring, parts.steps
         self._task: Any = parts.task
-        self._logged = self._task.logged if self._task.needs_lightning else None
+        self._logged: Any = self._task.logged if self._task.needs_lightning else None
         self._loader = Passes(
             lambda: parts.training_batches(loop.epoch, loop.calls_done_in_epoch), self._steps.calls_per_epoch
         )

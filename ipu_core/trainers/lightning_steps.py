@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from ipu_core import backend
-from ipu_core.tasks.lightning.steps import LightningSteps, joined
+from ipu_core.tasks.lightning.steps import joined
 from ipu_core.tasks.lightning.tape import Tape
 
 from .executor import Executor
@@ -26,8 +26,9 @@ if TYPE_CHECKING:
 class Program:
     """One compiled step. Every process gets the outputs of all, and so their modules stay alike."""
 
-    def __init__(self, executor: Executor, task: LightningSteps, own_replicas: int) -> None:
-        self.executor, self._task, self._own_replicas = executor, task, own_replicas
+    def __init__(self, executor: Executor, parts: LightningTrainer) -> None:
+        self.executor, self._own_replicas = executor, parts.own_replicas
+        self._task: Any = parts.task
         self._tape: Tape | None = None
 
     def run(self, arguments: Sequence[Any], batch: Any, numbers: np.ndarray) -> tuple[Any, list[Sequence[Tensor]]]:
@@ -50,7 +51,7 @@ class Training:
 
     def __init__(self, executor: Executor, parts: LightningTrainer, loop: Any) -> None:
         self._task: Any = parts.task
-        self._program, self._parts, self._loop = Program(executor, self._task, parts.own_replicas), parts, loop
+        self._program, self._parts, self._loop = Program(executor, parts), parts, loop
         self.metrics: dict[str, Tensor] = {}  # Of the last call.
         self._versions: list[tuple[int, int]] = []
 
@@ -107,8 +108,8 @@ class Evaluation:
         self.options, self._parts, self._split = executor.options, parts, split
         self._task: Any = parts.task
         short = backend.poptorch().inferenceModel(executor.model, parts.inference_options)
-        self.whole = Program(parts.for_scoring(executor, loop), self._task, parts.own_replicas)
-        self.short = Program(parts.for_short_batch(short, loop), self._task, parts.own_replicas)
+        self.whole = Program(parts.for_scoring(executor, loop), parts)
+        self.short = Program(parts.for_short_batch(short, loop), parts)
         self._per_call = parts.ipu.evaluation_batch // parts.ipu.micro_batch
         self._call: tuple[Program, list[Any], int] | None = None  # The one that Lightning has reached.
         self._outputs: collections.deque[Sequence[Tensor]] = collections.deque()

@@ -96,7 +96,8 @@ class LightningSteps(Task):
     @contextlib.contextmanager
     def lightning_module(self, optimizer: Any) -> Iterator[Any]:
         """The user's module itself, so that all its hooks run."""
-        model, own = self.model, type(self.model)
+        model = self.model
+        own: Any = type(model)
 
         def stand_in(step: str) -> Any:
             return lambda batch, batch_idx: self.trace(step, batch, batch_idx)

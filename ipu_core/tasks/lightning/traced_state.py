@@ -131,7 +131,8 @@ class _List(list):
 def _deferring_additions(model: nn.Module, tape: Tape) -> Iterator[None]:
     """For the lists on the module, and those in its dicts."""
     attributes = vars(model)
-    tables = {None: attributes, **{name: each for name, each in attributes.items() if isinstance(each, dict)}}
+    tables: dict[str | None, Any] = {name: each for name, each in attributes.items() if isinstance(each, dict)}
+    tables[None] = attributes
     known = {name: set(table) for name, table in tables.items()}
     for table in tables.values():
         table.update({key: _List(each) for key, each in table.items() if type(each) is list})

@@ -6,7 +6,7 @@ HOROVOD_VENV := .venv-horovod
 TORCHAO := .venv-torchao
 OPTIMUM := $(SDK_VENV)/optimum
 
-.PHONY: setup train test test-quick check-quick test-network test-torchao differential bench lint wheel test-sdk-stack test-diagnose test-presets test-architectures test-horovod test-optimum clean
+.PHONY: setup train test test-quick check-quick test-network test-torchao differential bench lint wheel test-sdk-stack test-diagnose test-kills test-presets test-architectures test-horovod test-optimum clean
 
 # Without a C++ compiler everything else still works, so that is not an error.
 setup: $(VENV)/.installed
@@ -92,7 +92,7 @@ wheel: setup
 test-sdk-stack: wheel $(SDK_VENV)/.installed
 	$(SDK_VENV)/bin/pip uninstall --quiet --yes ipu-core
 	$(SDK_VENV)/bin/pip install --quiet dist/*.whl
-	cd dist && ../$(SDK_VENV)/bin/pytest --numprocesses 2 --dist worksteal -p no:cacheprovider ../tests --ignore ../tests/checkout $(ARGS)
+	cd dist && HF_HUB_OFFLINE=1 ../$(SDK_VENV)/bin/pytest --numprocesses 2 --dist worksteal -p no:cacheprovider ../tests --ignore ../tests/checkout $(ARGS)
 
 # In a folder of its own, since it needs an older Transformers than the other tests do.
 $(OPTIMUM)/.installed: tests/programs/optimum-graphcore.txt $(SDK_VENV)/.installed
@@ -110,6 +110,9 @@ test-architectures: setup
 
 test-diagnose: setup
 	$(MAKE) test ARGS="-m long tests/diagnosis"
+
+test-kills: setup
+	$(MAKE) test ARGS="-m long tests/lightning_code tests/training/test_controls.py tests/processes/test_*_in_processes.py"
 
 test-presets: setup
 	$(MAKE) test ARGS="-m long -k 'every_trainer or tf_weighted'"

@@ -171,7 +171,10 @@ def test_faults_are_refused_by_name(theirs, tmp_path, capsys):
     refused("cannot read")
     assert not (tmp_path / "ran").exists()
     torch.save(tensors, folder / "pytorch_model.bin")
-    assert_close(ours(folder).embedding.class_token.data, theirs.vit.embeddings.cls_token.data, 0)
+    if torch.__version__ < "2.6":
+        refused("before torch 2.6")
+    else:
+        assert_close(ours(folder).embedding.class_token.data, theirs.vit.embeddings.cls_token.data, 0)
     settings.write_text(json.dumps({"model_type": "bert"}))
     refused("model_type=bert")
     settings.write_text("[")

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 import random
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -46,9 +47,13 @@ def test_the_published_configurations(kind, name, monkeypatch):
     monkeypatch.setattr(advice, "remedies", lambda *_: [])  # They are slow to find, and not in the table.
     planned = plan(*ROWS[kind][name].split())
     assert planned["verdict"] in (("fits", "tight") if kind == "published" else ("too_large",))
-    shares = ", ".join(f"{100 * each / planned['capacity_bytes']:.0f}" for each in column(planned, "total_bytes"))
-    row = f"| {name} | {str(column(planned, 'layers'))[1:-1]} | {shares} | `{planned['verdict']}` |"
-    assert row in (STUDY.parents[1] / "docs" / "planner.md").read_text(encoding="utf-8")
+    page = (STUDY.parents[1] / "docs" / "planner.md").read_text(encoding="utf-8")
+    (row,) = [line.strip("| ").split(" | ") for line in page.splitlines() if line.startswith(f"| {name} |")]
+    assert (row[1], row[3]) == (str(column(planned, "layers"))[1:-1], f"`{planned['verdict']}`")
+    # The table is for transformers 5. Version 4 writes its attention with other operations.
+    margin = 1 if "ViT" not in name and version("transformers").startswith("4.") else 0
+    shares = [round(100 * each / planned["capacity_bytes"]) for each in column(planned, "total_bytes")]
+    assert shares == pytest.approx(list(map(int, row[2].split(", "))), abs=margin)
 
 
 @pytest.mark.parametrize(

@@ -109,7 +109,7 @@ def test_a_resume_that_stops_at_a_failure_still_counts_the_earlier_ones(project)
 
 def test_missed_requirements_exit_3_unless_something_worse_happened(project, capsys):
     assert sweep(project / "sweep", *OWN, BASIC, "require.max_val_loss=0,100") == 3
-    assert "against require.max_val_loss=0" in capsys.readouterr().out
+    assert "is above require.max_val_loss=0" in capsys.readouterr().out
     assert main(["resume", "sweep", "--trust-code"]) == 3
     assert main(["resume", "sweep", "--trust-code", "require.max_val_loss=100"]) == 0
     assert [worst_code(codes) for codes in ([], [0, 3], [3, 2], [3, 2, 1], [3, 143])] == [0, 3, 2, 1, 1]

@@ -84,7 +84,9 @@ def test_a_file_as_people_save_it_gives_the_same_run(tmp_path):
     clean = table(write(tmp_path / "t.csv", rows), "price", **keys)
     for name in ("german.csv", "t.jsonl", "t.parquet"):
         data = table(tmp_path / name, "price", **keys)
-        assert (data.fingerprint, data.files()) == (clean.fingerprint, clean.files())
+        encoding, expected = (json.loads(each.files()["table.json"]) for each in (data, clean))
+        assert data.fingerprint == clean.fingerprint
+        assert encoding == {**expected, "decimal_commas": name == "german.csv"}
     rows[9]["size"] += 0.01
     assert table(write(tmp_path / "t.csv", rows), "price", **keys).fingerprint != clean.fingerprint
 

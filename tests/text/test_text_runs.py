@@ -190,9 +190,11 @@ def test_a_packed_run_in_float16_with_dropout_resumes_exactly(tmp_path):
     assert whole.summary["saturated_steps"] == 0 and whole.summary["val_rmse"] > 0
 
 
-def test_only_a_default_rate_is_lowered_for_fine_tuning():
+def test_only_a_default_rate_is_lowered_for_fine_tuning(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "bert"}')
+
     def rate(*overrides):
-        with composing(["model=hf", "model.pretrained=a/b", "data=text", *overrides]) as composed:
+        with composing(["model=hf", f"model.pretrained={tmp_path}", "data=text", *overrides]) as composed:
             values = resolved_values(composed)
         return settle_pretrained(load_config(values), values, overridden_keys(overrides))[0]["optimizer"]["lr"]
 

@@ -199,9 +199,9 @@ def test_a_callback_that_would_not_work_is_refused(override, cause, tmp_path, ca
     assert cause in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", [name for name in FORMATS if hasattr(torch, name)])
 def test_a_format_has_torchs_width_and_range(name):
-    known = torch.finfo(FORMATS[name].dtype(torch))
+    known = torch.finfo(getattr(torch, name))
     assert (FORMATS[name].bits, FORMATS[name].largest) == (known.bits, known.max)
 
 

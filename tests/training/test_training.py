@@ -73,7 +73,7 @@ def test_the_two_trainers_give_the_same_bits(overrides, tmp_path):
     ("overrides", "expected"),
     [
         (["model=cnn", "ipu=pipeline4", "ipu.layers_per_ipu=[1,2,1,3]"], ["1", "3", "4"]),
-        (["model=cnn", "ipu=pipeline2", "ipu.layers_per_ipu=[7,0]"], ["CrossEntropyLoss"]),
+        (["model=cnn", "ipu=pipeline2", "ipu.layers_per_ipu=[7,0]"], ["loss"]),
         ([*TINY_VIT, "ipu=pipeline4"], ["0", "1", "ClassTokenHead"]),
     ],
 )
@@ -84,6 +84,7 @@ def test_stages_begin_where_the_split_says(overrides, expected, tmp_path, monkey
     monkeypatch.setattr(poptorch, "trainingModel", lambda m, *rest: wrapped.append(m) or training_model(m, *rest))
     assert tiny(tmp_path, *overrides, "max_steps=1").code == 0
     names = {module: name for name, module in wrapped[0].model.layers.named_children()}
+    names[wrapped[0].loss] = "loss"
     assert [(ipu, names.get(module, type(module).__name__)) for ipu, module in marked] == list(enumerate(expected, 1))
 
 

@@ -48,6 +48,7 @@ RUNS = {
         "ipu.async_loading=true",
         "custom_op optim.SGD DataLoader.async_options PoplarExecutor.setOptimizer OutputMode.All",
     ),
+    "ema": ("ema.decay=0.5 evaluation.every_steps=1 precision=fp16", "PoplarExecutor.copyWeightsToHost"),
     "own module": ("trainer=lightning model._target_=own_module.Module optimizer=own", "optim.RMSprop"),
 }
 

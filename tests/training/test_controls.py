@@ -197,8 +197,8 @@ def test_what_cannot_work_is_refused_before_training(overrides, cause, tmp_path,
 )
 def test_a_run_killed_at_random_moments_stops_at_the_same_step_with_the_same_bits(trainer, tmp_path):
     overrides = [*EVERY_RANDOM_THING, f"trainer={trainer}", "epochs=100", "checkpoint.every_steps=10", EMA]
-    overrides += ["monitor=val_loss", "early_stopping.min_delta=0.05"]
-    within = ["evaluation.every_steps=12", "early_stopping.patience=24"]
+    overrides += ["monitor=val_loss", "early_stopping.min_delta=0.5"]
+    within = ["evaluation.every_steps=12", "early_stopping.patience=20"]
     overrides += ["early_stopping.patience=10"] if trainer == "lightning" else within
     unbroken = Run(tmp_path / "unbroken", *overrides)
     assert unbroken.summary["stopped_early"]

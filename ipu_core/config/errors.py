@@ -19,5 +19,6 @@ def nearest(name: str, known: Iterable[str]) -> str | None:
 
 
 def no_such_score(monitor: str, known: Collection[str]) -> InputError:
-    hint = f" Did you mean {nearest(monitor, known)}?" if nearest(monitor, known) else ""
+    meant = next((name for name in known if name.startswith(monitor)), None) or nearest(monitor, known)
+    hint = f" Did you mean {meant}?" if meant else ""
     return InputError(f"monitor={monitor} is no score of this run, which has {', '.join(known)}.{hint}")

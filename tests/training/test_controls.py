@@ -181,7 +181,7 @@ def own_task(model, batch):
     ("overrides", "cause"),
     [
         *(([f"trainer={each}", "monitor=val_acc"], "has val_loss, val_accuracy, val_f1") for each in TRAINERS),
-        (["monitor=accuracy"], "Did you mean val_accuracy?"),
+        *(([f"monitor={each}"], "Did you mean val_accuracy?") for each in ("accuracy", "val_acc")),
         (["monitor=val_f1", "task._target_=test_controls.own_task"], "gave ['loss']"),
         (["early_stopping.min_delta=0.1"], "needs early_stopping.patience"),
         (["ema.decay=1"], "above 0 and below 1"),
@@ -204,9 +204,9 @@ def test_a_run_killed_at_random_moments_stops_at_the_same_step_with_the_same_bit
     assert unbroken.summary["stopped_early"]
 
     folder, moments, command = tmp_path / "run", random.Random(trainer), [sys.executable, "-m", "ipu_core"]
-    stop_a_process([*command, "train", *overrides, f"hydra.run.dir={folder}"], folder, signal.SIGKILL, moments)
-    for number in (signal.SIGTERM, signal.SIGKILL):
-        stop_a_process([*command, "resume", str(folder)], folder, number, moments)
+    stop_a_process([*command, "train", *overrides, f"hydra.run.dir={folder}"], folder, signal.SIGTERM, moments)
+    for _ in range(2):
+        stop_a_process([*command, "resume", str(folder)], folder, signal.SIGKILL, moments)
     run = resume(folder)
     assert_same_run(run, unbroken)
     assert run.summary["stopped_early"] and len(run.summary["resumes"]) == 3

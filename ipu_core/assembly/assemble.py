@@ -70,8 +70,11 @@ def build_task(model: nn.Module, data: Data, config: Config) -> Task:
     compute = FLOAT32 if by_layer else format_for(config.precision, "compute")
     required, batching = _required_scores(config, data), _batching(config, len(data.train))
     settings = TaskSettings(compute, config.mixup_alpha, config.seed, required, metrics, batching, by_layer)
-    if defines(model, "training_step") and (task := _lightning().own_steps(model, data, config, settings)):
-        return task
+    if defines(model, "training_step"):
+        # The module's other scores need not come from its validation.
+        of_val = {each.key: required[each.key] for each in config.require.bounds if each.score.startswith("val_")}
+        if task := _lightning().own_steps(model, data, config, settings._replace(required=of_val)):
+            return task
     if len(data.train) and not len(data.val):  # A dry run may have no samples at all.
         raise InputError(f"{data.source} has no validation data, which only a LightningModule's steps can do without.")
     for hook in ("on_before_batch_transfer", "on_after_batch_transfer"):

@@ -204,9 +204,9 @@ def test_a_run_killed_at_random_moments_stops_at_the_same_step_with_the_same_bit
     assert unbroken.summary["stopped_early"]
 
     folder, moments, command = tmp_path / "run", random.Random(trainer), [sys.executable, "-m", "ipu_core"]
-    stop_a_process([*command, "train", *overrides, f"hydra.run.dir={folder}"], folder, signal.SIGTERM, moments)
-    for _ in range(2):
-        stop_a_process([*command, "resume", str(folder)], folder, signal.SIGKILL, moments)
+    stop_a_process([*command, "train", *overrides, f"hydra.run.dir={folder}"], folder, signal.SIGKILL, moments)
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        stop_a_process([*command, "resume", str(folder)], folder, number, moments)
     run = resume(folder)
     assert_same_run(run, unbroken)
     assert run.summary["stopped_early"] and len(run.summary["resumes"]) == 3

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import itertools
 import weakref
 from typing import Any, Sequence
@@ -42,4 +43,5 @@ def _shapes_only(inputs: list[Tensor], number: int) -> list[Tensor]:
 _library = torch.library.Library("ipu_core", "DEF")
 _library.define("opaque(Tensor[] inputs, int call) -> Tensor[]")
 _library.impl("opaque", _shapes_only, "Meta")
+atexit.register(_library._op_impls.clear)  # Or torch 2.0's `__del__` may fail at exit, and print a traceback.
 _OPERATOR = torch.ops.ipu_core.opaque.default

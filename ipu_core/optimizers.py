@@ -47,7 +47,10 @@ def own(configured: Any, **settings: Any) -> Any:
     optim, name = backend.poptorch().optim, type(configured).__name__
     if name in ("SGD", "RMSprop") and "first_order_momentum_accum_type" in settings:
         if not configured.defaults["momentum"]:
-            raise InputError("precision.momentum has nothing to store, since the optimiser has no momentum.")
+            raise InputError(
+                "precision.momentum has nothing to store, since the optimiser has no momentum. Use "
+                "precision.momentum=float32."
+            )
         if name == "SGD":
             settings["velocity_accum_type"] = settings.pop("first_order_momentum_accum_type")
     if isinstance(configured, optim.Optimizer):

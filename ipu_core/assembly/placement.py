@@ -73,7 +73,9 @@ def first_modules(task: Task, layers_per_ipu: list[int]) -> list[nn.Module]:
     parts, firsts = stage_starts(task), list(itertools.accumulate(layers_per_ipu[:-1]))
     for ipu, first in enumerate(firsts, start=1):
         if parts[first] is None:
-            raise InputError(f"IPU {ipu} would hold only the model's `head`, but it has none. Use fewer ipu.stages.")
+            raise InputError(
+                f"IPU {ipu} would be empty: it gets no layers, and the model has no `head`. Use fewer ipu.stages."
+            )
         if parts.count(parts[first]) > 1:
             raise InputError(
                 f"IPU {ipu} would begin at layer {first}, a module that the model uses more than once. "

@@ -21,7 +21,7 @@ from . import placement, precision
 from .assemble import assemble
 from .input_checks import micro_batch_like, refusal
 
-TWIN_NOTE = "The TensorFlow model is planned through its PyTorch twin."
+TWIN_NOTE = "The estimate is made from the PyTorch version of the TensorFlow model."
 
 
 class Surveyed(NamedTuple):

@@ -37,7 +37,7 @@ def load_config(values: Mapping[str, Any], processes: int | None = 1) -> Config:
     problems += logger_problems(config.logger)
     problems += control_problems(config)
     if config.weights_from and config.model.target == VIT and config.model.arguments["pretrained"]:
-        problems.append("weights_from and model.pretrained both name the first weights. Set one of them to null.")
+        problems.append("weights_from and model.pretrained both give the initial weights. Set one of them to null.")
     if config.trainer.target == TENSORFLOW:
         problems += tensorflow_problems(config)
     layers = _layer_count(config.model)

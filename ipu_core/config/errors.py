@@ -20,4 +20,4 @@ def nearest(name: str, known: Iterable[str]) -> str | None:
 
 def no_such_score(monitor: str, known: Collection[str]) -> InputError:
     hint = f" Did you mean {nearest(monitor, known)}?" if nearest(monitor, known) else ""
-    return InputError(f"monitor={monitor} is no score of this run, which has {', '.join(known)}.{hint}")
+    return InputError(f"monitor={monitor} is not a score of this run, which has {', '.join(known)}.{hint}")

@@ -42,11 +42,14 @@ def precision_problems(config: Config) -> Iterator[str]:
     yield from _product_problems(precision)
     if precision.accumulators != "float32" and config.ipu.gradient_accumulation * config.ipu.replicas == 1:
         yield (
-            f"precision.accumulators={precision.accumulators} has nothing to sum: raise ipu.gradient_accumulation or "
-            "ipu.replicas."
+            f"precision.accumulators={precision.accumulators} has nothing to sum, since each step is one micro batch. "
+            "Use precision.accumulators=float32, or raise ipu.gradient_accumulation or ipu.replicas."
         )
     if precision.momentum != "float32" and config.optimizer.arguments.get("momentum") == 0:
-        yield f"precision.momentum={precision.momentum} has nothing to store, since optimizer.momentum=0."
+        yield (
+            f"precision.momentum={precision.momentum} has nothing to store, since optimizer.momentum=0. Use "
+            "precision.momentum=float32."
+        )
 
 
 def _arithmetic_problems(precision: Precision) -> Iterator[str]:

@@ -71,7 +71,7 @@ class Stream:
             need = "ipu.async_loading=true" if self._length == ENDLESS else "its size"
             raise InputError(
                 f"The {self._name} stream must be opened again, for {need}, but then gives other samples. Have "
-                "__iter__ start from the beginning, and make and seed there any generator of its own."
+                "__iter__ start from the beginning, and create and seed any random generator inside __iter__."
             )
 
     def _passes(self) -> Iterator[Any]:

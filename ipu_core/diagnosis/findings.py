@@ -47,7 +47,7 @@ def diagnose(
     if recorded_fingerprint(run.summary) not in (None, recorded_fingerprint(data.describe())):
         notes.append("The data is not the same as in the run.")
     if config.trainer.target == TENSORFLOW:
-        notes.append("The TensorFlow model is replayed through its PyTorch twin.")
+        notes.append("The replay uses the PyTorch version of the TensorFlow model.")
     check_footprint(config, data, on_cpu=True, training=True)
     starts = _starting_points(config, data, saved, notes)
     bench = Bench(
@@ -103,7 +103,7 @@ def _starting_points(
     except InputError as error:
         if not saved:
             raise
-        notes.append(f"The first weights could not be made again, and are left out. {error}")
+        notes.append(f"The run's initial weights could not be rebuilt, so they are not replayed. {error}")
     return found
 
 

@@ -53,7 +53,7 @@ def continued(model: Any, encoding: Encoding, prompt: str, sampling: Sampling) -
     tokenizer, generator = encoding.tokenizer, torch.Generator().manual_seed(sampling.seed)
     ids = [*tokenizer.frame[0], *tokenizer.bare_ids([prompt])[0]]
     if not ids:
-        raise InputError("The prompt is empty to this tokenizer.")
+        raise InputError("The tokenizer finds no tokens in the prompt. Give another --prompt.")
     if tokenizer.special["unk"] in set(ids) - {tokenizer.special["bos"], tokenizer.special["eos"]}:
         _log.warning("Warning: the tokenizer does not know some of the prompt's characters.")
     window, given, cache = (is_transformers(model) and longest_text(model)) or encoding.length, len(ids), None

@@ -82,7 +82,10 @@ class Inputs:
         """
         own = self.config.data.target
         if config.data.target != own and config.data.target in DATA_TARGETS:
-            raise InputError(f"The run's inputs were prepared by {own}, which {config.data.target} cannot imitate.")
+            raise InputError(
+                f"The run's inputs were prepared by {own}, and {config.data.target} cannot prepare them in the same "
+                "way. Evaluate on a Dataset of your own."
+            )
         data, classes = build_data(config), class_names(self.run)
         if list(data.classes) != classes:
             raise InputError(f"The data's classes are {some(data.classes)}, but the run's {some(classes)}.")

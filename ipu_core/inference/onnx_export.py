@@ -45,7 +45,7 @@ def to_onnx(predictor: Predictor) -> bytes:
             model = _captured(predictor, example) if _HAS_NEW_EXPORTER else _traced(predictor, example)
     except Exception as error:  # The exporters raise many kinds, on a model that they cannot follow.
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise InputError(f"torch cannot export this model with a free batch size: {cause}") from error
+        raise InputError(f"torch cannot export this model with a variable batch size: {cause}") from error
     for value in (*model.graph.input, *model.graph.output):
         _name_batch(model.graph, value.type.tensor_type.shape.dim[0])
     for node in model.graph.node:  # The exporter's notes hold paths of this machine.

@@ -40,7 +40,10 @@ class Predictor(nn.Module):
         self.encoder = self.inputs.encoder()
         self.task = predicting_task(build_network(config.model, config.seed, data, weights).model.float(), data, config)
         if self.task.target_kind == "next_token":
-            raise InputError("A language model has no one answer. Use `ipu-core generate`, or `export --format hf`.")
+            raise InputError(
+                "A language model gives no single prediction for a text. "
+                "Use `ipu-core generate`, or `export --format hf`."
+            )
         if self.task.target_kind == "masked_token":
             raise InputError("A masked language model is for fine-tuning. Write it with `ipu-core export --format hf`.")
         if not self.task.decodes:

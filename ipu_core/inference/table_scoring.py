@@ -72,8 +72,8 @@ def warn_of_unfamiliar(encoding: Encoding, counts: np.ndarray, file: str) -> Non
     found = [f"{quoted(name)} ({count:,})" for name, count in zip(encoding.names, counts.tolist()) if count]
     if found:
         _log.warning(
-            f"Warning: {file} has cells that training did not prepare for, in {some(found)}. A missing number counts "
-            "as the mean, and a rare or unseen category as none."
+            f"Warning: {file} has unexpected missing numbers, or rare or unseen categories, in {some(found)}. "
+            "A missing number counts as the mean, and a rare or unseen category as none."
         )
 
 

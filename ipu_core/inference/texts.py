@@ -178,7 +178,7 @@ class TextInputs(Inputs):
         while some := list(itertools.islice(samples, _BATCH)):
             pairs = list(zip(some, encoding.encode([each.text for each in some])))
             for sample in (sample for sample, encoded in pairs if not encoded.ids):
-                on_error(InputError(f"{sample.place}: the text is empty to this tokenizer."))
+                on_error(InputError(f"{sample.place}: the tokenizer finds no tokens in the text."))
             pairs = [pair for pair in pairs if pair[1].ids]
             cut += sum(encoded.lost > 0 for _, encoded in pairs)
             if pairs:

@@ -85,7 +85,7 @@ def as_text(layout: Layout, notes: Sequence[str], remedies: Sequence[Remedy]) ->
             f"The stem is on IPU 0 and the head on IPU {plan['head_ipu']}. The bottleneck is IPU "
             f"{plan['bottleneck_ipu']}, and the {plan['schedule']} pipeline's utilisation is {plan['utilisation']:.0%}."
         )
-    lines += ["These are estimates, checked against published configurations and not against hardware.", ""]
+    lines += ["These are estimates, fitted to published configurations and not checked against hardware.", ""]
     lines.append(f"Verdict: {estimate.describe()}")
     lines += [f"Not on an IPU: {each}" for each in layout.breaches]
     lines += layout.warnings

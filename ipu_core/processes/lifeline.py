@@ -118,7 +118,7 @@ class Lifeline:
         with contextlib.suppress(OSError):
             received = connection.recv(1 << 16)
         if not received:
-            self._lose(connection, "has died without a word, as when it is killed or runs out of memory")
+            self._lose(connection, "has died without reporting an error, as when it is killed or runs out of memory")
             return
         peer.silent_ticks = 0
         *lines, peer.unread = (peer.unread + received).split(b"\n")

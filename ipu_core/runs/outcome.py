@@ -32,7 +32,9 @@ def missed_fit(require: Require, verdict: str | None, breaches: Sequence[str] = 
     """`breaches` has what the SDK would refuse in the model."""
     reasons = [f"an IPU cannot run the model. {each.rstrip('.')}" for each in breaches]
     if verdict not in ("fits", "tight"):
-        reasons.append(f"the verdict is {verdict}" if verdict else "the run has no verdict")
+        reasons.append(
+            f"the verdict is {verdict}" if verdict else "the run has no verdict, as its model could not be analysed"
+        )
     return [f"require.fits=true, but {each}" for each in reasons if require.fits]
 
 
@@ -110,7 +112,10 @@ def report(summary: Mapping[str, Any], path: Path, config: Config) -> None:
             f"{summary['total_seconds']:.1f} s in all"
         )
         if summary.get("saturated_steps"):
-            _log.warning(f"Warning: values saturated in {summary['saturated_steps']:,} of the steps.")
+            _log.warning(
+                f"Warning: values saturated in {summary['saturated_steps']:,} of the steps: they were too large for "
+                "their format, and were clipped."
+            )
     else:
         advice = " Try a lower optimizer.lr, or a warm-up." if status == "diverged" else ""
         _log.error(f"The run ended as {status}. {summary['error']}{advice}")

@@ -141,7 +141,7 @@ class Supervised(Task):
 
     def plan_note(self) -> str:
         unranked = (
-            f"no {' or '.join(self.ranked_scores)}: ranking would hold {self._largest_split:,} x {self.columns:,} "
+            f"no {' or '.join(self.ranked_scores)}: that would mean keeping {self._largest_split:,} x {self.columns:,} "
             f"probabilities, and the limit is {MOST_RANKED:,}"
         )
         is_unranked = self.ranked_scores and not self.can_rank()

@@ -110,7 +110,10 @@ class TorchTrainer(abc.ABC):
 
     def load_state_dict(self, state: dict[str, Tensor], runtime: Mapping[str, Any]) -> None:
         if self._group.size > 1 and any(key.endswith("generator") and f"{key}1" not in state for key in state):
-            raise InputError("This run's replicas share one random stream, so it can go on only in one process.")
+            raise InputError(
+                "This run was saved by an earlier ipu-core, whose replicas share one random generator, so it can go "
+                "on only in one process. Resume it without the launcher."
+            )
         if state.pop(_KEEPS_MODES, None) is None and self.once_reset_modes and self.task.kept_in_evaluation:
             self.task.kept_in_evaluation.clear()
             self.task.train()

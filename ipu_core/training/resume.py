@@ -89,7 +89,7 @@ def resume(
         folder.write_config(prepared.resolved)
     if checkpoint and summary.get("status") == "diverged":
         warnings.append(
-            f"Warning: this run diverged, and {checkpoint.path.name} may be spoilt already. "
+            f"Warning: this run diverged, and {checkpoint.path.name} may already hold diverged weights. "
             "To go back further, move it out of the checkpoints folder."
         )
     return train(prepared, folder, progress, {**summary, "resumes": resumes}, notes, warnings)
@@ -161,7 +161,7 @@ def _check_monitor(changes: Mapping[str, Any], progress: Mapping[str, Any] | Non
     if changed and progress and progress["scored_step"]:
         raise InputError(
             f"{' and '.join(changed)} cannot change after the first evaluation, since checkpoints have been kept or "
-            "removed by it. To start a new run from this one's weights, train with weights_from=RUN."
+            "removed by that score. To start a new run from this one's weights, train with weights_from=RUN."
         )
 
 

@@ -232,7 +232,7 @@ def _fit(trainer: Trainer, loop: Loop) -> None:
         if loop.awaits_scores or not loop.is_finished:
             trainer.fit(loop)
     except FloatingPointTrap as trap:
-        raise Diverged(f"{trap} It came in the call after step {loop.step}.") from trap
+        raise Diverged(f"{trap} It happened after step {loop.step}, in the next call of the device.") from trap
     except Exception as error:
         loop.save_despite(error)
         raise

@@ -51,9 +51,9 @@ def lay_over(run: SavedRun, overrides: Sequence[str], trust_code: bool) -> Reope
 
 def _composed_groups(chosen: dict[str, Any]) -> dict[str, Any]:
     if "experiment" in chosen:
-        raise InputError("An experiment cannot be laid over a saved run. Name the groups or keys to change.")
+        raise InputError("An experiment cannot be applied to a saved run. Name the groups or keys to change.")
     if "debug" in chosen:
-        raise InputError("debug is for a new run, and cannot be laid over a saved one.")
+        raise InputError("debug is for a new run, and cannot be applied to a saved one.")
     if not chosen:
         return {}
     with composing(list(chosen.values())) as composed:
@@ -67,5 +67,5 @@ def _set(values: dict[str, Any], key: str, value: Any) -> None:
             values[section] = {}
         values = values[section]
         if not isinstance(values, dict):
-            raise InputError(f"{key} is not a key: {section} is a value.")
+            raise InputError(f"{key} is not a key: {section} is a single value, and has no keys under it.")
     values[name] = value

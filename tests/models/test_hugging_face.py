@@ -162,7 +162,7 @@ def test_remote_code_runs_only_when_trusted_and_is_kept_with_the_run(tmp_path, c
         ("roberta", TEXTS, "data.sequence_length=40", "more than the 39 tokens"),
         ("bert", TEXTS, "model.config.hiden_act=relu", "Did you mean model.config.hidden_act?"),
         ("bert", TEXTS, "model.config.hidden_size=64", "but model.config needs"),
-        ("bert", TEXTS, "model.layers=3", "can be cut, not raised"),
+        ("bert", TEXTS, "model.layers=3", "can remove layers, but not add any"),
         ("bert", TEXTS, "ipu.embedding_serialization=2", "scores a vocabulary"),
         ("bert", MASKED, "task=language_model", "sees the tokens"),
         ("xlnet", CAUSAL, "seed=0", "sees the tokens"),

@@ -127,7 +127,7 @@ def test_the_stash_is_its_depth_times_what_is_kept(overrides, depths, widths_kep
     planned = plan(*SMALL, *model, *layout, "precision=fp16", *overrides)
     kept = widths_kept[1] if widths_kept else 17 * 16
     assert column(planned, "stash_bytes") == [depths[0] * 7 * 16, depths[1] * 7 * kept * 2, 0]
-    assert ("twin" in str(planned["notes"])) == (not widths_kept)
+    assert ("PyTorch version" in str(planned["notes"])) == (not widths_kept)
 
 
 def test_live_activations_hold_what_autograd_saves():

@@ -318,7 +318,7 @@ def lossless(model, batch):
         ("task._target_=@lossless", 'a value named "loss"'),
         ("task._target_=@one_set", "cannot take its arguments"),
         ("task._target_=@regression require.min_val_accuracy=0.5", 'needs a metric "accuracy"'),
-        ("task._target_=@regression ipu.layers_per_ipu=[3,0]", "but it has none"),
+        ("task._target_=@regression ipu.layers_per_ipu=[3,0]", "the model has no `head`"),
         ("task._target_=@regression optimizer=own", "needs a LightningModule"),
         ("model._target_=@Module", "needs trainer=lightning"),
         ("model._target_=@WithOptimizer trainer=lightning", "optimizer=own"),

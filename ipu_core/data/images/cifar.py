@@ -132,7 +132,7 @@ def _read_archive(path: Path) -> list[Split]:
                     parts[name] = parse_batch(file.read(), f"{path}: {name}")
             # The compression's own checksum is tested only at the end of the stream.
             if archive.fileobj and len(archive.fileobj.read(_MAX_BATCH_BYTES)) == _MAX_BATCH_BYTES:
-                raise InputError(f"{path} goes on long after its last file.")
+                raise InputError(f"{path} has too much data after its last file to be a CIFAR-10 archive.")
     except (OSError, EOFError, tarfile.TarError, zlib.error, lzma.LZMAError) as error:
         cause = str(error).splitlines()[0].rstrip(":")
         raise InputError(f"{path} is damaged, or no tar archive ({cause}). data.root must be {_NEEDED}.") from error

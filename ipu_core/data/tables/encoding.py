@@ -106,7 +106,7 @@ class Encoding:
             numbers, categories = [Number(**x) for x in saved["numbers"]], [Category(**x) for x in saved["categories"]]
             encoding = cls(numbers, categories, saved["target_kind"], saved["classes"], saved["decimal_commas"] is True)
             if saved["format"] != _FORMAT or not encoding._is_whole():
-                raise ValueError("a value is not of its kind")
+                raise ValueError("a value has the wrong type")
         except OSError as error:
             raise InputError(f"Cannot read {path}, which has the run's columns: {error.strerror}.") from error
         except (ValueError, LookupError, TypeError, RecursionError) as error:

@@ -158,7 +158,7 @@ def _categories_identify(column: Column, counts: np.ndarray) -> bool:
 def _check_width(encoding: Encoding, rows: Rows, unused: Sequence[str]) -> None:
     file = rows.parts[0].file.name
     if not encoding.width:
-        why = f" Its training rows all agree, or all differ, in {some(map(quoted, unused))}." if unused else ""
+        why = f" The training values are all equal, or all different, in {some(map(quoted, unused))}." if unused else ""
         raise InputError(f"{file} has no column to learn from, beside the target and those that are left out.{why}")
     if encoding.width > MOST_INPUTS:
         raise InputError(
@@ -176,7 +176,7 @@ def _describe_unknown(name: str, unknown: np.ndarray) -> list[str]:
 
 
 def _describe_doubtful(unused: Sequence[str], identifiers: Sequence[str]) -> list[str]:
-    notes = [f"Not used, since training rows all agree or all differ there: {some(map(quoted, unused))}"] * bool(unused)
+    notes = [f"Not used, as training values are all equal or all different: {some(map(quoted, unused))}"] * bool(unused)
     return notes + [
         f"Warning: the column {quoted(name)} looks like an identifier, which says nothing of a new row and may give "
         "the target away. Leave it out with data.ignore"

@@ -57,7 +57,10 @@ def read_labelled(
     paths = {split: path for split, path in (("train", root), ("val", val_file), ("test", test_file)) if path}
     files = {split: TableFile(path, wanted, decimal) for split, path in paths.items()}
     if len({os.path.realpath(file.path) for file in files.values()}) < len(files):
-        raise InputError("data.root, data.val_file and data.test_file must be different files, or the scores flatter.")
+        raise InputError(
+            "data.root, data.val_file and data.test_file must be different files, or the scores would be too "
+            "optimistic."
+        )
     main = files["train"]
     for file in files.values():
         file.require(streamed, "which the config names")

@@ -41,7 +41,10 @@ def split_rows(
     if column is not None:
         for split, marked in _marked_rows(column).items():
             if split in origins:
-                raise InputError(f"{column.cell(int(marked[0]))}: a {split} row, but {origins[split]} gives those.")
+                raise InputError(
+                    f"{column.cell(int(marked[0]))}: a {split} row, but {origins[split]} already gives the {split} "
+                    "split. Use only one of the two."
+                )
             rows[split], origins[split] = marked, f"the column {quoted(column.name)}"
         if "val" not in rows and val_share is None:
             raise InputError(

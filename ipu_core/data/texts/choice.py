@@ -52,7 +52,9 @@ def choose(setting: str, size: int | None, kind: str, config: Config | None) -> 
     elif setting == "auto" and config and config.weights_from:
         given = _of_run(Path(config.weights_from).expanduser().absolute())
         if given is None and not model:
-            raise InputError(f"weights_from={config.weights_from} is in no run with a tokenizer. Set data.tokenizer.")
+            raise InputError(
+                f"weights_from={config.weights_from} is not part of a run that has a tokenizer. Set data.tokenizer."
+            )
     if setting == "auto" and model and given is None:
         given = tokenizers.pretrained(model["pretrained"], "model.pretrained", trust)
     if size is not None and (given or setting == "characters"):

@@ -38,7 +38,10 @@ def read_plain(
     files = {split: _listed(root) for split, root in roots.items()}
     real = [os.path.realpath(path) for paths in files.values() for path in paths]
     if len(set(real)) < len(real):
-        raise InputError("data.root, data.val_file and data.test_file must be different files, or the scores flatter.")
+        raise InputError(
+            "data.root, data.val_file and data.test_file must be different files, or the scores would be too "
+            "optimistic."
+        )
     for split in (split for split in files if shares.get(split) is not None):
         raise InputError(f"data.{split}_share would be ignored, since data.{split}_file gives that split.")
     taken = {split: share for split, share in shares.items() if share}

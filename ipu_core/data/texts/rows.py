@@ -101,7 +101,7 @@ def _write(cells: Iterator[tuple[str, Any]], total: int, encoding: Encoding, wri
             encoded = encoding.encode([row if encoding.has_pairs else row[0] for _, row in rows])
             for (place, _), each in zip(rows, encoded):
                 if not each.ids:
-                    raise InputError(f"{place}: the text is empty to this tokenizer. Remove the row.")
+                    raise InputError(f"{place}: the tokenizer finds no tokens in the text. Remove the row.")
             writer.add("ids", [token for each in encoded for token in each.ids])
             writer.add("counts", [len(each.ids) for each in encoded])
             writer.add("lost", [each.lost for each in encoded])
@@ -143,7 +143,10 @@ def _tag_classes(places: Mapping[str, str], given: Sequence[str], target: str) -
         if other != tag:
             raise InputError(f"{place}: {quoted(tag)} is nearly the same as {quoted(other)}. Use one spelling.")
     if len(given or places) < 2:
-        raise InputError(f"{places[first]}, column {quoted(target)}: {quoted(first)} is the only tag.")
+        raise InputError(
+            f"{places[first]}, column {quoted(target)}: {quoted(first)} is the only tag. A model needs two or more to "
+            "tell apart."
+        )
     return list(given or sorted(places))
 
 

@@ -59,7 +59,7 @@ def _read(where: str, trust_remote_code: bool, source: str, lacking: str) -> Any
         raise InputError(f"{source} is quantised, and cannot be trained. Name the model that it was made from.")
     if "auto_map" in values and values.get("model_type") not in transformers.CONFIG_MAPPING and not trust_remote_code:
         raise InputError(f"{source} brings its own code. If you trust it, add model.trust_remote_code=true.")
-    with refusing(f"{source} is no model of transformers {transformers.__version__}"):
+    with refusing(f"{source} is not a model that transformers {transformers.__version__} can load"):
         return transformers.AutoConfig.from_pretrained(where, trust_remote_code=trust_remote_code)
 
 
@@ -90,7 +90,9 @@ def _depth(config: Any, changes: Mapping[str, Any], layers: int) -> dict[str, An
     key, values = config.attribute_map.get(_DEPTH, _DEPTH), config.to_dict()
     if key not in values or "depths" in values:
         advice = " Set model.config.depths." if "depths" in values else " Set its own keys, as model.config.KEY."
-        raise InputError(f"model.layers means nothing to {type(config).__name__}, which has no one depth.{advice}")
+        raise InputError(
+            f"model.layers does not apply to {type(config).__name__}, which has no single number of layers.{advice}"
+        )
     if changes.get(key, layers) != layers:
         raise InputError(f"model.config.{key} and model.layers={layers} both set the depth. Set only model.layers.")
     # Lists with an entry for each layer, and names of layers, follow the depth.

@@ -72,5 +72,6 @@ def _refuse_untrained_body(name: str, model: Any, new: list[str], resized: dict[
             raise InputError(f"model.pretrained={name} has a {key} of shape {theirs}, but model.config needs {ours}.")
         if id(weight) in in_layers:
             raise InputError(
-                f"model.pretrained={name} lacks {key}, which would be left random. Its depth can be cut, not raised."
+                f"model.pretrained={name} lacks {key}, which would be left random. model.layers can remove layers, but "
+                "not add any."
             )

@@ -44,6 +44,7 @@ class Saturation(Callback):
             if saturated and not before:
                 remedy = "optimizer.lr" if {"activations", "operands"} & {*saturated} else "precision.loss_scale"
                 _log.warning(
-                    f"Warning: {' and '.join(saturated)} saturated at step {line['step']}. metrics.jsonl has "
-                    f"each step's share. If it goes on, lower {remedy}, or find the layer with `ipu-core diagnose`."
+                    f"Warning: {' and '.join(saturated)} saturated at step {line['step']}: some values were too large "
+                    "for their format, and were clipped. metrics.jsonl has each step's share. "
+                    f"If it goes on, lower {remedy}, or find the layer with `ipu-core diagnose`."
                 )

@@ -29,7 +29,7 @@ def _checked(callback: object, component: Component) -> Callback:
             hint = (
                 f"Did you mean {nearest(name, events)}?" if nearest(name, events) else f"They are {', '.join(events)}."
             )
-            raise InputError(f"{component} has {name}, which is no event, and would never be called. {hint}")
+            raise InputError(f"{component} has {name}, which is not an event, and would never be called. {hint}")
     try:
         json.dumps(callback.state_dict())
     except TypeError as error:

@@ -21,4 +21,4 @@ def nearest(name: str, known: Iterable[str]) -> str | None:
 def no_such_score(monitor: str, known: Collection[str]) -> InputError:
     meant = next((name for name in known if name.startswith(monitor)), None) or nearest(monitor, known)
     hint = f" Did you mean {meant}?" if meant else ""
-    return InputError(f"monitor={monitor} is no score of this run, which has {', '.join(known)}.{hint}")
+    return InputError(f"monitor={monitor} is not a score of this run, which has {', '.join(known)}.{hint}")

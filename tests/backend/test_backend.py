@@ -5,13 +5,14 @@ shows which code is chosen, and nothing about hardware.
 """
 
 import os
+import shutil
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import pytorch_lightning as pl
 import torch
-from helpers import STAND_IN, TINY_DATA, Run, python
+from helpers import STAND_IN, TINY_DATA, Run, assert_close, python
 
 from ipu_core import backend
 from ipu_core.portable.poptorch._host_settings import without_host_settings
@@ -44,6 +45,23 @@ def test_an_sdk_with_hardware_is_preferred_and_brings_lightnings_own_strategy(tr
     assert resumed.returncode == 0, resumed.stderr
     emulated = Run(tmp_path / "emulated", *SETTINGS)
     assert (tmp_path / "run/model.safetensors").read_bytes() == (emulated.folder / "model.safetensors").read_bytes()
+
+
+@pytest.mark.skipif(not HAS_OWN_STRATEGY, reason="needs Lightning 2.0")
+def test_an_ordinary_module_under_lightnings_own_strategy(tmp_path):
+    (tmp_path / "sdk").mkdir()
+    (tmp_path / "sdk/poptorch.py").write_text(STAND_IN.format(available=True))
+    shutil.copy(Path(__file__).parents[1] / "lightning_code/ordinary.py", tmp_path)
+    settings = "model._target_=ordinary.Classifier data._target_=ordinary.Images trainer=lightning optimizer=own "
+    settings += "schedule=own epochs=3 ipu.micro_batch=4 ipu.stages=2 ipu.gradient_accumulation=3"
+    for device in ("ipu", "cpu"):
+        result = with_sdk(tmp_path, "train", *settings.split(), f"device={device}", f"hydra.run.dir={device}")
+        assert result.returncode == 0, result.stderr
+    on_sdk, emulated = Run.at(tmp_path / "ipu"), Run.at(tmp_path / "cpu")
+    assert_close(on_sdk.weights, emulated.weights, 0)
+    assert [on_sdk.summary[x] for x in ("val_f1", "test_loss")] == [
+        emulated.summary[x] for x in ("val_f1", "test_loss")
+    ]
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ DataLoader.terminate() DataLoader.combinedBatchSize DataLoader.options
 
 PoplarExecutor.compile(*inputs) PoplarExecutor.setOptimizer(_) PoplarExecutor.destroy() PoplarExecutor.isCompiled()
 PoplarExecutor.attachToDevice() PoplarExecutor.detachFromDevice() PoplarExecutor.isAttachedToDevice()
-PoplarExecutor.rng_state
+PoplarExecutor.rng_state PoplarExecutor.copyWeightsToHostIfNeeded()
 PoplarExecutor.copyWeightsToDevice() PoplarExecutor.copyWeightsToHost() PoplarExecutor.model PoplarExecutor.options
 
 optim.SGD(params, lr, momentum, dampening, weight_decay, nesterov, maximize, foreach, differentiable, loss_scaling,

@@ -43,5 +43,6 @@ def _shapes_only(inputs: list[Tensor], number: int) -> list[Tensor]:
 _library = torch.library.Library("ipu_core", "DEF")
 _library.define("opaque(Tensor[] inputs, int call) -> Tensor[]")
 _library.impl("opaque", _shapes_only, "Meta")
-atexit.register(_library._op_impls.clear)  # Or torch 2.0's `__del__` may fail at exit, and print a traceback.
 _OPERATOR = torch.ops.ipu_core.opaque.default
+if hasattr(torch.library.Library, "__del__"):  # Torch 2.0's needs a global that may be gone at exit, and prints errors.
+    atexit.register(delattr, torch.library.Library, "__del__")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import inspect
 import logging
 import sys
@@ -62,10 +63,11 @@ def new_trainer(package: Any, datamodule: Any, folder: Path | None = None, **set
     for name in ("pytorch_lightning", "lightning_fabric", "lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     callbacks = settings.get("callbacks", ())
+    environments = importlib.import_module(".plugins.environments", package.__name__)  # The package does not.
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*GPU available but not used.*")
         trainer = package.Trainer(
-            plugins=[package.plugins.environments.LightningEnvironment()],  # PopTorch joins any other processes.
+            plugins=[environments.LightningEnvironment()],  # PopTorch joins any other processes.
             logger=type("RunLogger", (_RunLogger, package.loggers.Logger), {})(),
             log_every_n_steps=1,
             default_root_dir=folder,

@@ -162,7 +162,7 @@ class Run:
                 data: Any = types.SimpleNamespace(model_arguments=lambda configured: {})
                 if not isinstance(self._given.get("model"), nn.Module):  # Only a constructor needs the data's sizes.
                     data = inputs_of(opened.run, opened.config).data
-                network = build_network(opened.config.model, opened.config.seed, data, weights)
+                network = build_network(opened.config.model, opened.config.seed, data, weights, config=opened.config)
                 return network.model.float().cpu().eval()
 
     def _train(self, work: Callable[[], int]) -> Run:

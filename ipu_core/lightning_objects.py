@@ -11,6 +11,9 @@ import warnings
 from pathlib import Path
 from typing import Any, Callable, Iterator, Mapping
 
+from ipu_core.config import Config
+from ipu_core.config.steps import Steps
+
 _PACKAGES = ("pytorch_lightning", "lightning.pytorch")  # Copies of each other, whose classes do not mix.
 _NO_EXPERIMENT = (
     "Warning: self.logger.experiment.{} is not recorded. A run records numbers, from self.log and "
@@ -79,23 +82,30 @@ def new_trainer(package: Any, datamodule: Any, folder: Path | None = None, **set
             **settings,
         )
     trainer.datamodule = datamodule
+    if datamodule is not None:
+        datamodule.trainer = trainer  # Its hooks ask `self.trainer.training`.
     return trainer
 
 
-def set_up(module: Any, datamodule: Any) -> None:
+def set_up(module: Any, data: Any, config: Config | None) -> None:
     """Before any weights are loaded, since these hooks may make layers."""
-    attach_stand_in(module, datamodule)
+    attach_stand_in(module, data.datamodule, config, len(data.train))
     module.prepare_data()
     module.setup(stage="fit")
     if defines(module, "configure_model"):
         module.configure_model()
 
 
-def attach_stand_in(owner: Any, datamodule: Any, steps: int | None = None, **limits: Any) -> None:
+def attach_stand_in(owner: Any, datamodule: Any, config: Config | None, samples: int | None = None) -> None:
     """A trainer that never runs, for the hooks that come before a run. Its world is one process."""
     package = package_of_owner(type(owner))
+    limits: dict[str, Any] = {}
+    if config:
+        accumulation = config.ipu.gradient_accumulation * config.ipu.replicas
+        limits.update(max_epochs=config.epochs, max_steps=config.max_steps or -1, accumulate_grad_batches=accumulation)
     trainer = new_trainer(package, datamodule, accelerator="cpu", devices=1, **limits)
-    if steps is not None:
+    if config and samples is not None:
+        steps = Steps(config, samples).in_schedule if samples >= config.ipu.combined_batch else 1  # A plan has few.
         trainer.__class__ = type("Trainer", (package.Trainer,), {"estimated_stepping_batches": steps})
     if owner is not datamodule:
         trainer.strategy.connect(owner)

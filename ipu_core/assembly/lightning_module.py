@@ -9,7 +9,6 @@ from ipu_core import backend, optimizers
 from ipu_core.backend import profiling
 from ipu_core.config import Config, InputError
 from ipu_core.config.schema import CLASSIFICATION, LIGHTNING, OWN_OPTIMIZER
-from ipu_core.config.steps import Steps
 from ipu_core.formats import FLOAT32
 from ipu_core.interfaces import Data
 from ipu_core.lightning_objects import attach_stand_in, defines, package_of, replacing, set_up, takes_image_sizes
@@ -36,13 +35,12 @@ def own_steps(model: Any, data: Data, config: Config, settings: TaskSettings) ->
     """Raises InputError for steps that cannot run, unless the module is also a plain image classifier."""
     name = config.model.target
     may_fall_back = takes_image_sizes(type(model)) and data.images() and config.optimizer.target != OWN_OPTIMIZER
-    _attach(model, data, config)
+    attach_stand_in(model, data.datamodule, config, len(data.train))
     problems = [f"{name} is a LightningModule{each}" for each in _problems(model, config)]
     if config.trainer.target == LIGHTNING:
         problems += callback_problems(callback_classes(config).values(), package_of(type(model)))
     if takes_image_sizes(type(model)) and not (may_fall_back and problems):
-        set_up(model, data.datamodule)
-        _attach(model, data, config)
+        set_up(model, data, config)
     # Otherwise the steps are tried later, at the run's precision.
     if model.automatic_optimization and (not problems if may_fall_back else problems):
         attention.make_traceable(model)
@@ -125,12 +123,6 @@ def callback_problems(kinds: Iterable[type], package: Any) -> Iterator[str]:
 def own_callbacks(model: Any) -> list[Any]:
     made = type(model).configure_callbacks(model) or []
     return list(made) if isinstance(made, Sequence) else [made]
-
-
-def _attach(model: Any, data: Data, config: Config) -> None:
-    samples = len(data.train)
-    steps = Steps(config, samples).in_schedule if samples >= config.ipu.combined_batch else 1  # The planner has few.
-    attach_stand_in(model, data.datamodule, steps, max_epochs=config.epochs, max_steps=config.max_steps or -1)
 
 
 def _problems(model: Any, config: Config) -> Iterator[str]:

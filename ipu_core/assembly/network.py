@@ -37,9 +37,17 @@ class Network(NamedTuple):
 
 
 def build_network(
-    component: Component, seed: int, data: Data, weights: Mapping[str, Tensor] | None = None, shapes_only: bool = False
+    component: Component,
+    seed: int,
+    data: Data,
+    weights: Mapping[str, Tensor] | None = None,
+    shapes_only: bool = False,
+    config: Config | None = None,
 ) -> Network:
-    """Seeded, pretrained and frozen as the config says. Given a run's `weights`, or `shapes_only`, it fetches none."""
+    """Seeded, pretrained and frozen as the config says. Given a run's `weights`, or `shapes_only`, it fetches none.
+
+    `config` tells a LightningModule's `setup` how long the run is.
+    """
     checkpoint, needs_weights = None, weights is None and not shapes_only
     if component.target in TRANSFORMERS:
         seed_generators(seed)
@@ -63,7 +71,7 @@ def build_network(
         raise InputError(f"model._target_={component.target} must give an nn.Module, not a {type(model).__name__}.")
     # One that takes an image's sizes may serve as a plain model, whose hooks never run.
     if defines(model, "training_step") and not takes_image_sizes(type(model)):
-        set_up(model, data.datamodule)
+        set_up(model, data, config)
     if is_transformers(model):
         check_sizes(model, data.model_arguments(()))
     lazy = [name for name, each in model.state_dict(keep_vars=True).items() if nn.parameter.is_lazy(each)]

@@ -29,7 +29,7 @@ def loaders_of(owner: Any, config: Config) -> tuple[Any, Any, Any]:
     has = functools.partial(defines, owner, base="LightningModule" if is_module else "LightningDataModule")
     if not has("train_dataloader"):
         raise InputError(f"{type(owner).__name__} has no train_dataloader. Give it one, or choose other data.")
-    attach_stand_in(owner, None if is_module else owner, max_epochs=config.epochs, max_steps=config.max_steps or -1)
+    attach_stand_in(owner, None if is_module else owner, config)
     group = processes.current()
     if (group.local_rank if getattr(owner, "prepare_data_per_node", True) else group.rank) == 0:
         with undisturbed():  # `setup` must draw the same in every process, and whether or not files were there.

@@ -93,7 +93,7 @@ def _starting_points(
     """The advice is for a new run, so it must also hold for the first weights, before any format has rounded them."""
 
     def built(weights: Weights | None) -> Weights:
-        return build_network(config.model, config.seed, data, weights).model.state_dict()
+        return build_network(config.model, config.seed, data, weights, config=config).model.state_dict()
 
     found = {str(saved[1]): built(saved[0])} if saved else {}
     if saved and config.precision.loss_scale == "auto":  # Its scale has moved since.

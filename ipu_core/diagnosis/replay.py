@@ -79,7 +79,7 @@ class Compiled:
         precision = dataclasses.replace(precision, exceptions=False)
         config = dataclasses.replace(bench.config, precision=precision)
         self._bench = bench
-        self.model = build_network(config.model, config.seed, bench.data, bench.first_weights).model
+        self.model = build_network(config.model, config.seed, bench.data, bench.first_weights, config=config).model
         watched = _Watched(self.model)  # Before any cast of the outputs.
         task = watched.task = assemble(self.model, bench.data, config, marked=True)[0]
         steps = range(bench.step + 1, bench.step + 2)

@@ -33,7 +33,7 @@ def write_pretrained(run: SavedRun, config: Config, weights: Mapping[str, Tensor
     if not all(each.isfinite().all() for each in weights.values()):
         raise InputError("These weights are not all finite, as in a diverged run. Try --checkpoint best.")
     data = with_fitted(inputs_of(run, config).data, run)
-    model: Any = build_network(config.model, config.seed, data, weights).model
+    model: Any = build_network(config.model, config.seed, data, weights, config=config).model
     lines = [f"Load it with transformers.{heads.auto_class(getattr(model.config, heads.HEAD)).__name__}"]
     if tuning.merge_adapters(model):
         lines.append("LoRA is merged into the weights")

@@ -38,7 +38,9 @@ class Predictor(nn.Module):
         backend.select("cpu")
         data = with_fitted(self.inputs.data, run)
         self.encoder = self.inputs.encoder()
-        self.task = predicting_task(build_network(config.model, config.seed, data, weights).model.float(), data, config)
+        self.task = predicting_task(
+            build_network(config.model, config.seed, data, weights, config=config).model.float(), data, config
+        )
         if self.task.target_kind == "next_token":
             raise InputError("A language model has no one answer. Use `ipu-core generate`, or `export --format hf`.")
         if self.task.target_kind == "masked_token":

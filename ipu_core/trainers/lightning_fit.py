@@ -35,7 +35,9 @@ class Fit:
         self._task: Any = parts.task
         self._logged: Any = self._task.logged if self._task.needs_lightning else None
         self._loader = Passes(
-            lambda: parts.training_batches(loop.epoch, loop.calls_done_in_epoch), self._steps.calls_per_epoch
+            lambda: parts.training_batches(loop.epoch, loop.calls_done_in_epoch),
+            self._steps.calls_per_epoch,
+            parts.data.train,
         )
         self._scores: dict[str, Any] | None = None  # Those of an epoch's end, until its hooks have run.
         self._before_evaluation: dict[str, Tensor] | None = None

@@ -17,8 +17,10 @@ if TYPE_CHECKING:
 class Passes:
     """A loader for Lightning, which needs its length, would rebuild a `DataLoader`, and leaves passes unfinished."""
 
-    def __init__(self, batches: Callable[[], Generator[Any, None, None]], length: int) -> None:
+    def __init__(self, batches: Callable[[], Generator[Any, None, None]], length: int, split: Any) -> None:
         self._batches, self._length = batches, length
+        is_stream = getattr(split, "stream", None) is not None  # Lightning would warn that it has a length.
+        self.dataset = split if is_stream else getattr(split, "dataset", split)  # Hooks divide totals by its length.
         self._running: Generator[Any, None, None] | None = None
 
     def __len__(self) -> int:
@@ -42,7 +44,8 @@ class Scoring(abc.ABC):
     def __init__(self, parts: LightningTrainer, loop: Any, split: str) -> None:
         self._parts, self._loop, self._split = parts, loop, split
         self._task: Any = parts.task
-        self._samples = len(getattr(parts.data, split))
+        self._rows = getattr(parts.data, split)
+        self._samples = len(self._rows)
         self._scores: dict[str, Any] = {}
 
     def hooks(self) -> dict[str, Callable[..., None]]:
@@ -76,7 +79,8 @@ class TaskScoring(Scoring):
 
     def __init__(self, parts: LightningTrainer, loop: Any, split: str) -> None:
         super().__init__(parts, loop, split)
-        self.loader = Passes(lambda: parts.evaluation_batches(split), -(-self._samples // parts.ipu.evaluation_batch))
+        calls = -(-self._samples // parts.ipu.evaluation_batch)
+        self.loader = Passes(lambda: parts.evaluation_batches(split), calls, self._rows)
 
     def _start(self, trainer: Any, module: Any) -> None:
         self._scorer = self._parts.begin_scoring(self._split)
@@ -97,7 +101,7 @@ class StepScoring(Scoring):
     def __init__(self, parts: LightningTrainer, loop: Any, split: str) -> None:
         super().__init__(parts, loop, split)
         self.step = self._task.step_for(split)
-        self.loader = Passes(self._batches, -(-self._samples // parts.ipu.micro_batch))
+        self.loader = Passes(self._batches, -(-self._samples // parts.ipu.micro_batch), self._rows)
         self._evaluation: Any = None
 
     def hooks(self) -> dict[str, Callable[..., None]]:

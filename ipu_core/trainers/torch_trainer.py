@@ -43,7 +43,7 @@ class TorchTrainer(abc.ABC):
     def __init__(self, config: Config, data: Data, steps: Steps, weights: Mapping[str, Tensor] | None = None) -> None:
         ipu = config.ipu
         self.ipu, self.seed, self.data, self.steps = ipu, config.seed, data, steps
-        self.model, pretrained = build_network(config.model, config.seed, data, weights)
+        self.model, pretrained = build_network(config.model, config.seed, data, weights, config=config)
         self.task, self.optimizer = assemble(self.model, data, config)
         self.notes = {
             "Pretrained": "\n".join(pretrained),

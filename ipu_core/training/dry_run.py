@@ -19,7 +19,7 @@ from ipu_core.assembly.network import build_network
 from ipu_core.config import Config, InputError
 from ipu_core.config.data_keys import FOLDER, IMAGE_TARGETS, TEXTS
 from ipu_core.config.data_sizes import USUAL_SIZES, Sizes
-from ipu_core.config.schema import TENSORFLOW, TRANSFORMERS, Component
+from ipu_core.config.schema import TENSORFLOW, TRANSFORMERS
 from ipu_core.data import ImageData, Preprocessing, Split
 from ipu_core.data.images.options import image_target_kind
 from ipu_core.data.texts.dataset import outline
@@ -43,7 +43,7 @@ class DryRun:
     def plan(self, config: Config) -> Layout:
         variant = (config.precision, config.ipu.embedding_serialization)
         if variant not in self._models:
-            model = _without_weights(config.model, config.seed, self._data)
+            model = _without_weights(config, self._data)
             self._models[variant] = assemble(model, self._data, config)
         task, optimizer = self._models[variant]
         self.layers = placement.count_layers(task.model, config.ipu)
@@ -103,14 +103,14 @@ def _train_samples(config: Config, data: Data) -> int | None:
     return config.data.arguments["train_samples"] or _sizes(config).train_samples
 
 
-def _without_weights(component: Component, seed: int, data: Data) -> nn.Module:
+def _without_weights(config: Config, data: Data) -> nn.Module:
     with contextlib.suppress(Exception), torch.device("meta"):
-        model = build_network(component, seed, data, shapes_only=True).model
+        model = build_network(config.model, config.seed, data, shapes_only=True, config=config).model
         if not any(isinstance(value, Tensor) for module in model.modules() for value in vars(module).values()):
             return model
     # Its constructor needs real values, or keeps some outside its parameters and buffers.
     with _dropping_parameters():
-        return build_network(component, seed, data, shapes_only=True).model
+        return build_network(config.model, config.seed, data, shapes_only=True, config=config).model
 
 
 @contextlib.contextmanager

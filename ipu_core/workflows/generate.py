@@ -23,5 +23,5 @@ def generate(opened: Reopened, checkpoint: str | None, prompt: str, sampling: Sa
     with using_weights(opened, checkpoint) as (weights, _):
         backend.select("cpu")
         data = TextData.without_samples(encoding, str(opened.run.path))
-        model = build_network(config.model, config.seed, data, weights).model.float().eval()
+        model = build_network(config.model, config.seed, data, weights, config=config).model.float().eval()
         return continued(model, encoding, prompt, sampling)

@@ -224,3 +224,27 @@ class Regressor(L.LightningModule):
         ]
         optimizer = torch.optim.AdamW(groups, lr=0.03, weight_decay=0.1)
         return [optimizer], [torch.optim.lr_scheduler.MultiStepLR(optimizer, [1, 3], gamma=0.5)]
+
+
+class Plain(L.LightningModule):
+    """For tests to extend."""
+
+    def __init__(self):
+        super().__init__()
+        self.last = nn.Linear(8, 4)  # Not in the order of use.
+        self.net = nn.Sequential(nn.Flatten(), nn.Linear(36, 8), nn.BatchNorm1d(8), nn.ReLU(inplace=True))
+
+    def forward(self, x):
+        return self.last(self.net(x))
+
+    def training_step(self, batch, batch_idx):
+        return F.cross_entropy(self(batch[0]), batch[1])
+
+    def validation_step(self, batch, batch_idx):
+        self.score(self(batch[0]), batch[1])
+
+    def score(self, logits, labels):
+        self.log("val_loss", F.cross_entropy(logits, labels))
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.05)

@@ -4,8 +4,9 @@ import copy
 import warnings
 
 import ordinary
+import pytest
 import torch
-from helpers import Run
+from helpers import Run, assert_close
 from ordinary import L
 
 DATA = {"Classifier": "Images", "Regressor": "Table"}
@@ -56,6 +57,16 @@ def overrides(kind, data=None):
 def ours(folder, kind, data=None, *more):
     SEEN.clear()
     return Run(folder, *overrides(kind, data), *more), copy.deepcopy(SEEN)
+
+
+def assert_like_stock(folder, kind, data=None, *more, stages=1):
+    accumulation = 2 * stages - 1
+    module, expected, _ = stock(kind, data, max_epochs=2, accumulate_grad_batches=accumulation)
+    layout = [f"ipu.stages={stages}", f"ipu.gradient_accumulation={accumulation}"]
+    run, logged = ours(folder, kind, data, "epochs=2", *layout, *more)
+    assert run.code == 0
+    assert_close(run.weights, dict(module.state_dict()))
+    assert logged == [pytest.approx(each, abs=1e-5) for each in expected]
 
 
 def pair(name):

@@ -82,7 +82,8 @@ class LightningSteps(Task):
     def evaluation_batch(self, batch: Any, micro_batch: int) -> Any:
         """Takes one micro batch."""
         for hook in self._transfers:
-            batch = hook(batch, 0)
+            batch = hook(list(batch) if type(batch) is tuple else batch, 0)  # torch's loaders give a list.
+            batch = tuple(batch) if type(batch) is list else batch
         return batch
 
     def weight_of(self, batch: Any) -> float:

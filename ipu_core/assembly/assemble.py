@@ -16,6 +16,7 @@ from ipu_core.formats import FLOAT32, format_for
 from ipu_core.interfaces import Data
 from ipu_core.lightning_objects import defines
 from ipu_core.models import attention
+from ipu_core.models.structure import structure
 from ipu_core.tasks.base import Batching, Task, TaskSettings
 from ipu_core.tasks.user_steps import takes_step_number
 from ipu_core.tasks.user_task import UserTask
@@ -39,6 +40,8 @@ def assemble(model: nn.Module, data: Data, config: Config, marked: bool = False)
         refuse_integers_in_float_layers(model)
     _adjust_transformers(model, config)
     serialize_vocabulary(model, config.ipu.embedding_serialization)
+    if task.needs_lightning and not structure(model):
+        importlib.import_module(".lightning_layers", __package__).find_layers(task, data, config.ipu.micro_batch)
     return task, _optimizer(task, config)
 
 

@@ -80,16 +80,10 @@ def hand_over(scheduler: Any, optimizer: Any) -> None:
 def step_problems(task: Any, data: Data, rows: int) -> list[str]:
     """Trace each step now, so that what it refuses is not found only after hours of training."""
     problems = []
-    for split, step in ((each, task.step_for(each)) for each in ("train", "val", "test")):
-        if not step:
-            continue
+    for split in filter(task.step_for, ("train", "val", "test")):
         with backend.emulating():
             try:
-                like = micro_batch_like(data, split, rows)
-                batch = (
-                    task.training_batch(like, range(1, 2), 1) if split == "train" else task.evaluation_batch(like, 0)
-                )
-                profiling.rehearse_inference(task, lambda batch, step=step: task(step, batch), [batch])
+                rehearse(task, data, split, rows)
             except backend.poptorch().Error as error:
                 problems.append(str(refusal(error)))
             except InputError as error:
@@ -97,6 +91,13 @@ def step_problems(task: Any, data: Data, rows: int) -> list[str]:
             except Exception:  # It may need what a hook sets up. If not, the same error comes when it is compiled.
                 continue
     return list(dict.fromkeys(problems))
+
+
+def rehearse(task: Any, data: Data, split: str, rows: int) -> None:
+    like = micro_batch_like(data, split, rows)
+    with backend.emulating():
+        batch = task.training_batch(like, range(1, 2), 1) if split == "train" else task.evaluation_batch(like, 0)
+        profiling.rehearse_inference(task, lambda batch: task(task.step_for(split), batch), [batch])
 
 
 def callback_classes(config: Config) -> dict[str, Any]:

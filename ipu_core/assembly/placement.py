@@ -11,7 +11,8 @@ from torch import nn
 from ipu_core import backend
 from ipu_core.config import InputError
 from ipu_core.config.schema import Ipu, Precision
-from ipu_core.models.structure import is_transformers, structure, with_hidden_states
+from ipu_core.lightning_objects import defines
+from ipu_core.models.structure import FOUND, is_transformers, structure, with_hidden_states
 from ipu_core.planner import Layout
 from ipu_core.tasks.base import Task
 
@@ -55,9 +56,10 @@ def count_layers(model: nn.Module, ipu: Ipu) -> int:
         return len(found.layers)
     if ipu.stages > 1 or ipu.recomputation != "stages":
         setting = f"ipu.stages={ipu.stages}" if ipu.stages > 1 else f"ipu.recomputation={ipu.recomputation}"
+        traced = ", and its steps do not call two modules with weights once each" * defines(model, "training_step")
         raise InputError(
             f"{setting} needs a model whose `layers` is an nn.Sequential or nn.ModuleList, "
-            f"which {type(model).__name__} lacks. Use ipu=single."
+            f"which {type(model).__name__} lacks{traced}. Use ipu=single."
         )
     return 0
 
@@ -110,7 +112,7 @@ def _mark_recomputation(model: Any, recomputation: str, layers_per_ipu: list[int
         firsts = itertools.accumulate([0, *layers_per_ipu])
         kept += [layers[first + count // 2].halfway for first, count in zip(firsts, layers_per_ipu) if count]
     for module in kept:
-        if is_transformers(model):
+        if is_transformers(model) or model in FOUND:
             module.register_forward_hook(_checkpoint_hidden_states, prepend=True)  # Before the head begins.
         else:
             module.register_forward_hook(_checkpoint)

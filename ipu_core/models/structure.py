@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from typing import Any, Callable, Iterator, NamedTuple
 
 from torch import Tensor, nn
@@ -16,6 +17,9 @@ class Structure(NamedTuple):
     head: nn.Module | None  # The head begins when this is called.
 
 
+FOUND: weakref.WeakKeyDictionary[nn.Module, Structure] = weakref.WeakKeyDictionary()  # By tracing a module's steps.
+
+
 def is_transformers(model: nn.Module) -> bool:
     module = sys.modules.get("transformers.modeling_utils")
     return module is not None and isinstance(model, module.PreTrainedModel)
@@ -27,7 +31,7 @@ def structure(model: Any) -> Structure | None:
         return Structure(list(model.layers), getattr(model, "head", None))
     layers = layers_of(model) if is_transformers(model) else []
     if not layers:
-        return None
+        return FOUND.get(model)
     if not hasattr(model, _MARKER):
         model.add_module(_MARKER, _HeadMarker())
         layers[-1].register_forward_hook(getattr(model, _MARKER).after_layer)
@@ -46,7 +50,7 @@ def _stack(body: nn.Module, config: Any) -> list[nn.Module]:
     lists: list[Any] = [(owner, each) for owner in body.modules() for each in owner.children() if _is_list(each)]
     if not lists:
         return []
-    owner, stack = max(lists, key=lambda pair: _size(pair[1]))
+    owner, stack = max(lists, key=lambda pair: size(pair[1]))
     depths = getattr(config, "depths", None)
     if depths and len(depths) == len(stack):
         return [block for stage, depth in zip(stack, depths) for block in _blocks(stage, depth)]
@@ -81,7 +85,7 @@ def _is_list(module: Any) -> bool:
     return isinstance(module, _LISTS) and len(module) > 0
 
 
-def _size(module: nn.Module) -> int:
+def size(module: nn.Module) -> int:
     return sum(each.numel() for each in module.parameters())
 
 
@@ -95,4 +99,4 @@ def _blocks(stage: Any, depth: int) -> list[nn.Module]:
     """Of one stage of a hierarchical model, such as a ResNet."""
     lists: list[Any] = [each for each in (stage, *stage.children()) if _is_list(each) and len(each) == depth]
     alike = [each for each in lists if len(set(map(type, each))) == 1]
-    return list(_flattened(max(alike, key=_size) if alike else [stage]))
+    return list(_flattened(max(alike, key=size) if alike else [stage]))

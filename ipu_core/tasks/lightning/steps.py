@@ -47,7 +47,9 @@ class LightningSteps(Task):
 
     def step_for(self, split: str) -> str | None:
         """None if the split is not scored."""
-        steps = {"train": STEPS[:1], "val": STEPS[1:2], "test": STEPS[:0:-1]}[split]
+        if split == "train":  # Even in a plan, which may have no samples.
+            return STEPS[0]
+        steps = {"val": STEPS[1:2], "test": STEPS[:0:-1]}[split]
         return next((each for each in steps if getattr(self._data, split) and defines(self.model, each)), None)
 
     def plan_note(self) -> str:

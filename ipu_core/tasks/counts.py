@@ -92,7 +92,7 @@ class _Watch(TorchFunctionMode):
 
     def _mean_over_targets(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Tensor:
         targets, ignored = args[1], kwargs["ignore_index"]
-        if targets.is_floating_point():
+        if targets.is_floating_point() or kwargs.get("weight") is not None:
             return func(*args, **kwargs)
         if self._counts.is_weighted:
             count = (targets != ignored).float().sum().clamp(min=1)

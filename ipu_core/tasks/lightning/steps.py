@@ -18,6 +18,7 @@ from ipu_core.lightning_objects import defines, package_of, replacing
 from ..base import Task, TaskSettings, training_on_loss
 from ..user_steps import StepExtras
 from ..weights import row_count
+from .class_weights import ClassWeights
 from .host_calls import deferring_host_calls, metrics_in
 from .logged import Logged, reduction
 from .tape import Deferred, Tape
@@ -143,8 +144,9 @@ class LightningSteps(Task):
         arguments: Any = (self.model, self.prepared(batch), batch_idx)
         arguments = arguments[: 2 if len(inspect.signature(function).parameters) - len(keywords) == 2 else 3]
         counting = self._extras.counts.watching(batch, None) if training else contextlib.nullcontext()
-        with self._recording(tape), self.casting_weights(), counting, deferring_host_calls(self.model, tape):
-            result = function(*arguments, **keywords)
+        with self._recording(tape), self.casting_weights(), ClassWeights(), counting:  # noqa: SIM117
+            with deferring_host_calls(self.model, tape):
+                result = function(*arguments, **keywords)
         loss = tape.traced(result.get("loss") if isinstance(result, Mapping) else result) if training else None
         if training and not (isinstance(loss, Tensor) and loss.numel() == 1):
             raise InputError(f'{tape.source} must return its loss as one number, or a dict with it under "loss".')

@@ -19,8 +19,8 @@ from ipu_core.tasks.lightning.steps import LightningSteps
 from .components import factory_of
 from .input_checks import micro_batch_like, refusal
 
-_GRADIENT_HOOKS = ("optimizer_step", "configure_gradient_clipping", "on_before_optimizer_step", "on_after_backward")
 _CALLBACKS_GRADIENT_HOOKS = ("on_before_backward", "on_after_backward", "on_before_optimizer_step")
+_GRADIENT_HOOKS = ("backward", "optimizer_step", "configure_gradient_clipping", *_CALLBACKS_GRADIENT_HOOKS)
 _CHANGE_THE_PROGRAM = "changes what is trained during the run, and an IPU compiles that once"
 _REFUSED_CALLBACKS = {
     **dict.fromkeys(("StochasticWeightAveraging", "WeightAveraging"), "swaps weights on the host. Use ema.decay"),

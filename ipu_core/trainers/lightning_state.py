@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 import copy
 import json
 import logging
+import types
+import zlib
 from typing import Any, Mapping
 
 import numpy as np
@@ -82,9 +85,17 @@ def _mark(value: Any) -> Any:
     """Differs once the value has changed."""
     if isinstance(value, Tensor):
         return id(value), 0 if value.is_inference() else value._version
-    if isinstance(value, (list, dict)):
+    if isinstance(value, np.ndarray):
+        return zlib.crc32(value.tobytes())
+    if isinstance(value, (list, dict, collections.deque)):
         return [*map(_mark, value.values() if isinstance(value, dict) else value)]
-    return value if isinstance(value, _PLAIN) else id(value)
+    return value if isinstance(value, _PLAIN) else _mark(vars(value)) if _is_meter(value) else id(value)
+
+
+def _is_meter(value: Any) -> bool:
+    """An object that holds only numbers, such as a running mean."""
+    fields = () if callable(value) else getattr(value, "__dict__", {}).values()
+    return bool(fields) and all(isinstance(each, (*_PLAIN, Tensor, np.ndarray, np.generic)) for each in fields)
 
 
 def _packed(value: Any, tensors: dict[str, Tensor]) -> Any:
@@ -99,6 +110,10 @@ def _packed(value: Any, tensors: dict[str, Tensor]) -> Any:
         return {"dict": [[_packed(key, tensors), _packed(each, tensors)] for key, each in value.items()]}
     if isinstance(value, (list, tuple)):
         return {"list" if isinstance(value, list) else "tuple": [_packed(each, tensors) for each in value]}
+    if isinstance(value, collections.deque):
+        return {"deque": _packed((list(value), value.maxlen), tensors)}
+    if _is_meter(value):
+        return {"fields": _packed(vars(value), tensors)}
     return {"object": type(value).__name__}
 
 
@@ -120,6 +135,12 @@ def _unpacked(packed: Any, tensors: Mapping[str, Tensor], fresh: Any = _ABSENT) 
         known = dict(enumerate(fresh)) if isinstance(fresh, (list, tuple)) else {}
         items = [_unpacked(each, tensors, known.get(place, _ABSENT)) for place, each in enumerate(content)]
         return items if kind == "list" else tuple(items)
+    if kind == "deque":
+        return collections.deque(*_unpacked(content, tensors))
+    if kind == "fields":  # If a hook makes the object, it is filled once that has run.
+        fresh = types.SimpleNamespace() if fresh is _ABSENT or fresh is None else fresh
+        vars(fresh).update(_unpacked(content, tensors))
+        return fresh
     if fresh is _ABSENT or fresh is None:
         _log.warning(f"Warning: a checkpoint cannot hold the {content} that the module or a callback kept. It is None.")
         return None

@@ -36,6 +36,8 @@ class Program:
 
         `arguments` are the strategy's, which end with a batch and its index.
         """
+        if self._tape:
+            self._task.traced.check_unchanged(self._tape)
         outputs = dict(self.executor(*arguments[:-2], batch, torch.tensor(own_rows(numbers, self._own_replicas))))
         self._tape, loss = self._tape or self._task.tape, outputs.pop("loss", None)
         columns = [all_rows(outputs[str(x)].numpy(), self._own_replicas) for x in range(len(outputs))]

@@ -22,6 +22,10 @@ _FUNCTIONS = ("torchmetrics.functional.", "sklearn.metrics.")
 _PARTS_OF_MODELS = "torchmetrics.functional.pairwise"
 _NAMESPACES = ("torchmetrics.functional", "torchmetrics.functional.classification", "sklearn.metrics")
 _READS = (Tensor.item, Tensor.numpy, Tensor.tolist)
+_NEEDED_AT_ONCE = {
+    Tensor.__float__: "calls float() on a tensor, in place of .item()",
+    Tensor.__format__: "formats a tensor",
+}
 
 
 def metrics_in(model: nn.Module) -> dict[str, Any]:
@@ -86,6 +90,10 @@ class _DeferredReads(TorchFunctionMode):
             return args[0]  # It reaches the host if a deferred call takes it.
         if func in (torch.tensor, torch.as_tensor) and args and isinstance(args[0], Deferred):
             return args[0]._then(func, *args, **kwargs)
+        if func in _NEEDED_AT_ONCE:
+            with contextlib.suppress(Exception):
+                return func(*args, **kwargs)
+            Deferred(self._tape, 0, _NEEDED_AT_ONCE[func])._refuse()
         if func in _READS:
             with contextlib.suppress(Exception):  # Only a constant has its value by now.
                 return func(*args, **kwargs)

@@ -111,7 +111,6 @@ class LightningSteps(Task):
                 raise InputError(
                     f"{self.source}.on_train_batch_start returned -1, but a run cannot cut an epoch short."
                 )
-            self.traced.check_unchanged()
 
         def on_train_batch_end(outputs: Any, batch: Any, batch_idx: int) -> None:
             own.on_train_batch_end(model, outputs, self.users_batch(batch), batch_idx)

@@ -5,8 +5,10 @@ An IPU runs a step's Python only once. So the tensors that the host needs become
 
 from __future__ import annotations
 
+import dis
 import operator
 import os
+import sys
 import traceback
 from typing import Any, Callable, Iterator, NamedTuple, NoReturn, Sequence
 
@@ -18,7 +20,7 @@ from ipu_core.config import InputError
 
 _LIBRARIES = (os.path.dirname(os.path.dirname(torch.__file__)), os.path.dirname(os.path.dirname(__file__)))
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or")
-_OTHER_OPERATORS = ("neg", "abs", "invert", "eq", "ne", "lt", "le", "gt", "ge", "getitem")
+_OTHER_OPERATORS = ("neg", "abs", "invert", "eq", "ne", "lt", "le", "gt", "ge", "getitem", "setitem")
 
 
 class _Output:
@@ -36,6 +38,8 @@ class Tape:
     def __init__(self, source: str) -> None:
         self.source = source
         self.tensors: list[Tensor] = []  # As traced.
+        self.constants: dict[str, tuple[Callable[[], Any], Any]] = {}  # How to read each now, and what was compiled in.
+        self.settings: dict[str, tuple[Callable[[], Any], Any]] = {}  # The same, where a change may not matter.
         self._calls: list[_Call] = []
 
     def deferring(
@@ -44,6 +48,7 @@ class Tape:
         """A stand-in for `function` that notes each call. `origin` says what the step did, for errors."""
 
         def note(*args: Any, **kwargs: Any) -> Deferred:
+            apply_to_collection((args, kwargs), Spread, Spread._refuse)
             self._calls.append(_Call(function, apply_to_collection((args, kwargs), Tensor, self._output), on_device))
             return Deferred(self, len(self._calls) - 1, origin)
 
@@ -106,8 +111,16 @@ class Deferred:
     def __call__(self, *args: Any, **kwargs: Any) -> Deferred:
         return self._then(lambda function, /, *a, **k: function(*a, **k), self, *args, **kwargs)
 
-    def __iter__(self) -> Iterator[Spread]:
-        yield Spread(self)
+    def __iter__(self) -> Iterator[Any]:
+        caller = sys._getframe(1)
+        instruction, count = caller.f_code.co_code[caller.f_lasti : caller.f_lasti + 2]
+        if instruction == dis.opmap["UNPACK_SEQUENCE"]:  # As in `a, b = value`, which says how many there are.
+            items: Any = self._then(tuple, self)
+            return iter([items[each] for each in range(count)])
+        return iter([Spread(self)])
+
+    def __array_function__(self, func: Callable[..., Any], types: Any, args: Any, kwargs: Any) -> Deferred:
+        return self._tape.deferring(func, self._origin)(*args, **kwargs)
 
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Deferred:
@@ -122,7 +135,7 @@ class Deferred:
             "An IPU runs a step's Python only once, so a step can only log such a value, or keep it for a hook."
         )
 
-    __bool__ = __float__ = __int__ = __index__ = __array__ = __format__ = _refuse
+    __bool__ = __float__ = __int__ = __index__ = __array__ = __format__ = __contains__ = _refuse
 
 
 class Spread:

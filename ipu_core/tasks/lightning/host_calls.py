@@ -20,7 +20,10 @@ from .tape import Deferred, Tape
 _METHODS = ("forward", "update", "compute", "reset")
 _FUNCTIONS = ("torchmetrics.functional.", "sklearn.metrics.")
 _PARTS_OF_MODELS = "torchmetrics.functional.pairwise"
-_NAMESPACES = ("torchmetrics.functional", "torchmetrics.functional.classification", "sklearn.metrics")
+_NAMESPACES = (
+    *("torchmetrics", "torchmetrics.classification", "sklearn.metrics"),
+    *("torchmetrics.functional", "torchmetrics.functional.classification"),
+)
 _READS = (Tensor.item, Tensor.numpy, Tensor.tolist)
 _NEEDED_AT_ONCE = {
     Tensor.__float__: "calls float() on a tensor, in place of .item()",
@@ -29,13 +32,15 @@ _NEEDED_AT_ONCE = {
 
 
 def metrics_in(model: nn.Module) -> dict[str, Any]:
-    """Its torchmetrics objects and collections by name, with those that it holds in a plain dict or list."""
+    """Its torchmetrics objects and collections by name, with those in a plain dict or list, and its file's globals."""
     found = dict(model.named_modules())
     for name, held in vars(model).items():
         if isinstance(held, (dict, list)) and name != "_modules":
             for key, each in held.items() if isinstance(held, dict) else enumerate(list.copy(held)):
                 if isinstance(each, nn.Module):
                     found.update(each.named_modules(prefix=f"{name}[{key}]"))
+    in_file = getattr(sys.modules.get(type(model).__module__), "__dict__", {})
+    found.update({f"<{name}>": each for name, each in in_file.items()})
     return {name: each for name, each in found.items() if isinstance(each, (Metric, MetricCollection))}
 
 
@@ -43,7 +48,9 @@ def metrics_in(model: nn.Module) -> dict[str, Any]:
 def deferring_host_calls(model: nn.Module, tape: Tape) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for name, metric in metrics_in(model).items():
-            stack.enter_context(replacing(metric, **_deferred_methods(metric, f"calls self.{name}", tape)))
+            stack.enter_context(
+                replacing(metric, **_deferred_methods(metric, f"calls the metric {name.strip('<>')}", tape))
+            )
         for module in filter(None, map(sys.modules.get, {*_NAMESPACES, *(x.__module__ for x in type(model).__mro__)})):
             functions = {name: each for name, each in vars(module).items() if _is_metric_function(each)}
             deferred = {name: tape.deferring(each, f"calls {name}", each) for name, each in functions.items()}
@@ -53,6 +60,9 @@ def deferring_host_calls(model: nn.Module, tape: Tape) -> Iterator[None]:
 
 
 def _is_metric_function(value: Any) -> bool:
+    """Or a class, for a step that makes its metric anew."""
+    if type(value) is type(Metric) and Metric in value.__mro__[1:]:
+        return value.__module__.startswith("torchmetrics.")
     home = (value.__module__ or "") if inspect.isfunction(value) else ""
     return home.startswith(_FUNCTIONS) and not home.startswith(_PARTS_OF_MODELS)
 

@@ -111,6 +111,9 @@ def trace(model: nn.Module, state: ModuleState, arguments: Arguments, options: O
     fakes = [*fake_state, *fake_inputs, fake_scale]
     with run.tracing():
         module = proxy_tensor.make_fx(micro_batch)(*fakes)
+    for node in list(module.graph.nodes):  # A read of a value, whose refusal the model has caught.
+        if node.target is torch.ops.aten._local_scalar_dense.default and not node.users:
+            module.graph.erase_node(node)
     constants = lift_constants(module)
     graph = make_functional(module.graph, [*fakes, *run.fakes_of(constants, widen=False)], run.mode)
     graphs.remove_dead_code(graph)

@@ -153,14 +153,16 @@ class Run:
         from ipu_core import backend
         from ipu_core.assembly.network import build_network
         from ipu_core.inference.kinds import inputs_of
+        from ipu_core.lightning_objects import defines
         from ipu_core.workflows.predict import using_weights
 
         with _calling(self._given):
             opened = reopen(self.folder, [], self._trust_code)
             with using_weights(opened, checkpoint) as (weights, _):
                 backend.select("cpu")
-                data: Any = types.SimpleNamespace(model_arguments=lambda configured: {})
-                if not isinstance(self._given.get("model"), nn.Module):  # Only a constructor needs the data's sizes.
+                data: Any = types.SimpleNamespace(model_arguments=lambda configured: {}, datamodule=None, train=())
+                given = self._given.get("model")
+                if not isinstance(given, nn.Module) or defines(given, "setup"):  # Nothing else needs the data's sizes.
                     data = inputs_of(opened.run, opened.config).data
                 network = build_network(opened.config.model, opened.config.seed, data, weights, config=opened.config)
                 return network.model.float().cpu().eval()

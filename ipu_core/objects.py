@@ -49,7 +49,12 @@ def __getattr__(group: str) -> Callable[..., Any]:
 
     value = _given[group]
     if group != "task" and isinstance(value, nn.Module):
-        return lambda: _copy_of(value)
+
+        def build() -> Any:
+            return _copy_of(value)
+
+        build.__annotations__["return"] = type(value)  # Which tells whether it has loaders of its own.
+        return build
     if group == "data" and not callable(value):
         return lambda: value
     if group == "task" and not (inspect.isclass(value) or inspect.isroutine(value)):
@@ -67,6 +72,8 @@ def _copy_of(model: Any) -> Any:
     for module in model.modules():
         functions = [*vars(module).values(), *module._forward_hooks.values(), *module._forward_pre_hooks.values()]
         for function in filter(inspect.isfunction, functions):
+            if function.__globals__.get("__name__") == "torchmetrics.metric":  # A copy makes these anew.
+                continue
             # deepcopy shares functions, so the copy would compute with the original's weights.
             if parts & set(map(id, inspect.getclosurevars(function).nonlocals.values())):
                 raise InputError(f"The model cannot be copied, as {function.__qualname__} holds a part of it. {advice}")

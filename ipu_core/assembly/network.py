@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 from typing import Any, Collection, Dict, List, Mapping, NamedTuple, Optional
 
 from torch import Tensor, nn
@@ -96,6 +97,7 @@ def settle_data(config: Config, resolved: Mapping[str, Any], overridden: Collect
     if config.model.is_ours or is_chosen or resolved["data"] != groups.shipped_option("data", DEFAULT_DATA):
         return resolved
     kind = factory_of(config.model).func
+    kind = kind.__annotations__.get("return") if inspect.isfunction(kind) else kind
     if not defines(kind, "train_dataloader") or takes_image_sizes(kind):  # The data would have to give those.
         return resolved
     return {**resolved, "data": groups.shipped_option("data", "own")}

@@ -5,7 +5,6 @@ This module imports no ML framework, since the processes that decode images load
 
 from __future__ import annotations
 
-import functools
 from typing import Any, Callable
 
 from ipu_core import processes
@@ -26,7 +25,10 @@ def loaders_of(owner: Any, config: Config) -> tuple[Any, Any, Any]:
     from .generators import undisturbed
 
     is_module = package_of(type(owner)) is not None
-    has = functools.partial(defines, owner, base="LightningModule" if is_module else "LightningDataModule")
+
+    def has(hook: str) -> bool:  # `from_datasets` puts them on the instance.
+        return hook in vars(owner) or defines(owner, hook, "LightningModule" if is_module else "LightningDataModule")
+
     if not has("train_dataloader"):
         raise InputError(f"{type(owner).__name__} has no train_dataloader. Give it one, or choose other data.")
     attach_stand_in(owner, None if is_module else owner, config)

@@ -151,8 +151,17 @@ def _flat(values: _Settings) -> dict[str, Any]:
 
 def _plain(section: Any) -> Any:
     if isinstance(section, Component):
-        return {"_target_": section.target, **section.arguments}
+        return _opened({"_target_": section.target, **section.arguments})
     return dict(flatten(section)) if dataclasses.is_dataclass(section) else section
+
+
+def _opened(arguments: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """An argument that is a target too, such as a module's `net`, has settings of its own."""
+    opened: dict[str, Any] = {}
+    for name, value in arguments.items():
+        is_target = isinstance(value, dict) and "_target_" in value
+        opened.update(_opened(value, f"{prefix}{name}.") if is_target else {f"{prefix}{name}": value})
+    return opened
 
 
 def spelled(value: Any) -> str:

@@ -93,7 +93,8 @@ def _name(component: Component) -> str:
 
 def _optimizer(config: Config) -> str:
     if config.optimizer.target == OWN_OPTIMIZER:
-        return f"the module's own optimiser, on a {config.schedule.decay} schedule"
+        schedule = "its own" if config.schedule.decay == "own" else f"a {config.schedule.decay}"
+        return f"the module's own optimiser, on {schedule} schedule"
     return _name(config.optimizer)
 
 

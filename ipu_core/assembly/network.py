@@ -96,7 +96,7 @@ def settle_data(config: Config, resolved: Mapping[str, Any], overridden: Collect
     is_chosen = any(key.partition(".")[0] == "data" for key in overridden)
     if config.model.is_ours or is_chosen or resolved["data"] != groups.shipped_option("data", DEFAULT_DATA):
         return resolved
-    kind = factory_of(config.model).func
+    kind: Any = factory_of(config.model).func
     kind = kind.__annotations__.get("return") if inspect.isfunction(kind) else kind
     if not defines(kind, "train_dataloader") or takes_image_sizes(kind):  # The data would have to give those.
         return resolved

@@ -26,7 +26,7 @@ class WatchedSdk:
         sdk.__spec__ = importlib.machinery.ModuleSpec("poptorch", None)
         monkeypatch.setitem(sys.modules, "poptorch", sdk)
         monkeypatch.setattr(poptorch, "ipuHardwareIsAvailable", lambda num_ipus=1: True)
-        monkeypatch.setattr(backend, "ipu_strategy", lambda: lightning.IPUStrategy)
+        monkeypatch.setattr(backend, "ipu_strategy", lambda package: lightning.IPUStrategy)
         host_ops = numerics.library_path
         monkeypatch.setattr(backend, "_load_popart_ops", lambda: torch.ops.load_library(str(host_ops("custom_ops"))))
         for group in _GROUPS:

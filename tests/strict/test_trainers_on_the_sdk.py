@@ -27,7 +27,7 @@ def sdk(monkeypatch):
     module = types.ModuleType("poptorch")
     vars(module).update(vars(poptorch), ipuHardwareIsAvailable=lambda: True)
     monkeypatch.setitem(sys.modules, "poptorch", module)
-    monkeypatch.setattr(backend, "ipu_strategy", lambda: lightning.IPUStrategy)
+    monkeypatch.setattr(backend, "ipu_strategy", lambda package: lightning.IPUStrategy)
     return [each for each in SHORT if each != "device=cpu"]
 
 

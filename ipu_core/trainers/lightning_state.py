@@ -94,7 +94,9 @@ def _mark(value: Any) -> Any:
 
 def _is_meter(value: Any) -> bool:
     """An object that holds only numbers, such as a running mean."""
-    fields = () if callable(value) else getattr(value, "__dict__", {}).values()
+    fields = (
+        () if callable(value) or isinstance(value, torch.optim.Optimizer) else getattr(value, "__dict__", {}).values()
+    )
     return bool(fields) and all(isinstance(each, (*_PLAIN, Tensor, np.ndarray, np.generic)) for each in fields)
 
 

@@ -9,7 +9,6 @@ from ipu_core import backend, optimizers
 from ipu_core.backend import profiling
 from ipu_core.config import Config, InputError
 from ipu_core.config.schema import CLASSIFICATION, LIGHTNING, OWN_OPTIMIZER
-from ipu_core.config.steps import Steps
 from ipu_core.formats import FLOAT32
 from ipu_core.interfaces import Data
 from ipu_core.lightning_objects import attach_stand_in, defines, package_of, replacing, set_up, takes_image_sizes
@@ -20,8 +19,8 @@ from ipu_core.tasks.lightning.steps import LightningSteps
 from .components import factory_of
 from .input_checks import micro_batch_like, refusal
 
-_GRADIENT_HOOKS = ("optimizer_step", "configure_gradient_clipping", "on_before_optimizer_step", "on_after_backward")
 _CALLBACKS_GRADIENT_HOOKS = ("on_before_backward", "on_after_backward", "on_before_optimizer_step")
+_GRADIENT_HOOKS = ("backward", "optimizer_step", "configure_gradient_clipping", *_CALLBACKS_GRADIENT_HOOKS)
 _CHANGE_THE_PROGRAM = "changes what is trained during the run, and an IPU compiles that once"
 _REFUSED_CALLBACKS = {
     **dict.fromkeys(("StochasticWeightAveraging", "WeightAveraging"), "swaps weights on the host. Use ema.decay"),
@@ -36,13 +35,12 @@ def own_steps(model: Any, data: Data, config: Config, settings: TaskSettings) ->
     """Raises InputError for steps that cannot run, unless the module is also a plain image classifier."""
     name = config.model.target
     may_fall_back = takes_image_sizes(type(model)) and data.images() and config.optimizer.target != OWN_OPTIMIZER
-    _attach(model, data, config)
+    attach_stand_in(model, data.datamodule, config, len(data.train))
     problems = [f"{name} is a LightningModule{each}" for each in _problems(model, config)]
     if config.trainer.target == LIGHTNING:
         problems += callback_problems(callback_classes(config).values(), package_of(type(model)))
     if takes_image_sizes(type(model)) and not (may_fall_back and problems):
-        set_up(model, data.datamodule)
-        _attach(model, data, config)
+        set_up(model, data, config)
     # Otherwise the steps are tried later, at the run's precision.
     if model.automatic_optimization and (not problems if may_fall_back else problems):
         attention.make_traceable(model)
@@ -82,16 +80,10 @@ def hand_over(scheduler: Any, optimizer: Any) -> None:
 def step_problems(task: Any, data: Data, rows: int) -> list[str]:
     """Trace each step now, so that what it refuses is not found only after hours of training."""
     problems = []
-    for split, step in ((each, task.step_for(each)) for each in ("train", "val", "test")):
-        if not step:
-            continue
+    for split in filter(task.step_for, ("train", "val", "test")):
         with backend.emulating():
             try:
-                like = micro_batch_like(data, split, rows)
-                batch = (
-                    task.training_batch(like, range(1, 2), 1) if split == "train" else task.evaluation_batch(like, 0)
-                )
-                profiling.rehearse_inference(task, lambda batch, step=step: task(step, batch), [batch])
+                rehearse(task, data, split, rows)
             except backend.poptorch().Error as error:
                 problems.append(str(refusal(error)))
             except InputError as error:
@@ -99,6 +91,13 @@ def step_problems(task: Any, data: Data, rows: int) -> list[str]:
             except Exception:  # It may need what a hook sets up. If not, the same error comes when it is compiled.
                 continue
     return list(dict.fromkeys(problems))
+
+
+def rehearse(task: Any, data: Data, split: str, rows: int) -> None:
+    like = micro_batch_like(data, split, rows)
+    with backend.emulating():
+        batch = task.training_batch(like, range(1, 2), 1) if split == "train" else task.evaluation_batch(like, 0)
+        profiling.rehearse_inference(task, lambda batch: task(task.step_for(split), batch), [batch])
 
 
 def callback_classes(config: Config) -> dict[str, Any]:
@@ -125,12 +124,6 @@ def callback_problems(kinds: Iterable[type], package: Any) -> Iterator[str]:
 def own_callbacks(model: Any) -> list[Any]:
     made = type(model).configure_callbacks(model) or []
     return list(made) if isinstance(made, Sequence) else [made]
-
-
-def _attach(model: Any, data: Data, config: Config) -> None:
-    samples = len(data.train)
-    steps = Steps(config, samples).in_schedule if samples >= config.ipu.combined_batch else 1  # The planner has few.
-    attach_stand_in(model, data.datamodule, steps, max_epochs=config.epochs, max_steps=config.max_steps or -1)
 
 
 def _problems(model: Any, config: Config) -> Iterator[str]:

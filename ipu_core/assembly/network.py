@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 from typing import Any, Collection, Dict, List, Mapping, NamedTuple, Optional
 
 from torch import Tensor, nn
@@ -37,9 +38,17 @@ class Network(NamedTuple):
 
 
 def build_network(
-    component: Component, seed: int, data: Data, weights: Mapping[str, Tensor] | None = None, shapes_only: bool = False
+    component: Component,
+    seed: int,
+    data: Data,
+    weights: Mapping[str, Tensor] | None = None,
+    shapes_only: bool = False,
+    config: Config | None = None,
 ) -> Network:
-    """Seeded, pretrained and frozen as the config says. Given a run's `weights`, or `shapes_only`, it fetches none."""
+    """Seeded, pretrained and frozen as the config says. Given a run's `weights`, or `shapes_only`, it fetches none.
+
+    `config` tells a LightningModule's `setup` how long the run is.
+    """
     checkpoint, needs_weights = None, weights is None and not shapes_only
     if component.target in TRANSFORMERS:
         seed_generators(seed)
@@ -63,7 +72,7 @@ def build_network(
         raise InputError(f"model._target_={component.target} must give an nn.Module, not a {type(model).__name__}.")
     # One that takes an image's sizes may serve as a plain model, whose hooks never run.
     if defines(model, "training_step") and not takes_image_sizes(type(model)):
-        set_up(model, data.datamodule)
+        set_up(model, data, config)
     if is_transformers(model):
         check_sizes(model, data.model_arguments(()))
     lazy = [name for name, each in model.state_dict(keep_vars=True).items() if nn.parameter.is_lazy(each)]
@@ -87,7 +96,8 @@ def settle_data(config: Config, resolved: Mapping[str, Any], overridden: Collect
     is_chosen = any(key.partition(".")[0] == "data" for key in overridden)
     if config.model.is_ours or is_chosen or resolved["data"] != groups.shipped_option("data", DEFAULT_DATA):
         return resolved
-    kind = factory_of(config.model).func
+    kind: Any = factory_of(config.model).func
+    kind = kind.__annotations__.get("return") if inspect.isfunction(kind) else kind
     if not defines(kind, "train_dataloader") or takes_image_sizes(kind):  # The data would have to give those.
         return resolved
     return {**resolved, "data": groups.shipped_option("data", "own")}

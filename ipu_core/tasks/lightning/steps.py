@@ -18,6 +18,7 @@ from ipu_core.lightning_objects import defines, package_of, replacing
 from ..base import Task, TaskSettings, training_on_loss
 from ..user_steps import StepExtras
 from ..weights import row_count
+from .class_weights import ClassWeights
 from .host_calls import deferring_host_calls, metrics_in
 from .logged import Logged, reduction
 from .tape import Deferred, Tape
@@ -47,7 +48,9 @@ class LightningSteps(Task):
 
     def step_for(self, split: str) -> str | None:
         """None if the split is not scored."""
-        steps = {"train": STEPS[:1], "val": STEPS[1:2], "test": STEPS[:0:-1]}[split]
+        if split == "train":  # Even in a plan, which may have no samples.
+            return STEPS[0]
+        steps = {"val": STEPS[1:2], "test": STEPS[:0:-1]}[split]
         return next((each for each in steps if getattr(self._data, split) and defines(self.model, each)), None)
 
     def plan_note(self) -> str:
@@ -82,7 +85,8 @@ class LightningSteps(Task):
     def evaluation_batch(self, batch: Any, micro_batch: int) -> Any:
         """Takes one micro batch."""
         for hook in self._transfers:
-            batch = hook(batch, 0)
+            batch = hook(list(batch) if type(batch) is tuple else batch, 0)  # torch's loaders give a list.
+            batch = tuple(batch) if type(batch) is list else batch
         return batch
 
     def weight_of(self, batch: Any) -> float:
@@ -107,7 +111,6 @@ class LightningSteps(Task):
                 raise InputError(
                     f"{self.source}.on_train_batch_start returned -1, but a run cannot cut an epoch short."
                 )
-            self.traced.check_unchanged()
 
         def on_train_batch_end(outputs: Any, batch: Any, batch_idx: int) -> None:
             own.on_train_batch_end(model, outputs, self.users_batch(batch), batch_idx)
@@ -140,8 +143,9 @@ class LightningSteps(Task):
         arguments: Any = (self.model, self.prepared(batch), batch_idx)
         arguments = arguments[: 2 if len(inspect.signature(function).parameters) - len(keywords) == 2 else 3]
         counting = self._extras.counts.watching(batch, None) if training else contextlib.nullcontext()
-        with self._recording(tape), self.casting_weights(), counting, deferring_host_calls(self.model, tape):
-            result = function(*arguments, **keywords)
+        with self._recording(tape), self.casting_weights(), ClassWeights(), counting:  # noqa: SIM117
+            with deferring_host_calls(self.model, tape):
+                result = function(*arguments, **keywords)
         loss = tape.traced(result.get("loss") if isinstance(result, Mapping) else result) if training else None
         if training and not (isinstance(loss, Tensor) and loss.numel() == 1):
             raise InputError(f'{tape.source} must return its loss as one number, or a dict with it under "loss".')

@@ -20,8 +20,8 @@ from .components import factory_of
 from .input_checks import micro_batch_like, refusal
 
 _CALLBACKS_GRADIENT_HOOKS = ("on_before_backward", "on_after_backward", "on_before_optimizer_step")
-_GRADIENT_HOOKS = ("backward", "optimizer_step", "configure_gradient_clipping", *_CALLBACKS_GRADIENT_HOOKS)
-_CHANGE_THE_PROGRAM = "changes what is trained during the run, and an IPU compiles that once"
+_GRADIENT_HOOKS = ("optimizer_step", "configure_gradient_clipping", "on_before_optimizer_step", "on_after_backward")
+_CHANGE_THE_PROGRAM = "changes what is trained, which an IPU compiles once. Make each phase a run, with weights_from"
 _REFUSED_CALLBACKS = {
     **dict.fromkeys(("StochasticWeightAveraging", "WeightAveraging"), "swaps weights on the host. Use ema.decay"),
     **dict.fromkeys(("BaseFinetuning", "ModelPruning", "GradientAccumulationScheduler"), _CHANGE_THE_PROGRAM),
@@ -54,6 +54,8 @@ def own_steps(model: Any, data: Data, config: Config, settings: TaskSettings) ->
         return None
     if problems:
         raise InputError(*problems)
+    for hook in (each for each in ("backward", "on_before_backward") if defines(model, each)):
+        backend.strict.warn_once(f"Warning: {name}.{hook} has no effect, since an IPU runs the backward pass itself.")
     return LightningSteps(model, data, settings, name)
 
 

@@ -99,7 +99,7 @@ def _notes(loaders: Mapping[str, Any], parts: Mapping[str, Parts], micro_batch: 
     if with_workers:
         unused = ", and worker_init_fn is not called" if any(each.worker_init_fn for each in with_workers) else ""
         counts = values("num_workers", (each.num_workers for each in with_workers))
-        yield f"{counts} gives way to ipu.async_loading{unused}"
+        yield f"{counts} is replaced by ipu.async_loading{unused}"
     for name, loader in loaders.items():
         if parts[name].sampler is not None:
             yield f"the {name} samples are those of its {type(parts[name].sampler).__name__}"

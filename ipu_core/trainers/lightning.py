@@ -14,15 +14,15 @@ from ipu_core.assembly.components import build
 from ipu_core.assembly.lightning_module import callback_classes, callback_problems, own_callbacks, step_problems
 from ipu_core.config import Config, InputError
 from ipu_core.config.steps import Steps
+from ipu_core.data.sharding import merged_state
 from ipu_core.interfaces import Data
 from ipu_core.lightning_objects import new_trainer, package_of, replacing
 from ipu_core.tasks.base import Task
+from ipu_core.tasks.lightning.host_state import PREFIX
 
 from .executor import Executor
 from .lightning_fit import RESETS_MODES, Fit
 from .lightning_scoring import Scoring, StepScoring, TaskScoring
-from .lightning_state import PREFIX
-from .sharding import merged_state
 from .torch_trainer import TorchTrainer
 
 if TYPE_CHECKING:

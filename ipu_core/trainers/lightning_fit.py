@@ -14,11 +14,11 @@ from torch import Tensor
 
 from ipu_core.config import InputError
 from ipu_core.processes.signals import signals
+from ipu_core.tasks.lightning.host_state import HostState
 from ipu_core.tasks.lightning.logged import publish
+from ipu_core.tasks.lightning.playback import Training
 
 from .lightning_scoring import Passes, Scoring
-from .lightning_state import HostState
-from .lightning_steps import Training
 
 if TYPE_CHECKING:
     from ipu_core.training.loop import Loop

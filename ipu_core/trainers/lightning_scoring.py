@@ -6,9 +6,9 @@ import abc
 from typing import TYPE_CHECKING, Any, Callable, Generator, Iterator
 
 from ipu_core.tasks.lightning.logged import publish
+from ipu_core.tasks.lightning.playback import Evaluation
 
 from .executor import Executor
-from .lightning_steps import Evaluation
 
 if TYPE_CHECKING:
     from .lightning import LightningTrainer

@@ -18,6 +18,7 @@ import torch
 
 from ipu_core import backend, processes
 from ipu_core.assembly.assemble import build_task
+from ipu_core.assembly.monitored import check_monitor
 from ipu_core.assembly.network import build_network
 from ipu_core.assembly.precision import cast_weights
 from ipu_core.assembly.survey import lay_out_twin
@@ -27,16 +28,15 @@ from ipu_core.config.steps import Steps
 from ipu_core.data import ImageData
 from ipu_core.data.images.loading import batches
 from ipu_core.data.order import evaluation_rows, rows_of_calls
+from ipu_core.data.sharding import all_rows, own_rows
 from ipu_core.data.workers import worker_count
 from ipu_core.interfaces import CallResult, Data, FloatingPointTrap
 from ipu_core.models import keras as twins
+from ipu_core.models.averaging import WeightAverage
 from ipu_core.tasks.classification import Classifier
 from ipu_core.tasks.mixup import mixup_coefficient
 from ipu_core.tasks.scores import Scorer
 
-from .averaging import WeightAverage
-from .monitored import check_monitor
-from .sharding import all_rows, own_rows
 from .tensorflow_loss import Loss
 from .tensorflow_programs import Loops, Program, configure_ipus, placing_variables
 

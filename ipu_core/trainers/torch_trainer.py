@@ -12,19 +12,19 @@ from torch import Tensor
 from ipu_core import backend, processes
 from ipu_core.assembly import placement
 from ipu_core.assembly.assemble import assemble, modes_note
+from ipu_core.assembly.monitored import check_monitor
 from ipu_core.assembly.network import build_network
 from ipu_core.assembly.survey import lay_out, rehearse_evaluation
 from ipu_core.config import Config, InputError
 from ipu_core.config.steps import Steps
 from ipu_core.data.loader import batches_for
 from ipu_core.data.order import evaluation_rows, rows_of_calls
+from ipu_core.data.sharding import all_rows, merged_state, own_rows
 from ipu_core.interfaces import CallResult, Data, FloatingPointTrap
+from ipu_core.models.averaging import WeightAverage
 from ipu_core.tasks.scores import Scorer
 
-from .averaging import WeightAverage
 from .executor import Executor
-from .monitored import check_monitor
-from .sharding import all_rows, merged_state, own_rows
 
 if TYPE_CHECKING:
     from ipu_core.training.loop import Loop

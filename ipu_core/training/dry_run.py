@@ -15,6 +15,7 @@ from ipu_core.assembly import placement
 from ipu_core.assembly import survey as planning
 from ipu_core.assembly.assemble import assemble
 from ipu_core.assembly.components import build_data, target_kind
+from ipu_core.assembly.monitored import check_monitor
 from ipu_core.assembly.network import build_network
 from ipu_core.config import Config, InputError
 from ipu_core.config.data_keys import FOLDER, IMAGE_TARGETS, TEXTS
@@ -25,7 +26,6 @@ from ipu_core.data.images.options import image_target_kind
 from ipu_core.data.texts.dataset import outline
 from ipu_core.interfaces import Data
 from ipu_core.planner import Layout, Layouts, split_layers
-from ipu_core.trainers.monitored import check_monitor
 
 
 class DryRun:

@@ -100,7 +100,7 @@ def test_a_datamodule_trains_as_a_plain_loop_over_its_loader(setting, tmp_path):
     assert run.summary["val_loss"] == pytest.approx(torch.stack(losses).mean().item(), abs=1e-5)
     assert run.summary["samples"] == {"train": 40, "val": 12, "test": 7}
     plan = (run.folder / "train.log").read_text()
-    for note in ("loaders' batch_size=32 and 16", "num_workers=1 gives way", "all validation samples are scored"):
+    for note in ("loaders' batch_size=32 and 16", "num_workers=1 is replaced", "all validation samples are scored"):
         assert note in plan
 
 

@@ -106,10 +106,10 @@ class OwnBackward(ordinary.Plain):
     [
         (Annealed, 2, 1, "changed self.hparams.beta from 1 to 2"),
         (Freezing, 0, 2, "changed self.net.2.training from True to False"),
-        (CountsInBuffer, 2, 0, "changes a buffer"),
+        (CountsInBuffer, 0, 2, "changes a buffer"),
         (Looping, 2, 0, f"needs its value at {__file__}"),
         (Printing, 2, 0, "formats a tensor"),
-        (OwnBackward, 2, 0, "with backward"),
+        (OwnBackward, 0, 2, "backward has no effect"),
     ],
 )
 def test_what_has_no_effect_is_named(kind, code, steps, cause, tmp_path, capsys):

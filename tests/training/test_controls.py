@@ -22,7 +22,7 @@ from torch.optim.swa_utils import AveragedModel
 
 from ipu_core.cli import main
 from ipu_core.config import schema
-from ipu_core.trainers.averaging import WeightAverage
+from ipu_core.models.averaging import WeightAverage
 from ipu_core.training import run as running
 from ipu_core.training.callbacks.early_stopping import EarlyStopping
 from ipu_core.training.loop import Loop

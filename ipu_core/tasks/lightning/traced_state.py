@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten
 from torchmetrics import Metric, MetricCollection
 
+from ipu_core import backend
 from ipu_core.config import InputError
 
 from .tape import Deferred, Spread, Tape
@@ -62,7 +63,9 @@ class TracedState:
                     f"{tape.source} puts a value of the host's in self.{name}, {_ONCE}. Append it to a list."
                 )
         if not tape.source.endswith("training_step") and buffers != _own_buffers(self._model):
-            raise InputError(f"{tape.source} changes a buffer, which an IPU keeps only in training. Use an attribute.")
+            backend.strict.warn_once(
+                f"Warning: {tape.source} changes a buffer, which an IPU keeps only in training. Use an attribute."
+            )
         for name, module in list(self._model.named_modules())[1:]:
             for key, value in vars(module).items() if not isinstance(module, (Metric, MetricCollection)) else ():
                 if isinstance(value, (int, float)) and key[0] != "_" and (key != "training" or _has_modes(module)):

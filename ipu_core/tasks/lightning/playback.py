@@ -13,14 +13,14 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from ipu_core import backend
-from ipu_core.tasks.lightning.steps import joined
-from ipu_core.tasks.lightning.tape import Tape
+from ipu_core.data.sharding import all_rows, own_rows
 
-from .executor import Executor
-from .sharding import all_rows, own_rows
+from .steps import joined
+from .tape import Tape
 
 if TYPE_CHECKING:
-    from .lightning import LightningTrainer
+    from ipu_core.trainers.executor import Executor
+    from ipu_core.trainers.lightning import LightningTrainer
 
 
 class Program:

@@ -16,8 +16,9 @@ from torch import Tensor
 from torchmetrics import MetricCollection
 
 from ipu_core.lightning_objects import package_of
-from ipu_core.tasks.lightning.host_calls import metrics_in
-from ipu_core.tasks.lightning.logged import Logged
+
+from .host_calls import metrics_in
+from .logged import Logged
 
 PREFIX = "lightning/"
 _OUTLINE = f"{PREFIX}outline"  # JSON, which names the other tensors.

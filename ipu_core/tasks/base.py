@@ -132,7 +132,7 @@ class Task(nn.Module, abc.ABC):
         for name in metrics:
             if not isinstance(name, str) or name in ("samples", "seconds"):
                 raise InputError(
-                    f"{source} cannot name a metric {name!r}: the run's summary uses that name. Rename it."
+                    f"{source} cannot name a metric {name!r}: the run's summary uses it. Rename it."
                 )
         if scoring:
             self.check_scores(metrics, source)

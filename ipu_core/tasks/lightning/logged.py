@@ -170,7 +170,7 @@ def _named(values: Mapping[tuple[str, str], float], split: str, after_train: str
             found = stated = None
         bare = _SPLIT_IN_NAME.sub("", name, count=1) if found else name
         if bare in ("samples", "seconds"):
-            raise InputError(f"A module cannot name a metric {name!r}: the run's summary uses that name. Rename it.")
+            raise InputError(f"A module cannot name a metric {name!r}: the run's summary uses it. Rename it.")
         # One step may call another, but a hook means the split that it names.
         own = stated if stated and hook not in _STEPS and split != "test" else split
         suffix = after_train if own == "train" and not bare.endswith(after_train) else ""

@@ -6,7 +6,7 @@ import argparse
 import os
 import signal
 import sys
-from typing import Sequence
+from typing import Callable, Sequence
 
 import ipu_core
 from ipu_core import processes
@@ -15,9 +15,11 @@ from ipu_core.processes.signals import Interrupted
 
 # The command NAME is the function NAME of the module NAME here, from its arguments to an exit code. Only the
 # chosen one is imported, so none pays for another's libraries.
-_COMMANDS = {
+COMMANDS = {
+    "init": "write a small project that trains as it is",
     "train": "train a model, or sweep with -m",
     "resume": "continue a run from its last checkpoint, or finish a sweep",
+    "list": "show the runs in a folder, with their status and best score",
     "report": "compare runs and sweeps",
     "evaluate": "score a run's model, on its own data or on other",
     "predict": "classify image files with a run's model",
@@ -26,7 +28,10 @@ _COMMANDS = {
     "diagnose": "find the layers that a run's precision harms, and what would mend them",
     "plan": "a dry run: its batches and steps, and whether IPUs would hold it",
     "run": "run an existing IPU script or module unchanged",
+    "doctor": "say what this machine has, and what each gap costs",
+    "completion": "print the script that makes Tab complete these commands",
 }
+_RENAMED = {"list": "list_runs"}  # It would hide the built-in.
 _IN_ONE_PROCESS = ("report", "evaluate", "predict", "generate", "export", "diagnose")
 
 
@@ -39,8 +44,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         formatter_class=argparse.RawTextHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"ipu-core {ipu_core.__version__}")
-    summaries = "\n".join(f"{name}: {summary}" for name, summary in _COMMANDS.items())
-    parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help=summaries)
+    summaries = "\n".join(f"{name}: {summary}" for name, summary in COMMANDS.items())
+    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help=summaries)
     if not arguments:
         parser.exit(2, parser.format_help())
     name = parser.parse_args(arguments[:1]).command
@@ -50,9 +55,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGINT
 
 
+def load_command(name: str) -> Callable[[Sequence[str]], int]:
+    name = _RENAMED.get(name, name)
+    return getattr(import_for_good(f"{__package__}.{name}"), name)
+
+
 def run_command(name: str, arguments: Sequence[str]) -> int:
     """Returns the exit code. An error of ours is shown without a traceback."""
-    command = getattr(import_for_good(f"{__package__}.{name}"), name)
+    command = load_command(name)
     from ipu_core.config import InputError
     from ipu_core.runs.storage import StorageError
     from ipu_core.workflows import exits, launch

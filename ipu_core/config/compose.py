@@ -12,13 +12,14 @@ from hydra import version
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
+from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from hydra.core.singleton import Singleton
 from hydra.core.utils import JobRuntime, setup_globals
 from hydra.plugins.search_path_plugin import SearchPathPlugin
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.basecontainer import BaseContainer
 
 from . import hydra_errors, hydra_limits
@@ -36,7 +37,7 @@ def composing(overrides: Sequence[str], config_dir: str | None = None) -> Iterat
     hydra_errors.check_option_names(overrides)
     with hydra_errors.explained(), _fresh_hydra_state(), hydra_limits.applied():
         search_path = create_config_search_path(str(CONF))
-        _add_folders(search_path, _user_folders(config_dir))
+        _add_folders(search_path, user_folders(config_dir))
         yield ConfigLoaderImpl(search_path).load_configuration("config", list(overrides), RunMode.RUN)
 
 
@@ -49,10 +50,15 @@ def overridden_keys(overrides: Sequence[str]) -> set[str]:
     return {override.partition("=")[0].lstrip("+~") for override in overrides}
 
 
+def user_folders(config_dir: str | None) -> list[Path]:
+    folders = dict.fromkeys(Path(name).resolve() for name in (config_dir, "conf") if name)
+    return [folder for folder in folders if folder.is_dir() and folder != CONF]
+
+
 @contextlib.contextmanager
 def overlaid_conf(config_dir: str | None) -> Iterator[list[Path]]:
     """Make `hydra.main` look in `config_dir`, then in ./conf, then in the package. Gives the first two."""
-    _Overlay.folders = _user_folders(config_dir)
+    _Overlay.folders = user_folders(config_dir)
     Plugins.instance().register(_Overlay)
     try:
         yield _Overlay.folders
@@ -83,12 +89,9 @@ class _Overlay(SearchPathPlugin):
         _add_folders(search_path, self.folders)
 
 
-def _user_folders(config_dir: str | None) -> list[Path]:
-    folders = dict.fromkeys(Path(name).resolve() for name in (config_dir, "conf") if name)
-    return [folder for folder in folders if folder.is_dir() and folder != CONF]
-
-
 def _add_folders(search_path: ConfigSearchPath, folders: Sequence[Path]) -> None:
+    if folders:  # A user's config.yaml hides ours, so it needs another name by which to extend it.
+        ConfigStore.instance().store("ipu_core", OmegaConf.load(CONF / "config.yaml"), provider="ipu-core")
     # A folder named by --config-path, such as a run's, takes the place of ours and stays first.
     is_ours = any(each.provider == "main" and each.path == str(CONF) for each in search_path.get_path())
     for folder in folders:

@@ -1,0 +1,2 @@
+_target_: spirals.Spirals
+file: data/spirals.csv

@@ -1,0 +1,3 @@
+_target_: model.Classifier
+width: 64
+lr: 0.01

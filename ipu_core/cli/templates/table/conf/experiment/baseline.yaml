@@ -1,0 +1,6 @@
+# @package _global_
+defaults:
+  - override /model: net
+  - override /data: machines
+
+epochs: 15

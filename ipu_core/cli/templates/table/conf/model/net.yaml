@@ -1,0 +1,2 @@
+_target_: model.Net
+width: 64

@@ -1,0 +1,6 @@
+# @package _global_
+defaults:
+  - override /model: net
+  - override /data: passages
+
+epochs: 6

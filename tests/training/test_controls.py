@@ -181,7 +181,7 @@ def own_task(model, batch):
     ("overrides", "cause"),
     [
         *(([f"trainer={each}", "monitor=val_acc"], "has val_loss, val_accuracy, val_f1") for each in TRAINERS),
-        (["monitor=accuracy"], "Did you mean val_accuracy?"),
+        *(([f"monitor={each}"], "Did you mean val_accuracy?") for each in ("accuracy", "val_acc")),
         (["monitor=val_f1", "task._target_=test_controls.own_task"], "gave ['loss']"),
         (["early_stopping.min_delta=0.1"], "needs early_stopping.patience"),
         (["ema.decay=1"], "above 0 and below 1"),

@@ -58,7 +58,8 @@ def _start_or_resume(job: Job, cwd: str, overrides: Sequence[str]) -> int:
     reopened = lay_over(saved_job(job), overrides, trust_code=True)
     if reopened.run.summary:
         return resume_run(reopened, cwd)
-    code = start_run(reopened.config, reopened.values, job.path, job.overridden | reopened.typed, cwd)
+    config = reopened.config.reopening(None)  # A new job has saved nothing to read back.
+    code = start_run(config, reopened.values, job.path, job.overridden | reopened.typed, cwd)
     if code == outcome.REQUIREMENT_MISSED and not (job.path / CONFIG).exists():
         record_failure(job, "It missed a requirement before training.", code)
     return code

@@ -81,7 +81,9 @@ def _overrides(before: Sequence[str], word: str, run: Path | None) -> list[str]:
     sign = word[: len(word) - len(word.lstrip("+~"))]
     found = [] if equals else [f"{name}=" for name in groups]
     # Only the choice of options changes which keys there are. Of a sweep's, the first stands for all.
-    choices = [each.partition(",")[0] for each in before if each.lstrip("+").partition("=")[0] in groups and "[" not in each]
+    choices = [
+        each.partition(",")[0] for each in before if each.lstrip("+").partition("=")[0] in groups and "[" not in each
+    ]
     with contextlib.suppress(InputError):  # The command itself will say what is wrong.
         if run:
             found += _keys(open_run(run).values, key, bool(equals))

@@ -69,7 +69,11 @@ def _kernels() -> Iterator[Finding]:
     else:
         path = numerics.available_paths()[0]
         found = f"{os.environ.get('CXX') or 'c++'} built the rounding kernels, in {cache_dir()}"
-        yield Finding("Compiler", found) if path != "torch" else Finding("Compiler", f"{found}, but they fail to load", cost)
+        yield (
+            Finding("Compiler", found)
+            if path != "torch"
+            else Finding("Compiler", f"{found}, but they fail to load", cost)
+        )
     if path == "torch":
         yield Finding("Instruction set", "not checked: that needs the kernels")
     elif path in _INSTRUCTIONS:

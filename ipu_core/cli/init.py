@@ -31,7 +31,9 @@ def init(arguments: Sequence[str]) -> int:
         f"{name}: {each.summary}" + (f" (needs ipu-core{each.brackets})" if each.extras else "")
         for name, each in TEMPLATES.items()
     ]
-    parser.add_argument("--template", choices=TEMPLATES, default="images", help="\n".join([*summaries, "The default is images."]))
+    parser.add_argument(
+        "--template", choices=TEMPLATES, default="images", help="\n".join([*summaries, "The default is images."])
+    )
     options = parser.parse_args(arguments)
     folder, template = Path(os.path.expanduser(options.folder)), TEMPLATES[options.template]
     _check_empty(folder)

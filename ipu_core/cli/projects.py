@@ -19,7 +19,7 @@ _FOLDER = Path(__file__).with_name("templates")
 class Template(NamedTuple):
     summary: str
     data: Callable[[], dict[str, bytes]]
-    least_accuracy: float  # For CI. Well under what any seed reaches, and well over a guess.
+    least_accuracy: float  # For CI. Between a guess and what the seeds reach, with room for chance.
     extras: tuple[str, ...] = ()
 
     @property
@@ -28,8 +28,8 @@ class Template(NamedTuple):
 
 
 TEMPLATES = {
-    "images": Template("a CNN that classifies folders of images", sample_data.clothes, 0.8),
-    "table": Template("an MLP that classifies the rows of a CSV file", sample_data.machines, 0.8, ("tables",)),
+    "images": Template("a CNN that classifies folders of images", sample_data.clothes, 0.9),
+    "table": Template("an MLP that classifies the rows of a CSV file", sample_data.machines, 0.9, ("tables",)),
     "text": Template("a model that classifies the texts in a CSV file", sample_data.passages, 0.75, ("hf", "tables")),
     "lightning": Template("a LightningModule with its DataModule", sample_data.spirals, 0.9),
 }

@@ -3,4 +3,4 @@ defaults:
   - override /model: net
   - override /data: clothes
 
-epochs: 12
+epochs: 8

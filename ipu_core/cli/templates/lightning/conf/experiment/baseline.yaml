@@ -6,4 +6,4 @@ defaults:
   - override /optimizer: own # The module's configure_optimizers, with its scheduler.
   - override /schedule: own
 
-epochs: 15
+epochs: 10

@@ -3,4 +3,4 @@ defaults:
   - override /model: net
   - override /data: machines
 
-epochs: 15
+epochs: 10

@@ -131,9 +131,7 @@ class Task(nn.Module, abc.ABC):
             raise InputError(f'{source} must give a value named "loss", but gave {list(metrics)}.')
         for name in metrics:
             if not isinstance(name, str) or name in ("samples", "seconds"):
-                raise InputError(
-                    f"{source} cannot name a metric {name!r}: the run's summary uses it. Rename it."
-                )
+                raise InputError(f"{source} cannot name a metric {name!r}: the run's summary uses it. Rename it.")
         if scoring:
             self.check_scores(metrics, source)
 

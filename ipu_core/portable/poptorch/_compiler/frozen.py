@@ -15,15 +15,21 @@ from pathlib import Path
 from typing import Any, Callable, Iterator, Mapping
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from .failures import users_line
 
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _NUMBERS = (int, float, str, np.generic)
+_TORCHS_FOLDER = Path(torch.__file__).parents[1]  # A virtual environment may borrow its libraries from another.
 _LIBRARIES = tuple(
     f"{folder}{os.sep}"
-    for folder in (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), Path(__file__).parents[3])
+    for folder in (
+        *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")),
+        Path(__file__).parents[3],
+        _TORCHS_FOLDER,
+    )
 )
 _TORCHS_OWN = frozenset(vars(nn.Module())) | {"_trainer", "_current_fx_name"}
 _MOST_ITEMS = 1000  # A longer list or array is taken for data, and is not watched.

@@ -6,7 +6,7 @@ HOROVOD_VENV := .venv-horovod
 TORCHAO := .venv-torchao
 OPTIMUM := $(SDK_VENV)/optimum
 
-.PHONY: setup train test test-quick check-quick test-network test-torchao differential bench lint wheel test-sdk-stack test-diagnose test-kills test-presets test-architectures test-horovod test-optimum clean
+.PHONY: setup train test test-quick check-quick test-network test-torchao differential bench lint docs pictures wheel test-sdk-stack test-diagnose test-kills test-presets test-architectures test-horovod test-optimum clean
 
 # Without a C++ compiler everything else still works, so that is not an error.
 setup: $(VENV)/.installed
@@ -68,6 +68,14 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The site, in site/. A broken link, or a page that is not in mkdocs.yml, fails the build.
+docs: setup
+	$(BIN)/mkdocs build --strict
+
+# Runs the README's first command and the tutorial at full size, and draws docs/pictures/ from those runs.
+pictures: setup
+	OMP_NUM_THREADS=1 $(BIN)/python docs/tools/pictures.py
+
 # The versions that Graphcore's SDK is tied to, without the SDK itself. Needs micromamba.
 $(SDK_VENV)/.installed:
 	rm -rf $(SDK_VENV)
@@ -124,4 +132,4 @@ test-horovod: wheel $(HOROVOD_VENV)/.installed
 	cd dist && ../$(HOROVOD_VENV)/bin/pytest -p no:cacheprovider ../tests/processes/test_real_horovod.py $(ARGS)
 
 clean:
-	rm -rf $(VENV) $(TORCHAO) $(SDK_VENV) $(HOROVOD_VENV) build dist ops/build *.egg-info
+	rm -rf $(VENV) $(TORCHAO) $(SDK_VENV) $(HOROVOD_VENV) build dist site ops/build *.egg-info

@@ -29,6 +29,9 @@ nav:
       - docs/from-poptorch.md
       - docs/from-optimum-graphcore.md
       - docs/from-lightning-hydra-template.md
+      # Setting up
+      - docs/projects.md
+      - docs/terminal.md
       # Data and models
       - docs/data.md
       - docs/tables.md

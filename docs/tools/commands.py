@@ -152,12 +152,13 @@ def _own_modules_forgotten() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _shrunk() -> Iterator[None]:
-    """Every run stops after a few steps, and a sweep has two seeds."""
+    """Every run stops after a few steps, and a sweep runs two seeds in this process."""
     main, train, limit = ipu_core.cli.main, ipu_core.train, f"max_steps={SMALL_STEPS}"
 
     def small_main(arguments: list[str]) -> int:
         if arguments[0] == "train":
             arguments = [*(re.sub(r"^(seed=\d+,\d+),.*", r"\1", each) for each in arguments), limit]
+            arguments += ["hydra/launcher=basic"] if "-m" in arguments else []
         return main(arguments)
 
     def small_train(*overrides: str, **objects: Any) -> ipu_core.Run:
@@ -194,6 +195,7 @@ def main() -> None:
     parser.add_argument("--only", choices=("offline", "hub"), help="the sections that need no download, or the rest")
     flags, start = parser.parse_args(), Path.cwd()
     for page in flags.pages:
+        print(f"==> {page.name}", flush=True)
         (start / page.name).mkdir()
         os.chdir(start / page.name)
         if missing := run_page(page, flags.small, flags.only):

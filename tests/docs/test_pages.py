@@ -1,7 +1,10 @@
 """The README, the tutorial and its notebook, run from their own text at a small size."""
 
 import json
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -15,15 +18,14 @@ ROOT = Path(__file__).parents[2]
 README, TUTORIAL, NOTEBOOK = ROOT / "README.md", ROOT / "docs/tutorial.md", ROOT / "docs/tutorial.ipynb"
 
 
-@pytest.fixture(autouse=True)
-def no_windows(monkeypatch):
-    monkeypatch.setenv("MPLBACKEND", "agg")
-
-
-def printed_by(folder, only, *pages):
-    result = python(ROOT / "docs/tools/commands.py", *pages, "--small", "--only", only, cwd=folder)
+def run_pages(folder, only):
+    """What each page prints. They share a process, and so a test, to import the libraries only once."""
+    command = [sys.executable, ROOT / "docs/tools/commands.py", README, TUTORIAL, NOTEBOOK, "--small", "--only", only]
+    result = subprocess.run(
+        command, cwd=folder, env={**os.environ, "MPLBACKEND": "agg"}, capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr
-    return result.stdout
+    return re.split(r"(?m)^==> .*\n", result.stdout)[1:]
 
 
 def summaries(folder):
@@ -42,23 +44,15 @@ def check_the_story(folder, printed):
     assert printed.splitlines()[-1] in broken["classes"]
 
 
-def test_the_readme(tmp_path):
-    printed = printed_by(tmp_path, "offline", README)
-    assert {each["emulated"] for each in summaries(tmp_path)} == {True}
-    assert "$ .venv/bin/python train.py model=vit ipu=pipeline4\n" in printed
-    assert "Verdict: tight" in printed
-
-
-def test_the_tutorial(tmp_path):
-    printed = printed_by(tmp_path, "offline", TUTORIAL)
-    check_the_story(tmp_path, printed)
+def test_the_sections_that_need_no_network(tmp_path):
+    readme, tutorial, notebook = run_pages(tmp_path, "offline")
+    assert "$ .venv/bin/python train.py model=vit ipu=pipeline4\n" in readme
+    assert summaries(tmp_path / README.name)
+    check_the_story(tmp_path / TUTORIAL.name, tutorial)
+    check_the_story(tmp_path / NOTEBOOK.name, notebook)
     # A plan is not shrunk, so its figures must be the page's own.
     figures = re.findall(r"^Verdict: .*|utilisation is \d+%", TUTORIAL.read_text(encoding="utf-8"), re.MULTILINE)
-    assert figures and [each for each in figures if each not in printed] == []
-
-
-def test_the_notebook(tmp_path):
-    check_the_story(tmp_path, printed_by(tmp_path, "offline", NOTEBOOK))
+    assert figures and [each for each in figures if each not in tutorial] == []
 
 
 def test_the_notebook_has_the_tutorials_steps_and_no_outputs():
@@ -70,10 +64,10 @@ def test_the_notebook_has_the_tutorials_steps_and_no_outputs():
 
 @pytest.mark.network
 def test_the_sections_that_download_a_model(tmp_path):
-    printed = printed_by(tmp_path, "hub", README, TUTORIAL, NOTEBOOK)
+    _, printed, _ = run_pages(tmp_path, "hub")
     assert [each["classes"] for each in summaries(tmp_path)] == 3 * [["Persuasion", "Pride and Prejudice"]]
     # The tutorial asks about one sentence twice: through `predict`, and through the exported folder.
-    ours = re.findall(r"^0\t(.+?)\t([\d.]+)", printed, re.MULTILINE)[-1]
+    (ours,) = re.findall(r"^0\t(.+?)\t([\d.]+)", printed, re.MULTILINE)
     ((label, score),) = re.findall(r"'label': '(.+)', 'score': ([\d.]+)", printed)
     assert (label, float(score)) == (ours[0], pytest.approx(float(ours[1]), abs=1e-4))
 

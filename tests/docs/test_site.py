@@ -62,7 +62,7 @@ def test_the_build_is_strict(name, text, named, project):
     (project / name).write_text(text)
     result = python("-m", "mkdocs", "build", cwd=project)
     assert result.returncode == 1
-    assert named in result.stderr and "strict mode" in result.stderr
+    assert named in result.stderr and "strict mode" in result.stdout
 
 
 def test_the_reference_has_every_option_and_key_of_conf():

@@ -19,7 +19,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any, Callable, Iterator, NamedTuple
+from typing import Any, Callable, Iterator, NamedTuple, Sequence
 from unittest import mock
 
 import ipu_core
@@ -152,17 +152,22 @@ def _own_modules_forgotten() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _shrunk() -> Iterator[None]:
-    """Every run stops after a few steps, and a sweep runs two seeds in this process."""
-    main, train, limit = ipu_core.cli.main, ipu_core.train, f"max_steps={SMALL_STEPS}"
+    """Every run stops after a few steps, a pretrained model has two layers, and a sweep has two seeds."""
+    main, train = ipu_core.cli.main, ipu_core.train
+
+    def small(arguments: Sequence[str]) -> list[str]:
+        added = [f"max_steps={SMALL_STEPS}"]
+        if "model=hf" in arguments:
+            added.append("model.layers=2")
+        if "-m" in arguments:
+            added.append("hydra/launcher=basic")  # The jobs run in this process.
+        return [*(re.sub(r"^(seed=\d+,\d+),.*", r"\1", each) for each in arguments), *added]
 
     def small_main(arguments: list[str]) -> int:
-        if arguments[0] == "train":
-            arguments = [*(re.sub(r"^(seed=\d+,\d+),.*", r"\1", each) for each in arguments), limit]
-            arguments += ["hydra/launcher=basic"] if "-m" in arguments else []
-        return main(arguments)
+        return main(small(arguments) if arguments[0] == "train" else arguments)
 
     def small_train(*overrides: str, **objects: Any) -> ipu_core.Run:
-        return train(*overrides, limit, **objects)
+        return train(*small(overrides), **objects)
 
     with mock.patch.object(ipu_core.cli, "main", small_main), mock.patch.object(ipu_core, "train", small_train):
         yield

@@ -17,8 +17,8 @@ defaults:
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
-seed: 0
-epochs: 6
+seed: 0 # Decides the first weights, the order of the samples and every random draw.
+epochs: 6 # Passes over the training data.
 max_steps: null # Stop early, without changing the schedule.
 mixup_alpha: 0.0 # Above 0, blend each training image with its neighbour by a share drawn from Beta(alpha, alpha).
 device: auto # auto, ipu, cuda or cpu. The last two emulate the IPU.
@@ -30,7 +30,7 @@ monitor: null # The score that picks the best checkpoint, such as val_f1. Null t
 monitor_mode: null # min or max, where the name does not say which is better.
 
 evaluation: # There is always one at the end of each epoch, and of the run.
-  every_steps: null
+  every_steps: null # Also evaluate after every so many steps.
 
 early_stopping:
   patience: null # Finish after so many evaluations in a row in which the monitored score did not improve.
@@ -40,7 +40,7 @@ ema:
   decay: null # Evaluate and save a moving average of the weights, which keeps this share at each call.
 
 checkpoint: # There is also one after each evaluation, and when the run is stopped.
-  every_steps: 1000 # Or null.
+  every_steps: 1000 # Also save after every so many steps. null never does.
   keep: 3 # The last so many stay, and the best.
 
 require: # A run that misses one exits 3.

@@ -1,5 +1,5 @@
 _target_: ipu_core.optimizers.adamw
-lr: 0.003
+lr: 0.003 # The peak learning rate.
 weight_decay: 0.01
 betas: [0.9, 0.999]
 eps: 1.0e-8

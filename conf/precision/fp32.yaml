@@ -1,9 +1,9 @@
 # The first four take any scalar format: float32, float16, bfloat16, float8_e4m3fn, e6m9 and so on.
 compute: float32 # Of activations and their gradients.
-weights: float32
+weights: float32 # Of the weights that the optimiser updates.
 accumulators: float32 # Of the gradients summed over micro batches and replicas. auto follows the weights.
 momentum: float32 # Of SGD's velocity, or Adam's and LAMB's first moment.
-stochastic_rounding: false
+stochastic_rounding: false # Round up or down at random, so that the result is right on average.
 partials: float # The running sums inside matmuls and convolutions: float or half.
 loss_scale: 1 # A number, or auto.
 exceptions: false # Stop at an overflow, a division by zero or an invalid operation.

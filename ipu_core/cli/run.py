@@ -28,7 +28,7 @@ def run(arguments: Sequence[str]) -> int:
         raise InputError("Give a program: ipu-core run SCRIPT [args], or ipu-core run -m MODULE [args].")
     isolating = [letter for letter in _pythons_options(arguments) if letter in "EIS"]
     if isolating:
-        raise InputError(f"ipu-core run cannot take -{isolating[0]}, which would hide the stand-ins.")
+        raise InputError(f"ipu-core run cannot take -{isolating[0]}, which would hide the emulated SDK modules.")
     sys.stdout.flush()
     sys.stderr.flush()
     os.execve(sys.executable, [sys.executable, *arguments], {**os.environ, "PYTHONPATH": stand_ins.python_path()})

@@ -48,6 +48,10 @@ def factory_of(component: Component) -> functools.partial[Any]:
     try:
         return instantiate({"_target_": component.target, **component.arguments}, _partial_=True, _convert_="all")
     except InstantiationException as error:
+        cause = error.__cause__ and error.__cause__.__cause__
+        # Hydra would ask whether the user's own module is installed.
+        if isinstance(cause, ModuleNotFoundError) and not component.target.startswith(f"{cause.name}."):
+            raise InputError(f"Cannot load {component}: it imports {cause.name}, which is not installed.") from error
         raise InputError(f"Cannot load {component}: {error.__cause__ or error}") from error
     finally:
         own_files()  # Hashes what was just imported, before the user can edit it.

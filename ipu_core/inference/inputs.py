@@ -59,8 +59,8 @@ class Inputs:
     def noise(self, count: int) -> dict[str, np.ndarray]:
         """Samples to try the model on. Their names, dtypes and shapes are those of an export's inputs."""
         raise InputError(
-            f"The run's inputs were prepared by {self.config.data.target}, so we cannot make one from a file. "
-            "Load model.safetensors into the model from your own code."
+            f"predict and export cannot prepare inputs as {self.config.data.target} does. In Python, "
+            "ipu_core.load(RUN, trust_code=True).model() gives the trained model, to call or to export yourself."
         )
 
     def encoder(self) -> nn.Module:

@@ -76,11 +76,11 @@ class TextInputs(Inputs):
     def metadata(self) -> dict[str, str]:
         encoding = self.data.encoding
         return {
-            "tokenizer": encoding.tokenizer.files["tokenizer.json"].decode(),
+            "tokenizer": encoding.tokenizer.for_length(encoding.length),
             "padding": json.dumps(encoding.tokenizer.padding),
             "instructions": (
-                f"`tokenizer` is for `tokenizers.Tokenizer.from_str`. Cut each text to {encoding.length} tokens, and "
-                "fill its row on the right with `padding`, where attention_mask is 0."
+                f"`tokenizer` is for `tokenizers.Tokenizer.from_str`. It cuts each text to {encoding.length} tokens, "
+                "and fills its row on the right with `padding`, where attention_mask is 0."
             ),
         }
 

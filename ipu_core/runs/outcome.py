@@ -97,7 +97,8 @@ def _results(summary: Mapping[str, Any], config: Config) -> list[str]:
     best = f"The {'best' if is_ranked else 'last'} checkpoint{by}"
     if "test_samples" in summary:
         return [*lines, f"{best}, {summary['best_checkpoint']}: {_scores(summary, 'test')}"]
-    return [*lines, f"{best} is {summary['best_checkpoint']}"] if by else lines
+    advice = "evaluate, predict and export use it with --checkpoint best, and otherwise the last weights"
+    return [*lines, f"{best} is {summary['best_checkpoint']}. {advice}"] if by else lines
 
 
 def report(summary: Mapping[str, Any], path: Path, config: Config) -> None:

@@ -48,7 +48,7 @@ class TorchTrainer(abc.ABC):
         self.notes = {
             "Pretrained": "\n".join(pretrained),
             "Modes": modes_note(self.task),
-            "Task": self.task.plan_note(),
+            "Own steps" if self.task.needs_lightning else "Task": self.task.plan_note(),
         }
         self._group = processes.current()
         self._group.broadcast_([*self.task.parameters(), *self.task.buffers()])

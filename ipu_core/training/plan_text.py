@@ -15,6 +15,8 @@ from ipu_core.planner import Layout
 
 _MARGIN = 14
 
+_FEW_STEPS = 10
+
 
 def describe_plan(
     config: Config, device: str, data: Data, steps: Steps, trainer: Trainer, pretrained: Sequence[str] = ()
@@ -29,7 +31,7 @@ def describe_plan(
         "Model": f"{model_name}, {_parameters(trainer.model)}",
         "Modes": trainer.notes.get("Modes", ""),
         "Weights from" if config.weights_from else "Pretrained": "\n".join(pretrained),
-        "Task": _task(config, trainer.notes.get("Task", "")),
+        "Task": trainer.notes.get("Own steps") or _task(config, trainer.notes.get("Task", "")),
         "Layers": _layers(trainer.layout),
         "IPUs": _ipus(ipu),
         "Processes": _processes(ipu),
@@ -194,7 +196,8 @@ def _steps(config: Config, steps: Steps) -> str:
     whole = f"{steps.per_epoch:,} per epoch x epochs {config.epochs}"
     if steps.limited_by == "epochs":
         unfinished = steps.in_schedule > steps.total
-        return f"{steps.total:,} = {whole}" + (f", of a schedule of {steps.in_schedule:,}" if unfinished else "")
+        few = "\nSo few steps seldom learn much. Raise epochs, or lower ipu.micro_batch" * (steps.total < _FEW_STEPS)
+        return f"{steps.total:,} = {whole}" + (f", of a schedule of {steps.in_schedule:,}" if unfinished else "") + few
     rounded = ", rounded up to a whole call" if steps.total > steps.limit else ""
     return f"{steps.total:,} ({steps.limited_by}={steps.limit}{rounded}) of {steps.in_all_epochs:,} = {whole}"
 

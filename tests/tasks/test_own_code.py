@@ -340,6 +340,12 @@ def test_refusals(settings, message, tmp_path, capsys):
     assert "Traceback" not in errors
 
 
+def test_a_missing_import_is_not_blamed_on_the_users_module(tmp_path, capsys):
+    write(tmp_path / "needy.py", "import absent_library")
+    assert own(tmp_path / "run", "model._target_=needy.Net").code == 2
+    assert "it imports absent_library, which is not installed" in capsys.readouterr().err
+
+
 class Brightness(pl.LightningModule):
     def __init__(self):
         super().__init__()

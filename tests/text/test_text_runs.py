@@ -82,7 +82,11 @@ def test_classifying_pairs_and_using_the_run_without_its_sources(tmp_path, capsy
     onnxruntime = pytest.importorskip("onnxruntime")
     printed(capsys, "export", run.folder, "--output", tmp_path / "model.onnx")
     inputs = {name: value.numpy() for name, value in batch_of(VAL).items() if name != "labels"}
-    assert_close(torch.tensor(onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, inputs)[0]), expected)
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    assert_close(torch.tensor(session.run(None, inputs)[0]), expected)
+    own = type(tokenizer.backend_tokenizer).from_str(session.get_modelmeta().custom_metadata_map["tokenizer"])
+    assert [own.encode(row["text"], str(row["size"])).ids for row in VAL] == inputs["input_ids"].tolist()
+    assert len(own.encode("a").ids) == LENGTH
 
 
 def test_a_language_model_and_what_it_generates(tmp_path, capsys):

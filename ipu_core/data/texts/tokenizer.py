@@ -41,6 +41,13 @@ class Tokenizer:
         self.size: int = max(self._library.get_vocab().values()) + 1
         self.padding: int = next((each for each in map(self.special.get, ("pad", "eos")) if each is not None), 0)
 
+    def for_length(self, length: int) -> str:
+        """As JSON for the library, set to truncate and pad to `length`."""
+        library = type(self._library).from_str(self._library.to_str())
+        library.enable_truncation(length)
+        library.enable_padding(length=length, pad_id=self.padding, pad_token=library.id_to_token(self.padding))
+        return library.to_str()
+
     @functools.cached_property
     def digest(self) -> str:
         return hashlib.sha256(self.files[_MODEL] + ascii(self.special).encode()).hexdigest()

@@ -65,7 +65,6 @@ def new_trainer(package: Any, datamodule: Any, folder: Path | None = None, **set
     # Its banner of devices would contradict our plan, which names the real one.
     for name in ("pytorch_lightning", "lightning_fabric", "lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
-    environments = importlib.import_module(f"{package.__name__}.plugins.environments")
     callbacks = settings.get("callbacks", ())
     environments = importlib.import_module(".plugins.environments", package.__name__)  # The package does not.
     with warnings.catch_warnings():

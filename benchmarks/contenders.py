@@ -16,10 +16,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .workloads import DECAY, MEAN, RATE, STD, Workload
+from . import texts
+from .workloads import BATCHES, DECAY, MEAN, RATE, STD, AnyWorkload, TextWorkload, Workload
 
 Stepped = Callable[[float], None]
-_BATCHES = 2
 _LOSS_SCALE = 256
 
 
@@ -32,7 +32,7 @@ def new_model(workload: Workload) -> nn.Module:
 
 def pixel_batches(workload: Workload) -> list[tuple[Tensor, Tensor]]:
     generator = torch.Generator().manual_seed(0)
-    shape = (_BATCHES, workload.batch, workload.channels, workload.image_size, workload.image_size)
+    shape = (BATCHES, workload.batch, workload.channels, workload.image_size, workload.image_size)
     pixels = torch.randint(256, shape, generator=generator, dtype=torch.uint8)
     return list(zip(pixels, torch.randint(10, shape[:2], generator=generator)))
 
@@ -41,24 +41,46 @@ def float_batches(workload: Workload) -> list[tuple[Tensor, Tensor]]:
     return [((pixels / 255 - MEAN) / STD, labels) for pixels, labels in pixel_batches(workload)]
 
 
+def our_batches(workload: AnyWorkload) -> list[tuple[Any, Tensor]]:
+    """The arguments of `our_step`'s step."""
+    return texts.our_batches(workload) if isinstance(workload, TextWorkload) else pixel_batches(workload)
+
+
+def peer_batches(workload: AnyWorkload) -> list[tuple[Tensor, Tensor]]:
+    return texts.stock_batches(workload) if isinstance(workload, TextWorkload) else float_batches(workload)
+
+
+def peer_model(workload: AnyWorkload, attention: str | None = None) -> nn.Module:
+    return texts.stock_model(workload, attention) if isinstance(workload, TextWorkload) else new_model(workload)
+
+
+def peer_loss(model: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
+    if hasattr(model, "main_input_name"):  # One of `transformers`, which has its own loss.
+        return model(inputs, labels=labels).loss
+    return F.cross_entropy(model(inputs), labels)
+
+
 def eager(
-    workload: Workload, stepped: Stepped, compiled: bool = False, half: bool = False, tuned: bool = False
+    workload: AnyWorkload,
+    stepped: Stepped,
+    compiled: bool = False,
+    autocast: torch.dtype | None = None,
+    tuned: bool = False,
 ) -> None:
-    model, count = new_model(workload), workload.accumulation
-    batches = float_batches(workload)
-    if tuned:
+    model, count, batches = peer_model(workload), workload.accumulation, peer_batches(workload)
+    if tuned and isinstance(workload, Workload):
         model = model.to(memory_format=torch.channels_last)
         batches = [(images.to(memory_format=torch.channels_last), labels) for images, labels in batches]
     optimizer = torch.optim.AdamW(model.parameters(), lr=RATE, weight_decay=DECAY, fused=tuned or None)
-    forward = torch.compile(model) if compiled else model
-    precision = partial(torch.autocast, "cpu", torch.float16) if half else contextlib.nullcontext
-    scaler = torch.amp.GradScaler("cpu", _LOSS_SCALE, enabled=half)
-    for images, labels in itertools.cycle(batches):
+    loss_of = torch.compile(peer_loss, dynamic=False) if compiled else peer_loss
+    precision = partial(torch.autocast, "cpu", autocast) if autocast else contextlib.nullcontext
+    scaler = torch.amp.GradScaler("cpu", _LOSS_SCALE, enabled=autocast == torch.float16)
+    for inputs, labels in itertools.cycle(batches):
         optimizer.zero_grad()
         total = 0.0
-        for x, y in zip(images.chunk(count), labels.chunk(count)):
+        for x, y in zip(inputs.chunk(count), labels.chunk(count)):
             with precision():
-                loss = F.cross_entropy(forward(x), y) / count
+                loss = loss_of(model, x, y) / count
             scaler.scale(loss).backward()
             total += loss.item()
         scaler.step(optimizer)
@@ -66,12 +88,12 @@ def eager(
         stepped(total)
 
 
-def tuned_eager(workload: Workload, stepped: Stepped) -> None:
+def tuned_eager(workload: AnyWorkload, stepped: Stepped, **options: Any) -> None:
     """With those of our gains that anyone could copy: channels-last, a fused AdamW and the allocator's settings."""
     from ipu_core.portable.allocator import keep_freed_memory
 
     keep_freed_memory()
-    eager(workload, stepped, tuned=True)
+    eager(workload, stepped, tuned=True, **options)
 
 
 def lightning(workload: Workload, stepped: Stepped) -> None:
@@ -133,13 +155,14 @@ def keras_fit(workload: Workload, stepped: Stepped) -> None:
     model.fit(batches, steps_per_epoch=1 << 30, shuffle=False, verbose=0, callbacks=[callback])
 
 
-def ours(workload: Workload, stepped: Stepped, precision: tuple[str, ...] = ()) -> None:
+def ours(workload: AnyWorkload, stepped: Stepped, precision: tuple[str, ...] = ()) -> None:
     step = our_step(workload, precision)
-    for batch in itertools.cycle(pixel_batches(workload)):
+    for batch in itertools.cycle(our_batches(workload)):
         stepped(step(*batch))
 
 
-def our_step(workload: Workload, precision: tuple[str, ...]) -> Callable[[Tensor, Tensor], float]:
+def our_step(workload: AnyWorkload, overrides: tuple[str, ...]) -> Callable[[Any, Tensor], float]:
+    """The step takes one of `our_batches`, and gives its loss."""
     from hydra import compose, initialize_config_dir
     from omegaconf import OmegaConf
 
@@ -150,13 +173,20 @@ def our_step(workload: Workload, precision: tuple[str, ...]) -> Callable[[Tensor
     from ipu_core.trainers import PopTorchTrainer
 
     with initialize_config_dir(str(groups.CONF), version_base="1.3"):
-        composed = compose("config", [*workload.overrides(workload.batch), *precision])
+        composed = compose("config", [*workload.overrides(workload.batch), *overrides])
     config = load_config(OmegaConf.to_container(composed))
     backend.select("cpu")
     data = build_data(config)
     trainer = PopTorchTrainer(config, data, Steps(config, len(data.train)))
     executor = backend.poptorch().trainingModel(trainer.task, trainer.training_options, trainer.optimizer)
-    return lambda pixels, labels: executor(pixels, labels)["loss"].mean().item()
+    task, numbers = trainer.task, itertools.count(1)
+
+    def step(inputs: Any, targets: Tensor) -> float:
+        number = next(numbers)
+        batch = task.training_batch((inputs, targets), range(number, number + 1), workload.accumulation)
+        return executor(*task.training_inputs(batch))["loss"].mean().item()
+
+    return step
 
 
 CONTENDERS: dict[str, Callable[[Workload, Stepped], None]] = {
@@ -166,8 +196,8 @@ CONTENDERS: dict[str, Callable[[Workload, Stepped], None]] = {
     "half-partials": partial(ours, precision=("precision=fp16_sr", "precision.partials=half")),
     "tuned-eager": tuned_eager,
     "lightning": lightning,
-    "torch.compile": partial(eager, compiled=True),
-    "stock-float16": partial(eager, half=True),
+    "torch.compile": partial(tuned_eager, compiled=True),
+    "stock-float16": partial(eager, autocast=torch.float16),
     "keras": keras_fit,
 }
 OURS = ("fp32", "fp16_sr", "half-partials")

@@ -1,7 +1,7 @@
 // Rounds vectors of float32 to the values of a narrower format, which an IpuGrid describes.
 //
-// numerics.cpp includes this once for each instruction set, in a namespace that supplies kLanes, the vector
-// types Floats, Ints and Bits, and any(). No step depends on whether float32 denormals are flushed.
+// It is included once for each instruction set, after kLanes, the vector types Floats, Ints and Bits, any(),
+// load_first() and store_first(). No step depends on whether float32 denormals are flushed.
 
 // Bit patterns of float32 magnitudes, which order as integers do.
 constexpr int32_t kInfinity = 0x7F800000;
@@ -102,5 +102,42 @@ IPU_INLINE void round_vectors(const Bits* values, float* to, Stream stream, cons
       store(to + i * kLanes, grid.least_normal > 1 ? round_any<Stochastic, true, true>(value, random, grid, events, i)
                                                    : round_any<Stochastic, false, true>(value, random, grid, events, i));
     }
+  }
+}
+
+// Comparisons give -1 in a true lane, so subtracting them counts.
+struct LaneTally {
+  bool wanted, nan_on_overflow;
+  Ints saturated, flushed, large, nan;
+
+  IPU_INLINE void note_flushed(int, Ints is_flushed) { flushed -= is_flushed; }
+  IPU_INLINE void note_large(int, Ints is_saturated, Ints is_large, Ints is_nan) {
+    saturated -= is_saturated;
+    large -= is_large;
+    nan -= is_nan;
+  }
+  IPU_INLINE void add_to(IpuTally& tally) const {
+    tally.saturated += sum_lanes(saturated);
+    tally.flushed += sum_lanes(flushed);
+    tally.large += sum_lanes(large);
+    tally.nan += sum_lanes(nan);
+  }
+};
+
+// Rounds up to Size neighbours in memory, whose counters are `start` plus the table's.
+template <bool Stochastic, int Size>
+IPU_INLINE void round_run(const float* from, float* to, int size, const CounterTable<Size>& table, Counters start,
+                          const IpuGrid& grid, LaneTally& lanes) {
+  constexpr int kVectors = 4;
+  int i = 0;
+  for (; i + kVectors * kLanes <= size; i += kVectors * kLanes) {
+    Bits values[kVectors];
+    IPU_UNROLL for (int v = 0; v < kVectors; ++v) values[v] = load(from + i + v * kLanes);
+    round_vectors<Stochastic, kVectors>(values, to + i, {table, i, start}, grid, lanes);
+  }
+  for (; i < size; i += kLanes) {
+    const int count = int(least(size - i, kLanes));
+    const Bits random = random_bits({table, i, start}, 0);
+    store_first(to + i, round_any<Stochastic, true, true>(load_first(from + i, count), random, grid, lanes, 0), count);
   }
 }

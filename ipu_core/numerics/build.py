@@ -23,7 +23,13 @@ _LIBRARIES = {
     "numerics": ("numerics.cpp", *_COMMON_FLAGS, "-O2", "-ffp-contract=fast"),
     "tensorflow_ops": ("tensorflow_ops.cpp", *_COMMON_FLAGS, "-O2", "-ffp-contract=fast"),
     "layers": ("layers.cpp", *_COMMON_FLAGS, "-O3", "-ffp-contract=fast", "-fno-math-errno"),
+    "rows": ("rows.cpp", *_COMMON_FLAGS, "-O2", "-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing"),
     "custom_ops": ("leaky_relu.cpp", *_COMMON_FLAGS, "-O3", "-fno-trapping-math"),
+}
+# For the libraries that are built for one instruction set. On any other CPU, torch's own kernels are the better ones.
+VECTOR_FLAGS = {
+    "avx512": ("-mavx512f", "-mavx512dq", "-mfma", "-DIPU_LANES=16"),
+    "avx2": ("-mavx2", "-mfma", "-DIPU_LANES=8"),
 }
 
 _log = logging.getLogger(__name__)

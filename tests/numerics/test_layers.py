@@ -21,7 +21,7 @@ def library(request, monkeypatch):
         if name == "avx2":
             yield current_library()
         elif "avx512" in available_paths():
-            yield loading.load(loading._FLAGS["avx512"])
+            yield loading.load(loading.VECTOR_FLAGS["avx512"])
         else:  # The same code, with each vector in two registers.
             yield loading.load(("-mavx2", "-mfma", "-DIPU_LANES=16", "-O1"))
 

@@ -9,16 +9,11 @@ from ctypes import c_double, c_float, c_int, c_int64, c_void_p
 from typing import Any
 
 from ipu_core.numerics import native
-from ipu_core.numerics.build import BuildError, library_path
+from ipu_core.numerics.build import VECTOR_FLAGS, BuildError, library_path
 
 Library = ctypes.CDLL
 
 _logger = logging.getLogger("ipu_core.numerics")
-# On any other CPU, torch's own layers are the better ones.
-_FLAGS = {
-    "avx512": ("-mavx512f", "-mavx512dq", "-mfma", "-DIPU_LANES=16"),
-    "avx2": ("-mavx2", "-mfma", "-DIPU_LANES=8"),
-}
 _OUTPUT = [c_void_p, c_void_p, c_void_p, c_int]
 # Each also takes a last argument: the number of threads.
 _ARGUMENTS: dict[str, list[Any]] = {
@@ -37,7 +32,7 @@ _ARGUMENTS: dict[str, list[Any]] = {
 
 def current_library() -> Library | None:
     """The layers for the instruction set in use, or None where torch's are to run."""
-    flags = _FLAGS.get(native.current_path())
+    flags = VECTOR_FLAGS.get(native.current_path())
     return load(flags) if flags else None
 
 

@@ -6,25 +6,61 @@ from typing import Any, Callable, Sequence
 
 from torch import Tensor, fx
 
-from .graphs import aten, remove_dead_code
+from .graphs import HAS_EFFECT, aten, operations, remove_dead_code, shape_of, sole_user
 
+TOTAL = "total"  # In a node's meta: it adds its one argument to this accumulator.
 _LARGE_ELEMENTS = 1 << 18  # Smaller ones are cheaper to add all in one call.
+_LARGE_ELEMENTS_IN_PARTS = 1 << 14
 
 
-def sum_gradients_early(graph: fx.Graph, sums: Sequence[Tensor | None]) -> None:
-    """`sums` has an accumulator, or None, for each of the graph's last outputs. One that is added becomes None."""
+def sum_gradients_early(graph: fx.Graph, sums: Sequence[Tensor | None], in_parts: bool) -> None:
+    """`sums` has an accumulator, or None, for each of the graph's last outputs. One that is added becomes None.
+
+    With `in_parts`, a gradient that is an unrounded sum is added a term at a time, and an embedding's by its rows.
+    """
     output: Any = next(iter(reversed(graph.nodes)))
     results = list(output.args[0])
     for place, total in enumerate(sums, len(results) - len(sums)):
         gradient = results[place]
-        if total is None or total.numel() < _LARGE_ELEMENTS or gradient.op != "call_function":
+        least = _LARGE_ELEMENTS_IN_PARTS if in_parts else _LARGE_ELEMENTS
+        if total is None or total.numel() < least or gradient.op != "call_function":
             continue
-        # An unrounded product need never be stored: the matmul can add to the sum itself.
-        in_product = gradient.target is aten.mm.default and list(gradient.users) == [output]
-        with graph.inserting_after(gradient):
-            results[place] = graph.call_function(_adder(total), gradient.args if in_product else (gradient,))
+        results[place] = None
+        for term in _terms(gradient) if in_parts else [gradient]:
+            with graph.inserting_after(term):
+                if in_parts and _is_sparse(term):
+                    adding = graph.call_function(_row_adder(total), (*term.args[:2], term.args[3]))
+                else:
+                    adding = graph.call_function(_adder(total), (term,))
+                    adding.meta[TOTAL] = total
+            adding.meta[HAS_EFFECT] = True
     output.args = (results,)
     remove_dead_code(graph)
+
+
+def add_in_products(graph: fx.Graph) -> None:
+    """An unrounded product need never be stored: torch's matmul can add to the sum itself."""
+    for node in operations(graph):
+        gradient: Any = node.args[0] if TOTAL in node.meta else None
+        if gradient and gradient.target is aten.mm.default and sole_user(gradient):
+            node.args = gradient.args
+            graph.erase_node(gradient)
+
+
+def _terms(node: Any) -> list[fx.Node]:
+    is_sum = node.target is aten.add.Tensor and not node.kwargs and sole_user(node)
+    if not is_sum or not all(_is_like(each, node) for each in node.args):
+        return [node]
+    return [term for each in node.args for term in _terms(each)]
+
+
+def _is_like(term: Any, node: fx.Node) -> bool:
+    is_computed = isinstance(term, fx.Node) and term.op == "call_function"
+    return is_computed and term.meta["val"].is_floating_point() and shape_of(term) == shape_of(node)
+
+
+def _is_sparse(term: Any) -> bool:
+    return term.target is aten.embedding_dense_backward.default and not term.args[4]  # Not scaled by frequency.
 
 
 def _adder(total: Tensor) -> Callable[..., None]:
@@ -35,3 +71,11 @@ def _adder(total: Tensor) -> Callable[..., None]:
             total.addmm_(left, right)
 
     return add_to_sum
+
+
+def _row_adder(total: Tensor) -> Callable[..., None]:
+    def add_rows_to_sum(gradient: Tensor, indices: Tensor, padding: int) -> None:
+        rows, indices = gradient.reshape(-1, total.shape[1]), indices.reshape(-1)
+        total.index_add_(0, indices, rows if padding < 0 else rows.masked_fill((indices == padding)[:, None], 0))
+
+    return add_rows_to_sum

@@ -8,7 +8,11 @@ from typing import Any, Iterator
 import torch
 from torch import Tensor, fx
 
+from ipu_core.numerics.rows import Rounding
+
 aten = torch.ops.aten
+ROUNDING = "rounding"  # In a node's meta: the function that rounds, and its `Rounding`. Other nodes may inherit it.
+HAS_EFFECT = "has_effect"  # In a node's meta: it may add to an accumulator, so it is needed even if its result is not.
 
 
 def operations(graph: fx.Graph) -> list[fx.Node]:
@@ -79,6 +83,12 @@ def is_random(node: fx.Node) -> bool:
     return bool(takes_generator) or has_tag(node, torch.Tag.nondeterministic_seeded)
 
 
+def rounding_of(node: fx.Node) -> Rounding | None:
+    """What a node does, if it rounds a result."""
+    function, rounding = node.meta.get(ROUNDING, (None, None))
+    return rounding if node.target is function else None
+
+
 def copy_of(graph: fx.Graph) -> fx.Graph:
     copied = fx.Graph()
     copied.output(copied.graph_copy(graph, {}))
@@ -103,5 +113,5 @@ def replace(node: fx.Node, replacement: Any) -> None:
 def remove_dead_code(graph: fx.Graph) -> None:
     # fx's own pass does not know in torch 2.0 that a mutation is a use.
     for node in reversed(operations(graph)):
-        if not node.users and not is_mutation(node):
+        if not node.users and not is_mutation(node) and HAS_EFFECT not in node.meta:
             graph.erase_node(node)

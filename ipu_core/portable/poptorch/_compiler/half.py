@@ -21,7 +21,7 @@ from .._runtime.arithmetic import Arithmetic
 from .._scopes import narrow_format
 from ..poptorch_core import Error
 from . import loops, masks, partials
-from .graphs import append_call, aten, is_half, is_view, kind_of, operations, replace, results
+from .graphs import ROUNDING, append_call, aten, is_half, is_view, kind_of, operations, replace, results
 from .opaque import call_of
 
 # Given half operands, these only move, choose or negate values.
@@ -78,14 +78,19 @@ def add_rounding(graph: fx.Graph, arithmetic: Arithmetic, gradients: set[fx.Node
         kind, format = kind_of(node), narrow_format(node)
         name = str(kind_of(node.args[0] if node.target is operator.getitem else node) or "a custom op")  # type: ignore[arg-type]
         is_gradient = node in gradients
-        rounding = rounding_to(format, node in carriers)
+        keeps_masks = node in carriers
+        rounding = rounding_to(format, keeps_masks)
         if kind in half_partials and is_half(node) and format == FLOAT16:
             partials.use_half_partials(node, arithmetic, rounding, site, is_gradient)
             inexact -= {node, *(user for user in node.users if user.target is operator.getitem)}
         if node in inexact:
             if kind in (aten.rand, aten.rand_like):
                 node = append_call(node, torch.clamp_max, 1 - max(format.least, 2.0 ** -(format.mantissa_bits + 1)))
-            append_call(node, rounding, site, is_gradient, kind in _ALWAYS_NEAREST, name)
+            rounded = append_call(node, rounding, site, is_gradient, kind in _ALWAYS_NEAREST, name)
+            if not arithmetic.traps:
+                described = arithmetic.rounding(site, is_gradient, kind in _ALWAYS_NEAREST, format)
+                limit = masks.mask_limit(format) if keeps_masks else None
+                rounded.meta[ROUNDING] = rounding, described._replace(kept_from=limit)
         elif kind is aten._to_copy and _only_widens(node):
             replace(node, node.args[0])
 

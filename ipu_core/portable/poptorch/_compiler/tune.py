@@ -7,21 +7,23 @@ from typing import Any, Callable, Sequence
 import torch
 from torch import Tensor, fx
 
+from ipu_core.numerics import rows
 from ipu_core.numerics.layers import current_library
 
 from .bindings import as_function
-from .early_sums import sum_gradients_early
+from .early_sums import add_in_products, sum_gradients_early
 from .elementwise import finish_in_layers, pool_before_relu
 from .graphs import aten, held_dtype, operations, remove_dead_code, replace, shape_of
 from .layout import depends_on_strides, restride_single_images, use_channels_last
 from .old_torch import vmappable
 from .own_layers import use_own_layers
+from .row_programs import use_row_programs
 
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
 
 
 def tune(
-    graph: fx.Graph, device: torch.device, vmapped: bool, sums: Sequence[Tensor | None] = ()
+    graph: fx.Graph, device: torch.device, vmapped: bool, sums: Sequence[Tensor | None] = (), row_programs: bool = True
 ) -> Callable[..., list[Tensor]]:
     """Rewrite `graph` in place, and return it as a function for `device`."""
     _simplify_views(graph)
@@ -33,7 +35,11 @@ def tune(
             use_own_layers(graph, library)
             finish_in_layers(graph)
     if not vmapped:
-        sum_gradients_early(graph, sums)
+        by_rows = row_programs and device.type == "cpu" and not keep_traced_layout
+        sum_gradients_early(graph, sums, in_parts=by_rows)
+        if by_rows:
+            use_row_programs(graph, rows.current_library)
+        add_in_products(graph)
     use_channels_last(graph, keep_traced_layout)
     restride_single_images(graph)
     for node in operations(graph):

@@ -12,6 +12,7 @@ from torch._C import _functorch
 
 from ipu_core.formats import FLOAT16, Format
 from ipu_core.numerics import Keys, Tally, fold, round_, round_scaled
+from ipu_core.numerics.rows import Rounding
 
 from ..options import Options
 from ..poptorch_core import FloatingPointTrap
@@ -102,6 +103,10 @@ class Arithmetic:
         value, stored = self._unwrapped(value, keys)
         round_(stored, format, keys, site, self._tally(is_gradient))
         return value
+
+    def rounding(self, site: int, is_gradient: bool, nearest: bool, format: Format) -> Rounding:
+        """What `round` does, for a row program to do instead. That takes one micro batch, and has no traps."""
+        return Rounding(format, site, self._tally(is_gradient), None if nearest else lambda: self._keys)
 
     def round_operand(self, site: int, role: str, format: Format, value: Tensor, axis: int) -> Tensor:
         """A rounded copy of a product's operand. Each micro batch has scales of its own."""

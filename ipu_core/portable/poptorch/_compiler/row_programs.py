@@ -1,0 +1,182 @@
+"""Putting a row program in the place of each group of nodes."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any, Callable, Sequence
+
+import torch
+from torch import Tensor, fx
+
+from ipu_core.numerics.rows import Kernel, Library, Op, Program, Value
+
+from .graphs import HAS_EFFECT, aten, is_view, operations, remove_dead_code, shape_of, sole_user
+from .row_groups import Group, find_groups, is_row_value, without_reshapes
+from .row_ops import row_op
+
+
+def use_row_programs(graph: fx.Graph, find_library: Callable[[], Library | None]) -> None:
+    """The library is asked for, and so built, only if the graph has a use for it."""
+    ops = {node: op for node in operations(graph) for op in [row_op(node, False)] if op and not op.is_exact}
+    library = find_library() if ops else None
+    if not library:
+        return
+    for node in (node for node in ops if node.target is aten.bmm.default):
+        _read_heads_in_place(node)
+    remove_dead_code(graph)
+    for group in find_groups(graph):
+        _Replacement(group).make(library)
+    _sink_views(graph)
+
+
+def _read_heads_in_place(product: fx.Node) -> None:
+    """Torch copies attention's operands, to make one batch of samples and heads. Our matmul walks both."""
+    batch = None
+    for place, operand in enumerate(product.args):
+        source: Any = operand
+        swaps = 0
+        while source.target is aten.transpose.int and sorted(each % 3 for each in source.args[1:]) == [1, 2]:
+            source, swaps = source.args[0], swaps + 1
+        copy = source.args[0] if source.target is aten.reshape.default else source
+        if copy.target is not aten.clone.default or shape_of(copy)[2:] != shape_of(source)[1:]:
+            continue
+        if batch in (None, shape_of(copy)[:2]):
+            batch, heads = shape_of(copy)[:2], copy.args[0]
+            if swaps % 2:
+                with product.graph.inserting_before(product):
+                    heads = product.graph.call_function(aten.transpose.int, (heads, 2, 3))
+                heads.meta["val"] = _stand_in([*batch, *shape_of(operand)[1:]])
+            product.update_arg(place, heads)
+
+
+def _stand_in(shape: Sequence[int]) -> Tensor:
+    return torch.empty(shape, dtype=torch.float32, device="meta")
+
+
+class _Replacement:
+    """Writes a group's program. It is the `Writer` that the ops are given."""
+
+    def __init__(self, group: Group) -> None:
+        self._group, self._graph = group, group.last.graph
+        self._shape = next(iter(group.ops.values())).shape
+        self.program = Program(self._shape)
+        self._values: dict[fx.Node, Any] = {}
+        self._read: dict[tuple[fx.Node, tuple[int, ...]], Value] = {}
+        self._arguments: list[fx.Node] = []
+        self._operands: list[fx.Node] = []
+
+    def make(self, library: Library) -> None:
+        with self._graph.inserting_before(self._group.last):
+            for node, op in self._group.ops.items():
+                self._shape = op.shape
+                self._keep(node, op.write(self))
+            needed = self._write_outputs()
+            call = self._graph.call_function(_named(Kernel(library, self.program)), (*self._arguments, *self._operands))
+            call.meta[HAS_EFFECT] = True
+            for node, value in needed:
+                result = self._graph.call_function(operator.getitem, (call, self.program.outputs.index(value)))
+                result.meta["val"] = node.meta["val"]
+                node.replace_all_uses_with(result)
+        for node in reversed(list(self._group.ops)):
+            _erase_with_users(node)
+
+    def rows(self, node: Any) -> Value:
+        source = without_reshapes(node)
+        if source in self._values and is_row_value(node, self._shape, self._group.ops):
+            return self._values[source]
+        key = (node, tuple(self._shape))
+        if key not in self._read:
+            if shape_of(node)[-1:] == self._shape[-1:]:
+                self._arguments.append(node)
+                self._read[key] = self.program.read(self._shape)
+            else:
+                self._read[key] = self.program.step(Op.SPREAD, self.row_numbers(node))
+        return self._read[key]
+
+    def row_numbers(self, node: Any) -> Value:
+        self._arguments.append(node)
+        return self.program.read_row_numbers(self._shape)
+
+    def call(self, function: Callable[..., Tensor], shape: Sequence[int], *arguments: Any) -> fx.Node:
+        node = self._graph.call_function(function, arguments)
+        node.meta["val"] = _stand_in(shape)
+        return node
+
+    def multiply(self, left: fx.Node, right: fx.Node) -> Value:
+        self._operands = [left, right]
+        return self.program.multiply()
+
+    def add_to(self, total: Tensor, value: Value) -> None:
+        def gradient_sum() -> Tensor:
+            return total
+
+        self.program.add_to(self.rows(self.call(gradient_sum, total.shape)), value)
+
+    def _keep(self, node: fx.Node, result: Any) -> None:
+        if isinstance(result, list):
+            self._values.update({user: result[user.args[1]] for user in node.users})  # type: ignore[index]
+        elif result:
+            self._values[node] = result
+
+    def _write_outputs(self) -> list[tuple[fx.Node, Value]]:
+        """The nodes that are needed outside, each with the output that stands for it."""
+        needed = []
+        for node, value in self._values.items():
+            if not self._escapes(node):
+                continue
+            if value not in self.program.outputs:
+                node, shape, order = _as_it_is_copied(node)
+                value = self.program.write(value, shape, order)
+            needed.append((node, value))
+        return needed
+
+    def _escapes(self, node: fx.Node) -> bool:
+        return any(self._escapes(user) if is_view(user) else user not in self._group.ops for user in node.users)
+
+
+def _as_it_is_copied(node: fx.Node) -> tuple[fx.Node, Sequence[int], Sequence[int]]:
+    """If a result is only copied into another order of its rows, as attention's heads are, it can be written so."""
+    shaped: Any = node
+    while (user := sole_user(shaped)) and user.target is aten.reshape.default:
+        shaped = user
+    shape = shape_of(shaped)
+    order, moved = list(range(len(shape))), shaped
+    while (user := sole_user(moved)) and user.target is aten.transpose.int:
+        first, second = user.args[1:]
+        order[first], order[second], moved = order[second], order[first], user  # type: ignore[index]
+    is_copied = user and user.target is aten.clone.default and user.meta["val"].is_contiguous()
+    if user and is_copied and len(shape) == 4 and order[3] == 3 and shape[3] == shape_of(node)[-1]:
+        return user, shape, order
+    return node, shape_of(node), ()
+
+
+def _named(kernel: Kernel) -> Callable[..., list[Tensor]]:
+    def row_program(*tensors: Tensor) -> list[Tensor]:
+        return kernel(*tensors)
+
+    return row_program
+
+
+def _erase_with_users(node: fx.Node) -> None:
+    """What still uses a replaced node is a view or a copy that nothing needs."""
+    for user in list(node.users):
+        _erase_with_users(user)
+    node.graph.erase_node(node)
+
+
+def _sink_views(graph: fx.Graph) -> None:
+    """A view of a group's value may have stood before the group's last node, and so before its program."""
+    defined: set[fx.Node] = set()
+    waiting: dict[fx.Node, list[fx.Node]] = {}
+    for node in list(graph.nodes):
+        missing = next((each for each in node.all_input_nodes if each not in defined), None)
+        if missing:
+            waiting.setdefault(missing, []).append(node)
+            continue
+        ready = [node]
+        for each in ready:  # The list grows as it is read.
+            defined.add(each)
+            for view in waiting.pop(each, []):
+                each.append(view)
+                ready.append(view)
+    graph.lint()

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import logging
+import tempfile
 import warnings
 from functools import partial
 from typing import Any, Callable
@@ -17,6 +18,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from . import texts
+from .stock_vit import stock_vit
 from .workloads import BATCHES, DECAY, MEAN, RATE, STD, AnyWorkload, TextWorkload, Workload
 
 Stepped = Callable[[float], None]
@@ -51,13 +53,26 @@ def peer_batches(workload: AnyWorkload) -> list[tuple[Tensor, Tensor]]:
 
 
 def peer_model(workload: AnyWorkload, attention: str | None = None) -> nn.Module:
-    return texts.stock_model(workload, attention) if isinstance(workload, TextWorkload) else new_model(workload)
+    if isinstance(workload, TextWorkload):
+        return texts.stock_model(workload, attention)
+    return stock_vit(workload, new_model(workload), attention) if workload.has_stock_model else new_model(workload)
 
 
 def peer_loss(model: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
     if hasattr(model, "main_input_name"):  # One of `transformers`, which has its own loss.
         return model(inputs, labels=labels).loss
     return F.cross_entropy(model(inputs), labels)
+
+
+def step_flops(workload: AnyWorkload) -> int:
+    """Those of the matmuls and convolutions, forward and backward. Causal attention is counted in full."""
+    from torch.utils.flop_counter import FlopCounterMode
+
+    # The counter does not see inside the CPU's fused attention.
+    model, (inputs, labels) = peer_model(workload, attention="eager"), peer_batches(workload)[0]
+    with FlopCounterMode(display=False) as counter:
+        peer_loss(model, inputs[:1], labels[:1]).backward()
+    return counter.get_total_flops() * workload.batch
 
 
 def eager(
@@ -127,6 +142,45 @@ def lightning(workload: Workload, stepped: Stepped) -> None:
     trainer.fit(Module(), torch.utils.data.DataLoader(samples, workload.micro_batch, sampler=order))
 
 
+def hf_trainer(workload: AnyWorkload, stepped: Stepped) -> None:
+    """As it comes, which is with a fused AdamW, but without its clipping."""
+    import transformers
+
+    model, losses = peer_model(workload), []
+
+    class Trainer(transformers.Trainer):
+        def training_step(self, *arguments: Any, **options: Any) -> Tensor:
+            loss = super().training_step(*arguments, **options)
+            losses.append(loss.item())
+            return loss
+
+    class Report(transformers.TrainerCallback):
+        def on_step_end(self, *arguments: Any, **options: Any) -> None:
+            stepped(sum(losses))
+            losses.clear()
+
+    inputs, labels = map(torch.cat, zip(*peer_batches(workload)))
+    samples = [{model.main_input_name: x, "labels": y} for x, y in zip(inputs, labels)] * 1000  # Long epochs.
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = transformers.TrainingArguments(
+            folder,
+            max_steps=1 << 30,
+            per_device_train_batch_size=workload.micro_batch,
+            gradient_accumulation_steps=workload.accumulation,
+            train_sampling_strategy="sequential",
+            learning_rate=RATE,
+            lr_scheduler_type="constant",
+            weight_decay=DECAY,
+            max_grad_norm=0,
+            use_cpu=True,
+            logging_strategy="no",
+            save_strategy="no",
+            disable_tqdm=True,
+            report_to=[],
+        )
+        Trainer(model, arguments, train_dataset=samples, callbacks=[Report()]).train()
+
+
 def keras_fit(workload: Workload, stepped: Stepped) -> None:
     import tensorflow as tf
 
@@ -189,16 +243,22 @@ def our_step(workload: AnyWorkload, overrides: tuple[str, ...]) -> Callable[[Any
     return step
 
 
-CONTENDERS: dict[str, Callable[[Workload, Stepped], None]] = {
+NARROW = ("bf16", "fp8", "mxfp8")
+CONTENDERS: dict[str, Callable[[Any, Stepped], None]] = {
     "eager": eager,
     "fp32": ours,
     "fp16_sr": partial(ours, precision=("precision=fp16_sr",)),
     "half-partials": partial(ours, precision=("precision=fp16_sr", "precision.partials=half")),
+    **{name: partial(ours, precision=(f"precision={name}",)) for name in NARROW},
     "tuned-eager": tuned_eager,
     "lightning": lightning,
+    "hf-trainer": hf_trainer,
     "torch.compile": partial(tuned_eager, compiled=True),
     "stock-float16": partial(eager, autocast=torch.float16),
+    "stock-bfloat16": partial(tuned_eager, autocast=torch.bfloat16),
     "keras": keras_fit,
 }
-OURS = ("fp32", "fp16_sr", "half-partials")
-IN_FLOAT16 = ("fp16_sr", "half-partials", "stock-float16")
+OURS = ("fp32", "fp16_sr", "half-partials", *NARROW)
+FLOAT32_PEERS = ("eager", "tuned-eager", "lightning", "hf-trainer", "torch.compile", "keras")
+IN_16_BITS = ("fp16_sr", "half-partials", "bf16", "stock-float16", "stock-bfloat16")
+IN_8_BITS = ("fp8", "mxfp8")

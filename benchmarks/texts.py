@@ -18,6 +18,7 @@ def stock_model(workload: TextWorkload, attention: str | None = None) -> nn.Modu
     """With the library's default attention, unless another is named."""
     import transformers
 
+    transformers.logging.set_verbosity_error()  # It warns that GPT-2 uses the usual loss.
     keys = {"num_hidden_layers": workload.layers, "vocab_size": workload.vocabulary, **workload.config}
     special = {"pad_token_id": _PADDING, "bos_token_id": None, "eos_token_id": None}
     config = transformers.AutoConfig.for_model(workload.option, **keys, **special, use_cache=False, num_labels=CLASSES)
@@ -33,7 +34,7 @@ def stock_batches(workload: TextWorkload) -> list[tuple[Tensor, Tensor]]:
     shape = (BATCHES, workload.batch, workload.length)
     ids = torch.randint(_PADDING + 1, workload.vocabulary, shape, generator=generator)
     if workload.is_language_model:
-        # Nothing predicts a row's first token, and `Trainer` divides by the number of labels.
+        # Nothing predicts a row's first token, so its label becomes the last's when we shift them.
         return list(zip(ids, F.pad(ids[..., 1:], (1, 0), value=IGNORED)))
     return list(zip(ids, torch.randint(CLASSES, shape[:2], generator=generator)))
 

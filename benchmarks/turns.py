@@ -10,29 +10,42 @@ import multiprocessing
 import os
 import re
 import statistics
+import sys
 import tempfile
 import time
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Sequence
+from typing import Callable, Sequence
 
-from .workloads import Workload
+from .workloads import AnyWorkload
+
+Clock = Callable[[], float]
 
 
 class Runner:
-    """A contender that trains only during its turn."""
+    """A contender that trains only during its turn. With a `checkout`, its `ipu_core` is that folder's."""
 
-    def __init__(self, name: str, workload: Workload, threads: int, patience: float) -> None:
-        self.name = name
+    def __init__(
+        self,
+        name: str,
+        workload: AnyWorkload,
+        threads: int,
+        patience: float,
+        clock: Clock = time.perf_counter,
+        compile_cache: Path | None = None,
+        checkout: Path | None = None,
+    ) -> None:
+        self.name, self.threads = name, threads
         self.losses: list[float] = []
         self.step_seconds: list[float] = []
         self._patience = patience
         self._cache = tempfile.TemporaryDirectory()  # So that torch.compile starts cold, as it first does for a user.
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
-        os.environ.update(OMP_NUM_THREADS=str(threads), TORCHINDUCTOR_CACHE_DIR=self._cache.name)
+        os.environ.update(OMP_NUM_THREADS=str(threads), MKL_NUM_THREADS=str(threads))
+        os.environ.update(TORCHINDUCTOR_CACHE_DIR=str(compile_cache or self._cache.name))
         os.environ.update(TF_CPP_MIN_LOG_LEVEL="3", TORCHINDUCTOR_COMPILE_THREADS="1")
-        self._process = context.Process(target=_serve, args=(name, workload, theirs), daemon=True)
+        self._process = context.Process(target=_serve, args=(name, workload, clock, checkout, theirs), daemon=True)
         self._process.start()
         theirs.close()
 
@@ -65,21 +78,32 @@ class Runner:
         return taken / len(losses)
 
 
-def _serve(name: str, workload: Workload, pipe: Connection) -> None:
+def _serve(name: str, workload: AnyWorkload, clock: Clock, checkout: Path | None, pipe: Connection) -> None:
     from .contenders import CONTENDERS
 
-    allowed, started, losses = pipe.recv(), time.perf_counter(), []
+    if checkout:
+        _import_from(checkout)
+    allowed, started, losses = pipe.recv(), clock(), []
 
     def stepped(loss: float) -> None:
         nonlocal allowed, started, losses
         losses.append(loss)
-        taken = time.perf_counter() - started
+        taken = clock() - started
         if taken >= allowed:
             pipe.send((taken, losses))
-            allowed, started, losses = pipe.recv(), time.perf_counter(), []
+            allowed, started, losses = pipe.recv(), clock(), []
 
     with contextlib.suppress(EOFError):  # The race is over.
         CONTENDERS[name](workload, stepped)
+
+
+def _import_from(checkout: Path) -> None:
+    sys.path.insert(0, str(checkout))
+    import ipu_core
+
+    del sys.path[0]  # All else, and above all the benchmarks, must stay ours.
+    if Path(ipu_core.__file__).parent != checkout / "ipu_core":
+        raise ImportError(f"ipu_core came from {ipu_core.__file__}, and not from {checkout}.")
 
 
 def peak_megabytes(pid: int | None) -> float:

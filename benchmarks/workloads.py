@@ -19,6 +19,7 @@ class Workload(NamedTuple):
     micro_batch: int
     accumulation: int = 1
     layout: str = "single"
+    has_stock_model: bool = False  # Whether the peers train the ViT of `transformers` in place of ours.
 
     @property
     def batch(self) -> int:
@@ -112,7 +113,7 @@ IMAGE_WORKLOADS = {
     "resnet8-32": Workload("resnet", "ResNet", {"layers": 8}, 3, 32, 32),
     "resnet20-32": Workload("resnet", "ResNet", {"layers": 20}, 3, 32, 32),
     "vit-8x16": Workload("vit", "ViT", {}, 1, 28, 8, 16, "pipeline4"),
-    "vit_b16-2x8": Workload("vit_b16", "ViT", _B16, 3, 224, 2, 8),
+    "vit_b16-2x8": Workload("vit_b16", "ViT", _B16, 3, 224, 2, 8, has_stock_model=True),
 }
 TEXT_WORKLOADS = {
     # The vocabulary is that of `data=text`'s default tokenizer.

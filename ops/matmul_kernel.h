@@ -1,18 +1,17 @@
 // A matmul that hands its result to a row program, a block at a time, while that is in the first cache. Part of rows.cpp.
 //
 // A section of the right operand is packed into panels that stay in the second cache, and all rows of the left one pass
-// by it. Meanwhile, the innermost loop prefetches what comes next, which is most of the gain over a library's matmul.
-// Each element's terms are summed in an order that follows from the shapes alone, whatever the number of threads.
+// by it. Meanwhile, the innermost loop prefetches what comes next. Each element's terms are summed in an order that
+// follows from their number alone, whatever the threads and the instruction set.
 
 constexpr int kTileRows = kLanes / 2;  // With three vectors to a row, a tile takes three quarters of the registers.
 constexpr int kPanelWidth = 3 * kLanes;
 constexpr int kBandRows = 48;  // A transposed left operand is packed so many rows at a time.
-static int kSectionColumns = 240;
+static int kSectionColumns = 384;
 static int kSectionTerms = 384;
-static int kSectionRows = 1032;
+static int kSectionRows = 1056;
 static int kMode = 0;
 IPU_ENTRY void ipu_tune(int a,int b,int c,int d){kSectionColumns=a;kSectionTerms=b;kSectionRows=c;kMode=d;}
-constexpr int kLine = 16;  // Floats in a cache line.
 
 // Part of an operand, as `count` rows of the left one or columns of the right one. One of the two strides is 1.
 struct Strip {
@@ -24,30 +23,40 @@ struct Strip {
   }
 };
 
-// Cache lines to fetch while a block is multiplied.
-struct Prefetches {
-  static constexpr int kMost = 2048;
-  int count;
-  const float* lines[kMost + kLanes / 2];  // Whole vectors of addresses are written.
+// A strip as runs of neighbours in memory, to be prefetched in even shares.
+struct Runs {
+  const float* next;
+  int64_t left, length, stride, per_share;
 
-  IPU_INLINE void add(const float* start, int64_t floats) {
-    typedef uint64_t Addresses __attribute__((vector_size(4 * kLanes), aligned(8)));
-    const int64_t added = least(uint64_t(floats + kLine - 1) / kLine, kMost - count);
-    static const uint64_t kOffsets[] = {0, 64, 128, 192, 256, 320, 384, 448};
+  Runs(const Strip& strip, int64_t shares) : next(strip.start) {
+    const bool along_terms = strip.term_stride == 1;
+    left = along_terms ? strip.count : strip.terms;
+    length = along_terms ? strip.terms : strip.count;
+    stride = along_terms ? strip.stride : strip.term_stride;
+    per_share = divide_up(left, shares);
+  }
+};
+
+// Pairs of cache lines to fetch while a block is multiplied.
+struct Prefetches {
+  static constexpr int kMost = 1024, kFloats = 32, kAtOnce = kLanes / 2;
+  const float* pairs[kMost + kAtOnce];
+
+  // Each of these adds to a list of `count`, and gives its new length.
+  IPU_INLINE int add(int count, const float* start, int64_t floats) {
+    typedef uint64_t Addresses __attribute__((vector_size(8 * kAtOnce), aligned(8)));
+    static const uint64_t kOffsets[] = {0, 128, 256, 384, 512, 640, 768, 896};
+    const int end = least(count + uint64_t(floats + kFloats - 1) / kFloats, kMost);
     Addresses next = *reinterpret_cast<const Addresses*>(kOffsets) + reinterpret_cast<uint64_t>(start);
-    for (int64_t i = 0; i < added; i += kLanes / 2, next += kLanes / 2 * 64) {
-      *reinterpret_cast<Addresses*>(lines + count + i) = next;
-    }
-    count += added;
+    for (; count < end; count += kAtOnce, next += kAtOnce * 128) *reinterpret_cast<Addresses*>(pairs + count) = next;
+    return end;
   }
 
-  // One of `shares` even shares of the strip.
-  void add(const Strip& strip, int64_t share, int64_t shares) {
-    const bool along_terms = strip.term_stride == 1;
-    const int64_t runs = along_terms ? strip.count : strip.terms, each = divide_up(runs, shares);
-    for (int64_t run = share * each; run < least(runs, (share + 1) * each); ++run) {
-      add(strip.start + run * (along_terms ? strip.stride : strip.term_stride), along_terms ? strip.terms : strip.count);
-    }
+  IPU_INLINE int add_share(int count, Runs& runs) {
+    const int64_t taken = least(runs.per_share, runs.left);
+    for (int64_t run = 0; run < taken; ++run) count = add(count, runs.next + run * runs.stride, runs.length);
+    runs.next += taken * runs.stride, runs.left -= taken;
+    return count;
   }
 };
 
@@ -63,8 +72,8 @@ static void pack(const Strip& strip, float* panels) {
       for (int64_t first = 0; first < whole; first += Width, to += Width * terms) {
         IPU_UNROLL for (int v = 0; v < Width; v += kLanes) at(to + v) = at(from + first + v);
       }
-      for (int v = 0; whole + v < count; v += kLanes) {
-        at(to + v) = Floats(load_first(from + whole + v, least(kLanes, count - whole - v)));
+      IPU_UNROLL for (int v = 0; v < Width; v += kLanes) {
+        if (whole + v < count) at(to + v) = Floats(load_first(from + whole + v, least(kLanes, count - whole - v)));
       }
     }
     return;
@@ -73,63 +82,80 @@ static void pack(const Strip& strip, float* panels) {
     const int64_t present = least(kLanes, count - first), stride = strip.stride;
     const float* from = strip.start + first * stride;
     float* to = panels + first / Width * Width * terms + first % Width;
-    each_piece(terms, [&] IPU_VISIT(p) {
-      Floats square[kLanes];
-      IPU_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = i < present ? p.read(from + i * stride) : Floats{};
+    int64_t term = 0;
+    Floats square[kLanes];
+    for (; present == kLanes && term + kLanes <= terms; term += kLanes) {
+      IPU_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = at(from + i * stride + term);
       transpose(square);
-      IPU_UNROLL for (int i = 0; i < kLanes; ++i) {
-        if (p.column + i < terms) at(to + (p.column + i) * Width) = square[i];
-      }
-    });
+      IPU_UNROLL for (int i = 0; i < kLanes; ++i) at(to + (term + i) * Width) = square[i];
+    }
+    for (; term < terms; term += kLanes) {
+      const int length = least(kLanes, terms - term);
+      Floats edge[kLanes] = {};
+      for (int i = 0; i < present; ++i) edge[i] = Floats(load_first(from + i * stride + term, length));
+      transpose(edge);
+      for (int i = 0; i < length; ++i) at(to + (term + i) * Width) = edge[i];
+    }
   }
 }
 
-// Steps through a list of lines in fixed point, so that they are spread evenly over a block's tiles.
+// Steps through the prefetches in fixed point, so that they are spread evenly over a block's tiles.
 struct Pace {
-  const float* const* lines;
+  const float* const* pairs;
   uint32_t place, step;
 };
 
 // Left to itself, the compiler moves the sums between registers, which costs as much as multiplying.
 IPU_INLINE void add_product(Floats& sum, Floats a, Floats b) { asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b)); }
 
-template <int Vectors>
-__attribute__((noinline)) void multiply_tile(const Strip& left, const float* panel, float* to, int64_t to_stride,
-                                             bool add, Pace& pace) {
+// The left operand's rows are `row_stride` apart, or else Packed.
+template <int Vectors, bool Packed>
+__attribute__((noinline)) void multiply_tile(const float* left, int64_t row_stride, int64_t terms, const float* panel,
+                                             float* to, int64_t to_stride, bool add, Pace& pace) {
+  constexpr int kStep = (Packed ? kLanes : 1) * sizeof(float);
   Floats sums[kTileRows][Vectors] = {};
   // Two pointers and two offsets reach all the rows, which leaves the loop enough registers.
-  const char* upper = reinterpret_cast<const char*>(left.start);
-  int64_t one = left.stride * sizeof(float), three = 3 * one;
+  const char* upper = reinterpret_cast<const char*>(left);
+  int64_t one = (Packed ? 1 : row_stride) * sizeof(float), three = 3 * one;
   const char* lower = upper + 4 * one;
-  const int64_t step = left.term_stride * sizeof(float);
-  const auto take_term = [&]() __attribute__((always_inline)) {
-    asm("" : "+r"(upper), "+r"(lower), "+r"(one), "+r"(three));
-    Floats right[Vectors];
-    IPU_UNROLL for (int v = 0; v < Vectors; ++v) right[v] = at(panel + v * kLanes);
-    IPU_UNROLL for (int r = 0; r < kTileRows; ++r) {
-      const char* row = (r < 4 ? upper : lower) + (r % 4 == 3 ? three : r % 4 * one);
-      const Floats value = spread(*reinterpret_cast<const float*>(row));
-      IPU_UNROLL for (int v = 0; v < Vectors; ++v) add_product(sums[r][v], value, right[v]);
+  const auto take_terms = [&](int count) __attribute__((always_inline)) {
+    if (!Packed) asm("" : "+r"(upper), "+r"(lower), "+r"(one), "+r"(three));
+    IPU_UNROLL for (int k = 0; k < count; ++k) {
+      Floats right[Vectors];
+      IPU_UNROLL for (int v = 0; v < Vectors; ++v) right[v] = at(panel + k * kPanelWidth + v * kLanes);
+      IPU_UNROLL for (int r = 0; r < kTileRows; ++r) {
+        const char* row = Packed ? upper + r * one : (r < 4 ? upper : lower) + (r % 4 == 3 ? three : r % 4 * one);
+        const Floats value = spread(*reinterpret_cast<const float*>(row + k * kStep));
+        IPU_UNROLL for (int v = 0; v < Vectors; ++v) add_product(sums[r][v], value, right[v]);
+      }
     }
-    upper += step, lower += step, panel += kPanelWidth;
+    upper += count * kStep, lower += count * kStep, panel += count * kPanelWidth;
   };
-  const float* const* lines = pace.lines;
-  uint32_t place = pace.place;
-  const uint32_t pace_step = pace.step;
-  for (int64_t pairs = left.terms / 2; pairs > 0; --pairs, place += pace_step) {
-    __builtin_prefetch(lines[place >> 16], 0, 2);
-    take_term();
-    take_term();
+  const float* const* pairs = pace.pairs;
+  uint64_t place = pace.place;
+  const uint64_t step = pace.step;
+  for (const float* end = panel + (terms & -4) * kPanelWidth; panel != end; place += step) {
+    const float* pair = pairs[place >> 16];
+    __builtin_prefetch(pair, 0, 2);
+    __builtin_prefetch(pair + 16, 0, 2);
+    take_terms(4);
   }
-  if (left.terms % 2) take_term();
+  for (int k = terms & 3; k > 0; --k) take_terms(1);
   pace.place = place;
-  IPU_UNROLL for (int r = 0; r < kTileRows; ++r) {
-    IPU_UNROLL for (int v = 0; v < Vectors; ++v) {
-      Floats& result = at(to + r * to_stride + v * kLanes);
-      result = add ? result + sums[r][v] : sums[r][v];
+  if (add) {
+    IPU_UNROLL for (int r = 0; r < kTileRows; ++r) {
+      IPU_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] += at(to + r * to_stride + v * kLanes);
     }
+  }
+  IPU_UNROLL for (int r = 0; r < kTileRows; ++r) {
+    IPU_UNROLL for (int v = 0; v < Vectors; ++v) at(to + r * to_stride + v * kLanes) = sums[r][v];
   }
 }
+
+constexpr decltype(&multiply_tile<1, false>) kTiles[2][3] = {
+    {multiply_tile<1, false>, multiply_tile<2, false>, multiply_tile<3, false>},
+    {multiply_tile<1, true>, multiply_tile<2, true>, multiply_tile<3, true>},
+};
 
 // The work between two packings of the right operand.
 struct Section {
@@ -141,7 +167,7 @@ struct Section {
 // One thread's share of a matmul.
 class Multiplier {
  public:
-  static int64_t space_needed() { return 1024 * 1032 + kBandRows * 1024 + (1032 + 48) * 528; }
+  static int64_t space_needed() { return 1024 * 1032 + kBandRows * 1024 + (1056 + 48) * 528; }
 
   Multiplier(const Program& program, Runner& runner, float* space)
       : program_(program), runner_(runner), panels_(space), band_(panels_ + 1024 * 1032), sums_(band_ + kBandRows * 1024) {}
@@ -149,17 +175,18 @@ class Multiplier {
   void multiply(const float* left, const float* right, Range matrices, Range rows, Range columns) {
     const Product& product = program_.product;
     const int64_t most_columns = program_.needs_whole_rows ? program_.columns : even_size(columns.size(), kSectionColumns, 48);
-    const int64_t most_terms = even_size(product.terms, kSectionTerms, 16);
+    const int64_t most_terms = even_size(product.terms, product.terms <= 416 ? 416 : kSectionTerms, 16);
     const int64_t most_rows = even_size(rows.size(), kSectionRows, kBandRows);
     Section waiting = {};
     for (int64_t matrix = matrices.begin; matrix < matrices.end; ++matrix) {
+      const int64_t outer = matrix / product.inner_batch, inner = matrix % product.inner_batch;
       for (int64_t row = rows.begin; row < rows.end; row += most_rows) {
         for (int64_t column = columns.begin; column < columns.end; column += most_columns) {
           for (int64_t term = 0; term < product.terms; term += most_terms) {
             const int64_t terms = least(most_terms, product.terms - term);
             const auto strip = [&](const float* data, const Matrices& m, int64_t first, int64_t count) {
-              const int64_t offset = matrix / product.inner_batch * m.outer_stride + matrix % product.inner_batch * m.inner_stride;
-              return Strip{data + offset + first * m.stride + term * m.term_stride, count, terms, m.stride, m.term_stride};
+              const int64_t offset = outer * m.outer_stride + inner * m.inner_stride + term * m.term_stride;
+              return Strip{data + offset + first * m.stride, count, terms, m.stride, m.term_stride};
             };
             const Section section = {matrix * product.rows + row, column,
                                      strip(left, product.left, row, least(most_rows, rows.end - row)),
@@ -171,7 +198,7 @@ class Multiplier {
         }
       }
     }
-    if (waiting.left.start) run(waiting, waiting);
+    if (waiting.left.start) run(waiting, Section{});
   }
 
  private:
@@ -182,37 +209,38 @@ class Multiplier {
 
   void run(const Section& section, const Section& next) {
     const int64_t rows = section.left.count, columns = section.right.count, terms = section.left.terms;
-    const int64_t blocks = divide_up(rows, kBlockRows), width = divide_up(columns, kLanes) * kLanes;
+    const int64_t width = divide_up(columns, kLanes) * kLanes, block_rows = width <= 64 ? 24 : width <= 128 ? 16 : 8;
     const bool is_whole_sum = section.is_first && section.is_last;
+    Runs next_right(next.right, divide_up(rows, block_rows));
     pack<kPanelWidth>(section.right, panels_);
     for (int64_t band_row = 0; band_row < rows; band_row += kBandRows) {
       const Strip band = section.left.part(band_row, kBandRows);
       const bool is_packed = band.term_stride != 1 || band.count % kTileRows;
       if (is_packed) pack<kLanes>(band, band_);
-      const Strip next_band = band_row + kBandRows < rows ? section.left.part(band_row + kBandRows, kBandRows)
-                                                          : next.left.part(0, kBandRows);
-      for (int64_t in_band = 0; in_band < band.count; in_band += kBlockRows) {
-        const int64_t row = band_row + in_band, count = least(kBlockRows, band.count - in_band);
+      const bool is_last_band = band_row + kBandRows >= rows;
+      Runs next_band(is_last_band ? next.left.part(0, kBandRows) : section.left.part(band_row + kBandRows, kBandRows),
+                     divide_up(band.count, block_rows));
+      for (int64_t in_band = 0; in_band < band.count; in_band += block_rows) {
+        const int64_t row = band_row + in_band, count = least(block_rows, band.count - in_band);
         float* sums = sums_ + (is_whole_sum ? 0 : row * width);
-        ahead_.count = 0;
-        ahead_.add(sums, 1);  // So that the list is never empty.
+        ahead_.pairs[0] = sums;  // So that there is always one.
+        int wanted = 0;
         if (section.is_last) {
           runner_.place(section.first_row + row, count, section.first_column, columns, sums, width);
-          if (!(kMode & 1)) runner_.each_cold_row([&](const float* start) { ahead_.add(start, columns); });
+          runner_.each_cold_row([&](const float* start) { wanted = ahead_.add(wanted, start, columns); });
         }
-        if (!(kMode & 2)) if (!is_whole_sum && row + kBlockRows < rows) ahead_.add(sums + kBlockRows * width, kBlockRows * width);
-        if (!(kMode & 4)) ahead_.add(next_band, in_band / kBlockRows, divide_up(band.count, kBlockRows));
-        if (!(kMode & 8)) if (&next != &section) ahead_.add(next.right, row / kBlockRows, blocks);
+        wanted = ahead_.add_share(wanted, next_band);
+        if (!(kMode & 2)) if (!is_whole_sum && row + count < rows) wanted = ahead_.add(wanted, sums + count * width, count * width);
+        if (!(kMode & 8)) wanted = ahead_.add_share(wanted, next_right);
 
-        const int64_t turns = divide_up(count, kTileRows) * divide_up(columns, kPanelWidth) * (terms / 2);
-        Pace pace = {ahead_.lines, 0, uint32_t(turns ? (least(ahead_.count, turns) << 16) / turns : 0)};
+        const uint32_t turns = divide_up(count, kTileRows) * divide_up(columns, kPanelWidth) * (terms / 4);
+        Pace pace = {ahead_.pairs, 0, turns ? uint32_t(least(wanted, turns) << 16) / turns : 0};
         for (int64_t column = 0; column < columns; column += kPanelWidth) {
-          const int64_t vectors = least(3, (width - column) / kLanes);
-          const auto multiply = vectors == 3 ? multiply_tile<3> : vectors == 2 ? multiply_tile<2> : multiply_tile<1>;
+          const auto multiply = kTiles[is_packed][least(3, (width - column) / kLanes) - 1];
           for (int64_t first = in_band; first < in_band + count; first += kTileRows) {
-            const Strip packed = {band_ + first / kLanes * kLanes * terms + first % kLanes, kTileRows, terms, 1, kLanes};
-            multiply(is_packed ? packed : band.part(first, kTileRows), panels_ + column * terms,
-                     sums + (first - in_band) * width + column, width, !section.is_first, pace);
+            const float* left = is_packed ? band_ + (first & -kLanes) * terms + first % kLanes : band.part(first, 0).start;
+            multiply(left, band.stride, terms, panels_ + column * terms, sums + (first - in_band) * width + column, width,
+                     !section.is_first, pace);
           }
         }
         if (section.is_last) runner_.run();

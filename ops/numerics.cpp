@@ -39,8 +39,6 @@ namespace {
 constexpr int kPassTerms = 16;
 constexpr int kChainPasses = 32;
 
-constexpr IpuGrid kHalf = {13, 0x38800000, 0x38800000, 0x45FFE000, 0x477FE000, 1, 0.5f, 0x1p48f};
-
 constexpr int kStrip = 256;
 constexpr int kPanelColumns = 16;
 constexpr int kBlockRows = 256;

@@ -23,6 +23,8 @@ struct IpuGrid {
   float error_scale;  // 2^24 over the least value
 };
 
+constexpr IpuGrid kHalf = {13, 0x38800000, 0x38800000, 0x45FFE000, 0x477FE000, 1, 0.5f, 0x1p48f};
+
 // How a scale is chosen. The first two are for a whole slice, and the rest for each block.
 enum IpuScaleRule { kIpuPowerOfTwo, kIpuExact, kIpuFloor, kIpuCeiling, kIpuNvfp4 };
 

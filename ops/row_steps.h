@@ -173,18 +173,22 @@ static const struct alignas(64) Neighbours : CounterTable<512> {
   }
 } neighbours;
 
-// `first` has the counters of the tensor's first element, and `width` is its whole row.
-template <bool Stochastic>
+// `first` has the counters of the tensor's first element, and `width` is its whole row. Half makes the grid a constant.
+template <bool Stochastic, bool Half>
 static void round_rows(const Step& step, const Block& block, Counters first, int64_t width, LaneTally& counts) {
-  const IpuGrid grid = *step.grid;  // Copies, which no store can change.
-  LaneTally lanes = counts;
-  for (int r = 0; r < block.rows; ++r) {
-    const float* from = block.slots[step.a][r];
-    float* to = block.slots[step.to][r];
-    const int64_t row_start = (block.first_row + r) * width + block.first_column;
-    for (int64_t done = 0; done < block.columns; done += Neighbours::kSize) {
-      const int size = least(block.columns - done, Neighbours::kSize);
-      round_run<Stochastic>(from + done, to + done, size, neighbours, first + advance_by(row_start + done), grid, lanes);
+  const IpuGrid grid = Half ? kHalf : *step.grid;  // Copies, which no store can change.
+  LaneTally lanes = {true, false, counts.saturated, counts.flushed, counts.large, counts.nan};
+  const int64_t columns = block.columns;
+  float *const *from = block.slots[step.a], *const *to = block.slots[step.to];
+  for (int r = 0, end; r < block.rows; r = end) {
+    // Whole rows that are neighbours in memory make one run.
+    for (end = r + 1; end < block.rows && columns == width; ++end) {
+      if (from[end] != from[end - 1] + width || to[end] != to[end - 1] + width) break;
+    }
+    const int64_t start = (block.first_row + r) * width + block.first_column, length = (end - r) * columns;
+    for (int64_t done = 0; done < length; done += Neighbours::kSize) {
+      round_run<Stochastic>(from[r] + done, to[r] + done, least(length - done, Neighbours::kSize), neighbours,
+                            first + advance_by(start + done), grid, lanes);
     }
   }
   counts = lanes;

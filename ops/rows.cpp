@@ -13,7 +13,7 @@
 #include "round_vectors.h"
 
 constexpr int kMostSlots = 160, kMostSteps = 160;
-constexpr int kBlockRows = 8;
+constexpr int kBlockRows = 24;  // At most.
 constexpr int kBlockFloats = 2048;  // Of each slot, unless one row is longer.
 
 IPU_INLINE int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
@@ -63,7 +63,8 @@ struct Product {
 };
 
 struct Program {
-  int64_t rows, columns, needs_whole_rows, slot_count, step_count;
+  int64_t rows, columns, needs_whole_rows;
+  int64_t first_tensor, slot_count, step_count;  // The slots that are tensors come last.
   Product product;
   const Slot* slots;
   const Step* steps;
@@ -82,10 +83,10 @@ class Runner {
   // Each scratch slot gets `scratch_floats` of `scratch`. `sums` has a padded row for each slot of column sums.
   Runner(const Program& program, float* const* tensors, const uint64_t* key, float* scratch, int64_t scratch_floats,
          double* sums)
-      : program_(program), is_stochastic_(key) {
+      : program_(program) {
     for (int i = 0; i < program.slot_count; ++i) {
       const Kind kind = program.slots[i].kind;
-      starts_[i] = kind == kScratch ? scratch : tensors[i];
+      starts_[i] = i < program.first_tensor ? scratch : tensors[i - program.first_tensor];
       sums_[i] = sums;
       if (kind == kScratch) scratch += scratch_floats;
       if (kind == kColumnSums) sums += padded(program.columns);
@@ -93,6 +94,9 @@ class Runner {
     for (int i = 0; i < program.step_count; ++i) {
       const Step& step = program.steps[i];
       if (!step.grid) continue;
+      const bool is_half = !memcmp(step.grid, &kHalf, sizeof kHalf);
+      roundings_[i] = is_half ? round_rows<true, true> : round_rows<true, false>;
+      if (step.op != kRoundStochastically || !key) roundings_[i] = round_rows<false, false>;
       counts_[i] = LaneTally{true, false, Ints{}, Ints{}, Ints{}, Ints{}};
       counters_[i] = first_counters(key ? *key : 0, step.site) + advance_by(step.first_element);
     }
@@ -100,7 +104,7 @@ class Runner {
 
   static int64_t padded(int64_t columns) { return divide_up(columns, 16) * 16; }
 
-  void place(int64_t first_row, int rows, int64_t first_column, int64_t columns, float* product = nullptr,
+  __attribute__((noinline)) void place(int64_t first_row, int rows, int64_t first_column, int64_t columns, float* product = nullptr,
              int64_t product_stride = 0) {
     block_.first_row = first_row, block_.rows = rows, block_.first_column = first_column, block_.columns = columns;
     for (int i = 0; i < program_.slot_count; ++i) {
@@ -109,7 +113,7 @@ class Runner {
       if (slot.kind == kScratch || slot.kind == kResultOfProduct) {
         float* start = slot.kind == kScratch ? starts_[i] : product;
         const int64_t stride = slot.kind == kScratch ? padded(columns) : product_stride;
-        for (int r = 0; r < kBlockRows; ++r) places[r] = start + r * stride;
+        for (int r = 0; r < rows; ++r) places[r] = start + r * stride;
       } else if (slot.kind != kColumnSums) {
         float* start = starts_[i] + (slot.kind == kRows ? first_column : 0);
         for (int r = 0; r < rows;) {
@@ -135,13 +139,11 @@ class Runner {
     }
   }
 
-  void run() {
+  __attribute__((noinline)) void run() {
     for (int i = 0; i < program_.step_count; ++i) {
       const Step& step = program_.steps[i];
-      if (step.op == kRoundStochastically && is_stochastic_) {
-        round_rows<true>(step, block_, counters_[i], program_.columns, counts_[i]);
-      } else if (step.grid) {
-        round_rows<false>(step, block_, counters_[i], program_.columns, counts_[i]);
+      if (step.grid) {
+        roundings_[i](step, block_, counters_[i], program_.columns, counts_[i]);
       } else if (step.op == kSumColumns) {
         sum_columns(step, block_, sums_[step.to]);
       } else {
@@ -164,10 +166,10 @@ class Runner {
 
  private:
   const Program& program_;
-  const bool is_stochastic_;
   Block block_;
   float* starts_[kMostSlots];
   double* sums_[kMostSlots];
+  decltype(&round_rows<false, false>) roundings_[kMostSteps];
   Counters counters_[kMostSteps];
   LaneTally counts_[kMostSteps];
 };
@@ -216,7 +218,7 @@ struct Grid {
     for (int m = threads; m > 0; --m) {
       for (int c = program.needs_whole_rows ? 1 : threads / m; c > 0; --c) {
         const int r = threads / m / c;
-        const int64_t height = divide_up(divide_up(program.product.rows, kBlockRows), r) * kBlockRows;
+        const int64_t height = divide_up(divide_up(program.product.rows, 8), r) * 8;
         const int64_t width = divide_up(divide_up(program.columns, 16), c) * 16;
         const int64_t cost = divide_up(batch, m) * (height * width + 16 * width + 8 * height);
         if (cost < best) best = cost, matrices = m, rows = r, columns = c;
@@ -225,7 +227,7 @@ struct Grid {
   }
 };
 
-// `tensors` has an address for each slot, and then the matmul's two operands. Without a key, all rounding is to
+// `tensors` has an address for each slot that is one, and then the matmul's two operands. Without a key, all rounding is to
 // nearest. Returns whether there was memory enough.
 IPU_ENTRY bool ipu_run_rows(const Program* given, float* const* tensors, const uint64_t* key, int threads) {
   const Program& program = *given;
@@ -237,7 +239,7 @@ IPU_ENTRY bool ipu_run_rows(const Program* given, float* const* tensors, const u
   const bool multiplies = program.product.terms;
   const int64_t width = Runner::padded(program.columns), own_sums = sum_slots * width;
   const int64_t block_rows = width > kBlockFloats ? 1 : least(kBlockFloats / width, kBlockRows);
-  const int64_t scratch_floats = multiplies ? kBlockRows * 528 : block_rows * width;
+  const int64_t scratch_floats = multiplies ? 8 * 528 : block_rows * width;
   double* sums = static_cast<double*>(calloc(threads * own_sums + 1, sizeof(double)));
   if (!sums) return false;
 
@@ -248,13 +250,14 @@ IPU_ENTRY bool ipu_run_rows(const Program* given, float* const* tensors, const u
     if (!space) return __atomic_store_n(&had_memory, false, __ATOMIC_RELAXED);
     Runner runner(program, tensors, key, space, scratch_floats, sums + part * own_sums);
     if (multiplies) {
+      float* const* operands = tensors + program.slot_count - program.first_tensor;
       const Grid grid(program, threads);
       const int64_t rows = program.product.rows;
       if (part >= grid.matrices * grid.rows * grid.columns) return;
       Multiplier(program, runner, space + scratch_size)
-          .multiply(tensors[program.slot_count], tensors[program.slot_count + 1],
+          .multiply(operands[0], operands[1],
                     share_of(program.rows / rows, 1, part / grid.columns / grid.rows, grid.matrices),
-                    share_of(rows, kBlockRows, part / grid.columns % grid.rows, grid.rows),
+                    share_of(rows, 8, part / grid.columns % grid.rows, grid.rows),
                     share_of(program.columns, 16, part % grid.columns, grid.columns));
     } else {
       const Range rows = share_of(program.rows, block_rows, part, threads);
@@ -272,7 +275,7 @@ IPU_ENTRY bool ipu_run_rows(const Program* given, float* const* tensors, const u
     for (int64_t column = 0; column < program.columns; ++column) {
       double sum = 0;
       for (int part = 0; part < threads; ++part) sum += next_sums[part * own_sums + column];
-      tensors[i][column] = sum;
+      tensors[i - program.first_tensor][column] = sum;
     }
     next_sums += width;
   }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from torch import Tensor
 from ipu_core.numerics.grids import grid_of
 from ipu_core.numerics.layers.tensors import threads_for
 from ipu_core.numerics.plans import row_major
+from ipu_core.numerics.rounding import raise_no_data
 
 from . import native
 from .native import Kind, Op
@@ -20,37 +21,45 @@ from .program import Program, Step, Value
 _TERMS_PER_ELEMENT = 32  # So many of a matmul's terms cost as much as another step's element.
 
 
+View = Callable[[Tensor], Tensor]
+
+
 class _Plan(NamedTuple):
     """For arguments with certain strides."""
 
     program: native.Program
-    copied: list[tuple[int, Sequence[int]]]  # Arguments that C++ cannot walk, and the shape to make each dense in.
+    offsets: list[int]  # For each address, in bytes: from an argument to its view.
+    copies: list[tuple[int, View]]  # For arguments that the C++ cannot walk as they are.
     work: int
 
 
 class Kernel:
-    """Takes the program's inputs and then the product's operands, as float32 tensors. Gives new, dense outputs."""
+    """Takes the program's inputs and then the product's operands, as float32 tensors. Gives new, dense outputs.
 
-    def __init__(self, library: native.Library, program: Program) -> None:
+    `views` has a function for each argument, which gives the tensor that is meant. One that only makes a view is called
+    once: between matmuls the caches are cold, and each call of torch takes tens of microseconds.
+    """
+
+    def __init__(self, library: native.Library, program: Program, views: Sequence[View] = ()) -> None:
         self._run, self._program = library.ipu_run_rows, program
+        self._views = views or [_itself] * (len(program.inputs) + 2 * bool(program.product))
         self._slots, places = _assign_slots(program)
         if len(self._slots) > native.MOST_SLOTS or len(program.steps) > native.MOST_STEPS:
             raise ValueError(f"A row program has at most {native.MOST_STEPS} steps and {native.MOST_SLOTS} slots.")
         self._steps = (native.Step * len(program.steps))(*(_native_step(step, places) for step in program.steps))
         self._keys = next((step.rounding.keys for step in program.steps if step.rounding and step.rounding.keys), None)
-        self._output_shapes = [_stored_shape(value) for value in program.outputs]
-        self._unused = [0] * (len(self._slots) - len(program.outputs) - len(program.inputs))
-        self._addresses = ctypes.c_void_p * (len(self._slots) + 2)
+        self._outputs = [_stored_shape(value) for value in program.outputs]
+        self._addresses = ctypes.c_void_p * (len(program.outputs) + len(self._views))
         self._plans: dict[tuple[tuple[int, ...], ...], _Plan] = {}
 
     def __call__(self, *given: Tensor) -> list[Tensor]:
         strides = tuple([each.stride() for each in given])
         plan = self._plans.get(strides) or self._plans.setdefault(strides, self._plan(given))
         arguments = list(given)
-        for place, shape in plan.copied:
-            arguments[place] = _dense(arguments[place], shape)
-        results = [torch.empty(shape, dtype=torch.float32, device="cpu") for shape in self._output_shapes]
-        addresses = self._addresses(*self._unused, *[each.data_ptr() for each in results + arguments])
+        for place, copy in plan.copies:
+            arguments[place] = copy(arguments[place])
+        results = [given[0].new_empty(shape) for shape in self._outputs]
+        addresses = self._addresses(*[each.data_ptr() + by for each, by in zip(results + arguments, plan.offsets)])
         keys = self._keys and self._keys()
         if not self._run(ctypes.addressof(plan.program), addresses, keys and keys.address, threads_for(plan.work)):
             raise MemoryError("There is no memory left for the workspace of a row program.")
@@ -58,31 +67,54 @@ class Kernel:
 
     def _plan(self, given: Sequence[Tensor]) -> _Plan:
         """Also checks the arguments, which the C++ trusts. Their shapes never change."""
-        program, copied = self._program, []
-        if len(given) != len(program.inputs) + 2 * bool(program.product):
-            raise TypeError(f"This row program does not take {len(given)} tensors.")
-        for each in given:
-            if each.dtype is not torch.float32 or not each.is_cpu or each.is_neg() or not each.data_ptr():
-                raise TypeError(f"A row program takes float32 data on the CPU, not {each.dtype} on {each.device}.")
+        program = self._program
+        if len(given) != len(self._views):
+            raise TypeError(f"This row program takes {len(self._views)} tensors, not {len(given)}.")
+        arguments = [_Argument(tensor, view) for tensor, view in zip(given, self._views)]
         layouts = {value: _layout(value, _output_strides(value), program) for value in program.outputs}
         changed = {step.to for step in program.steps}
-        for place, (value, tensor) in enumerate(zip(program.inputs, given)):
-            layouts[value] = _layout(value, tensor.expand(value.shape).stride(), program)
-            if layouts[value] is None and value not in changed:
-                copied.append((place, value.shape))
-                layouts[value] = _layout(value, row_major(value.shape), program)
-        if any(layout is None for layout in layouts.values()):
+        for value, argument in zip(program.inputs, arguments):
+            if not _layout(value, argument.tensor.expand(value.shape).stride(), program):
+                argument.make_dense(value.shape)
+            layout = _layout(value, argument.tensor.expand(value.shape).stride(), program)
+            layouts[value] = None if argument.copy and value in changed else layout
+        if not all(layouts.values()):
             raise ValueError("A row program cannot write to a tensor with these strides.")
         slots = (native.Slot * len(self._slots))(*(layouts.get(each) or native.Slot(each.kind) for each in self._slots))
-        product = native.Product()
-        if program.product:
-            product = _plan_product(program, given, copied)
+        product = _plan_product(program, *arguments[-2:]) if program.product else native.Product()
         whole_rows = any(step.op >= Op.SOFTMAX for step in program.steps)
         if program.product and whole_rows and program.columns > native.LONGEST_WHOLE_ROW:
             raise ValueError(f"After a matmul, rows of more than {native.LONGEST_WHOLE_ROW} cannot be reduced.")
-        sizes = (program.rows, program.columns, whole_rows, len(slots), len(self._steps))
-        work = program.rows * program.columns * (len(program.steps) + product.terms // _TERMS_PER_ELEMENT)
-        return _Plan(native.Program(*sizes, product, slots, self._steps), copied, work)
+        first_tensor = len(slots) - len(layouts)
+        sizes = (program.rows, program.columns, whole_rows, first_tensor, len(slots), len(self._steps))
+        return _Plan(
+            native.Program(*sizes, product, slots, self._steps),
+            [0] * len(program.outputs) + [each.offset for each in arguments],
+            [(place, each.copy) for place, each in enumerate(arguments) if each.copy],
+            program.rows * program.columns * (len(program.steps) + product.terms // _TERMS_PER_ELEMENT),
+        )
+
+
+class _Argument:
+    """The tensor that the C++ walks: `offset` bytes into the one that is given, or else a `copy` of that."""
+
+    def __init__(self, given: Tensor, view: View) -> None:
+        self._given, self._view = given, view
+        self.tensor = view(given)
+        if any(each.dtype is not torch.float32 or not each.is_cpu or each.is_neg() for each in (given, self.tensor)):
+            raise TypeError(f"A row program takes float32 on the CPU, not {given.dtype} on {given.device}.")
+        shares = self.tensor.untyped_storage().data_ptr() == given.untyped_storage().data_ptr()
+        self.offset = (self.tensor.data_ptr() or raise_no_data(given)) - given.data_ptr() if shares else 0
+        self.copy: View | None = None if shares else view
+
+    def make_dense(self, shape: Sequence[int]) -> None:
+        view = self._view
+        self.copy = lambda given: view(given).expand(shape).clone(memory_format=torch.contiguous_format)
+        self.tensor, self.offset = self.copy(self._given), 0
+
+
+def _itself(tensor: Tensor) -> Tensor:
+    return tensor
 
 
 def _assign_slots(program: Program) -> tuple[list[Value], dict[Value, int]]:
@@ -118,10 +150,6 @@ def _output_strides(output: Value) -> Sequence[int]:
     return [strides[output.order.index(each)] for each in range(len(output.order))] or strides
 
 
-def _dense(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    return tensor.expand(shape).clone(memory_format=torch.contiguous_format)
-
-
 def _layout(value: Value, strides: Sequence[int], program: Program) -> native.Slot | None:
     """None unless each row is dense, and three strides reach them all."""
     rows = 1 if value.kind is Kind.COLUMN_SUMS else program.rows
@@ -140,19 +168,17 @@ def _layout(value: Value, strides: Sequence[int], program: Program) -> native.Sl
     return native.Slot(value.kind, sizes[1:], steps)
 
 
-def _plan_product(program: Program, given: Sequence[Tensor], copied: list[Any]) -> native.Product:
-    left, right = given[-2:]
-    rows, terms = left.shape[-2:]
-    batch = max(left.shape[:-2], right.shape[:-2], key=len)
-    fits = len(batch) <= 2 and all(each.shape[:-2] in (batch, (math.prod(batch),)) for each in (left, right))
-    if not (fits and terms and right.shape[-2:] == (terms, program.columns) and math.prod(batch) * rows == program.rows):
-        raise ValueError(f"This row program cannot multiply shapes {list(left.shape)} and {list(right.shape)}.")
+def _plan_product(program: Program, *arguments: _Argument) -> native.Product:
+    left, right = (each.tensor.shape for each in arguments)
+    (rows, terms), batch = left[-2:], max(left[:-2], right[:-2], key=len)
+    fits = len(batch) <= 2 and all(each[:-2] in (batch, (math.prod(batch),)) for each in (left, right))
+    if not (fits and terms and right[-2:] == (terms, program.columns) and math.prod(batch) * rows == program.rows):
+        raise ValueError(f"This row program cannot multiply shapes {list(left)} and {list(right)}.")
     inner_batch, operands = batch[-1] if batch else 1, []
-    for place, operand in enumerate((left, right), len(given) - 2):
-        strides: Sequence[int] = operand.stride()
-        if 1 not in strides[-2:]:
-            copied.append((place, operand.shape))
-            strides = row_major(operand.shape)
+    for argument in arguments:
+        if 1 not in argument.tensor.stride()[-2:]:
+            argument.make_dense(argument.tensor.shape)
+        strides = argument.tensor.stride()
         inner = strides[-3] if len(strides) > 2 else 0
         outer = strides[0] if len(strides) == 4 else inner * inner_batch
         operands.append((outer, inner, *strides[-2:]))

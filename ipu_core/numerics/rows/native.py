@@ -88,7 +88,8 @@ class Product(ctypes.Structure):
 
 class Program(ctypes.Structure):
     _fields_ = (
-        *((name, c_int64) for name in ("rows", "columns", "needs_whole_rows", "slot_count", "step_count")),
+        *((name, c_int64) for name in ("rows", "columns", "needs_whole_rows")),
+        *((name, c_int64) for name in ("first_tensor", "slot_count", "step_count")),
         ("product", Product),
         ("slots", ctypes.POINTER(Slot)),
         ("steps", ctypes.POINTER(Step)),

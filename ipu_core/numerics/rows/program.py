@@ -83,7 +83,7 @@ class Program:
 
     def write(self, value: Value, shape: Sequence[int], order: Sequence[int] = ()) -> Value:
         """Make a value the kernel's next result."""
-        if value.kind is not Kind.SCRATCH:
+        if value.kind is not Kind.SCRATCH or order:  # Steps are faster on rows that are neighbours.
             value = self.step(Op.COPY, value)
         value.kind, value.shape, value.order = Kind.ROWS, tuple(shape), tuple(order)
         self.outputs.append(value)

@@ -33,10 +33,12 @@ class Group:
 
 
 def find_groups(graph: fx.Graph) -> list[Group]:
+    """In the order that their programs run."""
     grouping = _Grouping(graph)
     for node in operations(graph):
         grouping.take(node)
-    return [group for group in dict.fromkeys(grouping.owners.values()) if group.pays]
+    by_last = {group.last: group for group in grouping.owners.values()}
+    return [by_last[node] for node in graph.nodes if node in by_last and by_last[node].pays]
 
 
 def without_reshapes(node: Any) -> Any:

@@ -24,9 +24,10 @@ def use_row_programs(graph: fx.Graph, find_library: Callable[[], Library | None]
     for node in (node for node in ops if node.target is aten.bmm.default):
         _read_heads_in_place(node)
     remove_dead_code(graph)
-    for group in find_groups(graph):
+    for group in reversed(find_groups(graph)):  # A group's ops name nodes that an earlier group's program replaces.
         _Replacement(group).make(library)
     _sink_views(graph)
+    remove_dead_code(graph)
 
 
 def _read_heads_in_place(product: fx.Node) -> None:
@@ -71,7 +72,8 @@ class _Replacement:
                 self._shape = op.shape
                 self._keep(node, op.write(self))
             needed = self._write_outputs()
-            call = self._graph.call_function(_named(Kernel(library, self.program)), (*self._arguments, *self._operands))
+            arguments, views = zip(*map(_as_view, (*self._arguments, *self._operands)))
+            call = self._graph.call_function(_named(Kernel(library, self.program, views)), arguments)
             call.meta[HAS_EFFECT] = True
             for node, value in needed:
                 result = self._graph.call_function(operator.getitem, (call, self.program.outputs.index(value)))
@@ -124,7 +126,7 @@ class _Replacement:
         for node, value in self._values.items():
             if not self._escapes(node):
                 continue
-            if value not in self.program.outputs:
+            if is_row_value(node, shape_of(node), self._group.ops):
                 node, shape, order = _as_it_is_copied(node)
                 value = self.program.write(value, shape, order)
             needed.append((node, value))
@@ -148,6 +150,21 @@ def _as_it_is_copied(node: fx.Node) -> tuple[fx.Node, Sequence[int], Sequence[in
     if user and is_copied and len(shape) == 4 and order[3] == 3 and shape[3] == shape_of(node)[-1]:
         return user, shape, order
     return node, shape_of(node), ()
+
+
+def _as_view(node: Any) -> tuple[fx.Node, Callable[[Tensor], Tensor]]:
+    """The node whose memory this one views, and the function from that to this."""
+    steps = []
+    while is_view(node) and len(node.all_input_nodes) == 1 and node.target is not aten.view.dtype:
+        steps.append((node.target, node.args[1:], node.kwargs))
+        node = node.args[0]
+
+    def view(value: Any) -> Tensor:
+        for function, arguments, named in reversed(steps):
+            value = function(value, *arguments, **named)
+        return value
+
+    return node, view
 
 
 def _named(kernel: Kernel) -> Callable[..., list[Tensor]]:

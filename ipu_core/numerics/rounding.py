@@ -10,11 +10,12 @@ from typing import NoReturn
 import torch
 
 from ipu_core.formats import FLOAT16, Format
-from ipu_core.numerics import torch_rounding
+from ipu_core.numerics import torch_scaled
 from ipu_core.numerics.grids import grid_of
 from ipu_core.numerics.keys import Keys
 from ipu_core.numerics.native import kernels
 from ipu_core.numerics.tally import Tally
+from ipu_core.numerics.triton_choice import triton_rounder
 
 _CACHE_LINE = 64
 THREADED_ELEMENTS = 1 << 16  # below this, waking the threads costs more than they save
@@ -51,8 +52,14 @@ def round_into(
     library = kernels() if x.is_cpu else None
     if library is None:
         _check_layout(x.shape, x.stride(), key_count)
-        # Like the kernel, leave autograd's version counter alone.
-        result.data.copy_(_round_with_torch(x.data, format, keys, site, tally))
+        with_triton = triton_rounder(x.device, format, "none", keys is not None)
+        if with_triton is None:
+            # Like the kernels, leave autograd's version counter alone.
+            result.data.copy_(torch_scaled.round_scaled(x.data, format, "none", keys, site, tally, key_count, None))
+        elif x.numel():
+            if not x.data_ptr():
+                raise_no_data(x)
+            with_triton(x, result, format, "none", keys, site, tally, key_count, None)
         return result
     _, plan, size = _plan(library, x.shape, x.stride(), key_count)
     if size:
@@ -72,16 +79,6 @@ def round_into(
 
 def raise_no_data(x: torch.Tensor) -> NoReturn:
     raise TypeError(f"The rounding kernels need real data, and this {type(x).__name__} has none.")
-
-
-def _round_with_torch(
-    x: torch.Tensor, format: Format, keys: Keys | None, site: int, tally: Tally | None
-) -> torch.Tensor:
-    random = None if keys is None else torch_rounding.random_bits_like(x, keys.values, site)
-    rounded = torch_rounding.round_to(x, format, random)
-    if tally is not None:
-        tally.add_masks(*rounded[1:])
-    return rounded.values
 
 
 @functools.lru_cache(maxsize=4096)

@@ -23,18 +23,17 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from ipu_core.formats import FORMATS, Format, format_named
-from ipu_core.numerics import torch_rounding
-from ipu_core.numerics.grids import INFINITY, bits_of, grid_of
+from ipu_core.formats import Format, format_named
+from ipu_core.numerics import torch_scaled
+from ipu_core.numerics.grids import bits_of, grid_of
 from ipu_core.numerics.keys import Keys, fold
 from ipu_core.numerics.native import kernels
 from ipu_core.numerics.rounding import THREADED_ELEMENTS, raise_no_data, round_into
 from ipu_core.numerics.tally import Tally
+from ipu_core.numerics.triton_choice import triton_rounder
 
 _RULES = {name: number for number, name in enumerate(("power_of_two", "exact", "floor", "rceil", "nvfp4"))}
-_FOLLOW_THE_TENSOR = ("power_of_two", "exact", "nvfp4")
 
 
 def quantize(tensor: Tensor, format: str | Format, stochastic: bool = False, seed: int = 0) -> Tensor:
@@ -83,11 +82,21 @@ def round_scaled(
         return round_into(x if x.stride() == result.stride() else result.copy_(x), result, format, keys, site, tally)
     if not (format.block or format.takes_tensor_scale):
         raise ValueError(f"Only a format of 8 bits or fewer takes a scale, and {format.name} has {format.bits}.")
+    if rule not in _RULES:
+        raise ValueError(f"Unknown scaling {rule!r}. Choose from none, power_of_two and exact.")
     if axis not in (-1, x.dim() - 1):
         return round_scaled(x.movedim(axis, -1), format, -1, scaling, keys, site, tally, slices, amax).movedim(-1, axis)
     library = kernels() if x.is_cpu else None
     if library is None:
-        return _with_torch(x, format, rule, keys, site, tally, slices, amax)
+        with_triton = triton_rounder(x.device, format, rule, keys is not None)
+        if with_triton is None:
+            return torch_scaled.round_scaled(x, format, rule, keys, site, tally, slices, amax)
+        if not x.data_ptr():
+            raise_no_data(x)
+        result = torch.empty_like(x)
+        source = x if x.stride() == result.stride() else result.copy_(x.detach())
+        with_triton(source, result, format, rule, keys, site, tally, slices, amax)
+        return result
     layout = _layout(x.shape, x.stride(), slices, format.block, keys is not None)
     if layout is None:
         return round_scaled(x.contiguous(), format, -1, scaling, keys, site, tally, slices, amax)
@@ -102,7 +111,7 @@ def round_scaled(
         _RULES[rule],
         format.block,
         highest,
-        amax is None and rule in _FOLLOW_THE_TENSOR,
+        amax is None and rule in torch_scaled.FOLLOW_THE_TENSOR,
         keys and keys.address,
         site,
         tally and tally.address,
@@ -133,62 +142,7 @@ def _layout(shape: torch.Size, strides: tuple[int, ...], slices: int, block: int
     return _Layout((ctypes.c_int64 * 4)(slices, size // (slices * length * inner), length, inner), size)
 
 
-def _with_torch(
-    x: Tensor,
-    format: Format,
-    rule: str,
-    keys: Keys | None,
-    site: int,
-    tally: Tally | None,
-    slices: int,
-    amax: float | None,
-) -> Tensor:
-    """The same bits as `ops/scaled_kernel.h`, on any device."""
-    rows, scale = _in_units(x, format, rule, slices, amax)
-    random = None if keys is None else torch_rounding.random_bits_like(rows, keys.values, site)
-    rounded = torch_rounding.round_to(rows, format, random)
-    if tally is not None:
-        tally.add_masks(*rounded[1:])
-    return (rounded.values * scale).reshape(x.shape)
-
-
 def in_units_of_scale(x: Tensor, format: Format, scaling: str) -> Tensor:
     """The values that `round_scaled` rounds, along the last axis."""
     rule = format.scale_rule or scaling
-    return x if rule == "none" else _in_units(x, format, rule, 1, None)[0].reshape(x.shape)
-
-
-def _in_units(x: Tensor, format: Format, rule: str, slices: int, amax: float | None) -> tuple[Tensor, Tensor]:
-    """As [slices, rows, length]: the values over their scales, and the scales."""
-    rows = x.detach().reshape(slices, -1, x.shape[-1] if format.block and x.dim() else 1)
-    length = rows.shape[-1]
-    magnitudes = rows.view(torch.int32) & 0x7FFFFFFF
-    tensor = magnitudes.amax((1, 2), keepdim=True)
-    if amax is not None or rule not in _FOLLOW_THE_TENSOR:
-        tensor.fill_(bits_of(amax or 0.0))
-    highest = tensor
-    if format.block:
-        highest = F.pad(magnitudes, (0, -length % format.block)).unflatten(-1, (-1, format.block)).amax(-1)
-    inverse, scale = _scales(format, rule, highest, tensor)
-    scale = scale.masked_fill(torch.maximum(highest, tensor) > INFINITY, math.nan)
-    if format.block:
-        inverse, scale = (each.repeat_interleave(format.block, -1)[..., :length] for each in (inverse, scale))
-    return rows * inverse, scale
-
-
-def _scales(format: Format, rule: str, highest: Tensor, tensor: Tensor) -> tuple[Tensor, Tensor]:
-    """The inverses and the scales, from the bit patterns of magnitudes."""
-    amax = tensor.clamp(bits_of(2.0**-90), bits_of(2.0**126)).view(torch.float32)
-    number = amax.new_tensor  # A GPU would divide by a Python number through its reciprocal.
-    if rule == "nvfp4":
-        outer = amax / number(448.0 * 6)
-        wanted = (highest.view(torch.float32) / number(6.0) / outer).clamp(2.0**-6, 448.0)
-        inner = torch_rounding.round_to(wanted, FORMATS["float8_e4m3fn"], None).values
-        return number(1.0) / outer / inner, outer * inner
-    if rule == "exact":
-        inverse = number(format.largest) / amax
-        return inverse, number(1.0) / inverse
-    largest, finite = bits_of(format.largest), highest.clamp(max=INFINITY)
-    exponent = (finite >> 23) - (largest >> 23) if rule == "floor" else (finite - largest + 0x7FFFFF) >> 23
-    exponent = exponent.clamp(-32, 31) if rule == "power_of_two" else exponent.clamp(-127, 254 - (largest >> 23))
-    return ((127 - exponent) << 23).view(torch.float32), ((127 + exponent) << 23).clamp(min=1 << 22).view(torch.float32)
+    return x if rule == "none" else torch_scaled.in_units(x, format, rule, 1, None)[0].reshape(x.shape)

@@ -27,7 +27,7 @@ class Tally:
     - `saturated`: the magnitude would have rounded beyond the format's largest, or was infinite.
     - `flushed`: a non-zero value became zero.
     - `large`: the result's magnitude is above an eighth of that (8188 in float16), as automatic loss scaling counts.
-    - `nan`: not a number. These count as neither saturated nor large.
+    - `nan`: not a number. These count as neither saturated nor large. Under a scale they count as infinities do.
     """
 
     seen = _Counter()
@@ -50,6 +50,13 @@ class Tally:
         self._counts[0] += nan.numel()
         sums = torch.stack([saturated.sum(), flushed.sum(), large.sum(), nan.sum()])
         self._on_device[sums.device] = sums + self._on_device.get(sums.device, 0)
+
+    def counters_on(self, device: torch.device, seen: int) -> torch.Tensor:
+        """Count `seen` values, and return the other four counters on `device`, for a kernel to add to at once."""
+        self._counts[0] += seen
+        if device not in self._on_device:
+            self._on_device[device] = torch.zeros(len(_NAMES) - 1, dtype=torch.int64, device=device)
+        return self._on_device[device]
 
     def _settled(self) -> ctypes.Array[ctypes.c_int64]:
         while self._on_device:

@@ -4,9 +4,10 @@ BIN := $(VENV)/bin
 SDK_VENV := .venv-sdk
 HOROVOD_VENV := .venv-horovod
 TORCHAO := .venv-torchao
+TRITON := .venv-triton
 OPTIMUM := $(SDK_VENV)/optimum
 
-.PHONY: setup train test test-quick check-quick test-network test-torchao differential bench lint docs pictures wheel test-sdk-stack test-diagnose test-kills test-templates test-presets test-architectures test-horovod test-optimum clean
+.PHONY: setup train test test-quick check-quick test-network test-torchao test-triton differential bench lint docs pictures wheel test-sdk-stack test-diagnose test-kills test-templates test-presets test-architectures test-horovod test-optimum clean
 
 # Without a C++ compiler everything else still works, so that is not an error.
 setup: $(VENV)/.installed
@@ -47,6 +48,18 @@ $(TORCHAO)/.installed: $(VENV)/.installed
 
 test-torchao: setup $(TORCHAO)/.installed
 	PYTHONPATH=$(CURDIR)/$(TORCHAO) $(BIN)/pytest -k torchao tests/numerics/test_formats.py tests/assembly/test_formats_in_runs.py $(ARGS)
+
+# The version that torch's CUDA build pins. In a folder of its own, so that the other tests run without it.
+$(TRITON)/.installed: $(VENV)/.installed
+	rm -rf $(TRITON)
+	$(BIN)/pip install --quiet --no-deps --target $(TRITON) triton==3.7.1
+	touch $@
+
+# Two processes, since Triton chooses between interpreting and compiling as it is imported.
+TRITON_PYTEST = PYTHONPATH=$(CURDIR)/$(TRITON) $(BIN)/pytest -m triton
+test-triton: setup $(TRITON)/.installed
+	TRITON_INTERPRET=1 $(TRITON_PYTEST) tests/numerics/test_triton_rounding.py $(ARGS)
+	TRITON_INTERPRET=0 $(TRITON_PYTEST) tests/numerics/test_triton_compiled.py $(ARGS)
 
 # COUNT random models against eager PyTorch, with seeds from SEED on.
 COUNT ?= 1000
@@ -135,4 +148,4 @@ test-horovod: wheel $(HOROVOD_VENV)/.installed
 	cd dist && ../$(HOROVOD_VENV)/bin/pytest -p no:cacheprovider ../tests/processes/test_real_horovod.py $(ARGS)
 
 clean:
-	rm -rf $(VENV) $(TORCHAO) $(SDK_VENV) $(HOROVOD_VENV) build dist site ops/build *.egg-info
+	rm -rf $(VENV) $(TORCHAO) $(TRITON) $(SDK_VENV) $(HOROVOD_VENV) build dist site ops/build *.egg-info

@@ -82,7 +82,7 @@ def round_scaled(
         return round_into(x if x.stride() == result.stride() else result.copy_(x), result, format, keys, site, tally)
     if not (format.block or format.takes_tensor_scale):
         raise ValueError(f"Only a format of 8 bits or fewer takes a scale, and {format.name} has {format.bits}.")
-    if rule not in _RULES:
+    if not format.block and rule not in ("power_of_two", "exact"):
         raise ValueError(f"Unknown scaling {rule!r}. Choose from none, power_of_two and exact.")
     if axis not in (-1, x.dim() - 1):
         return round_scaled(x.movedim(axis, -1), format, -1, scaling, keys, site, tally, slices, amax).movedim(-1, axis)

@@ -20,7 +20,8 @@ _FLOAT = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divid
 
 def instructions(ptx):
     """Each as (guard, opcode, operands), and the place of each label."""
-    body = re.sub(r"//.*|\.(loc|reg|pragma)\s.*", "", ptx[ptx.index(".entry") : ptx.index("$L__func_end")]).split("{", 1)[1]
+    body = ptx[ptx.index(".entry") : ptx.index("$L__func_end")].split("{", 1)[1]
+    body = re.sub(r"//.*|\.(loc|reg|pragma)\s.*", "", body)
     found, labels = [], {}
     for label, guard, opcode, rest in re.findall(r"(\$\w+):|(?:@(!?%\w+)\s+)?([a-z][\w.:]*)([^;]*);", body):
         if label:

@@ -40,6 +40,14 @@ def test_without_a_usable_triton_there_is_one_notice(cpu_as_a_gpu, triton, cause
     assert caplog.text.count("The Triton kernel is unavailable") == 1 and cause in caplog.text
 
 
+def test_only_cuda_asks_for_the_kernel(monkeypatch):
+    asked = []
+    monkeypatch.setattr(triton_choice, "_is_usable", asked.append)
+    for kind in ("cpu", "cuda", "meta"):
+        triton_choice.triton_rounder.__wrapped__(torch.device(kind), FLOAT16, "none", False)
+    assert asked == [torch.device("cuda")]
+
+
 def test_the_kernel_can_be_turned_off(cpu_as_a_gpu, monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "triton", types.SimpleNamespace(__version__="3.10.0"))
     monkeypatch.setenv("IPU_CORE_TRITON", "0")

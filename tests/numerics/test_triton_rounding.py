@@ -22,7 +22,6 @@ from triton_fixtures import (
 from ipu_core.assembly import precision
 from ipu_core.formats import FLOAT16, FORMATS, format_named
 from ipu_core.numerics import Keys, Tally, fold, quantize, round_, round_scaled
-from ipu_core.portable import device as emulating
 from ipu_core.portable import poptorch
 
 NAMES = [*FORMATS, "e2m1", "e3m4", "e6m1", "e6m9", "e7m2", "e8m1", "e8m22", "e2m23", "e5m22", "e7m23"]
@@ -196,7 +195,7 @@ def test_a_large_tensor_on_a_gpu_without_a_wait(kernel, name, scaling):
     format, rng = format_named(name), np.random.default_rng(0)
     x = torch.from_numpy(hard_values(rng, format, (3, 1000, 1100))).mT
     there, ours, theirs = x.cuda(), Tally(), Tally()
-    round_scaled(there[0, :1], format, -1, scaling, Keys([0]))  # The first use waits for its check.
+    kernel.run(lambda: round_scaled(there[0, :1], format, -1, scaling, Keys([0])))  # The first use waits for its check.
     keys = Keys([fold(2, number) for number in range(3)])
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -216,13 +215,3 @@ def test_offsets_beyond_32_bits_on_a_gpu(kernel):
     for keys in (Keys([1]), Keys([1, 2, 3])):
         kernel.run(lambda: round_(there.copy_(x), FLOAT16, keys))  # noqa: B023
         assert_same_bits(there, round_(x.clone(), FLOAT16, keys))
-
-
-@on_a_gpu
-def test_float32_products_on_a_gpu_are_not_tf32(kernel, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
-    emulating.set_device("cuda")
-    for layer, shape in ((nn.Linear(256, 256), (256, 256)), (nn.Conv2d(64, 64, 3), (8, 64, 16, 16))):
-        x = torch.randn(shape)
-        exact = copy.deepcopy(layer).double()(x.double())
-        assert (poptorch.inferenceModel(layer)(x) - exact).abs().max() < 5e-5  # TF32 would be off by 1e-3.

@@ -178,7 +178,9 @@ def hf_trainer(workload: AnyWorkload, stepped: Stepped) -> None:
             disable_tqdm=True,
             report_to=[],
         )
-        Trainer(model, arguments, train_dataset=samples, callbacks=[Report()]).train()
+        trainer = Trainer(model, arguments, train_dataset=samples, callbacks=[Report()])
+        trainer.model_accepts_loss_kwargs = False  # Or it would sum a classifier's micro batches, not average them.
+        trainer.train()
 
 
 def keras_fit(workload: Workload, stepped: Stepped) -> None:

@@ -31,7 +31,7 @@ _SLOW_STEP_SECONDS, _SLOW_ROUNDS = 5, 2
 _COMPARED_STEPS = 3  # The third has the first's batch again, so the fall in its loss tests the updates.
 _FALL_TOLERANCE = 0.1
 _FLOAT32_TOLERANCE = 1e-3
-_TOLERANCES = {**dict.fromkeys(IN_16_BITS, 1e-2), **dict.fromkeys(IN_8_BITS, 3e-2)}
+_TOLERANCES = {**dict.fromkeys(IN_16_BITS, 1e-2), **dict.fromkeys(IN_8_BITS, 2e-2)}
 
 
 def race(workload: str, peak: Peak | None, arguments: argparse.Namespace) -> Race:

@@ -55,8 +55,10 @@ differential: setup
 	PYTHONPATH=tests $(BIN)/python tests/differential/long_run.py $(COUNT) $(SEED)
 
 # On an idle machine. ARGS go to the first, as in ARGS="--workloads cnn-16 --threads 4".
+# BANKING77 is a folder with its train.csv and test.csv, and AGAINST another checkout to race, such as the last release.
 bench: setup $(TORCHAO)/.installed
-	$(BIN)/python -m benchmarks.training $(ARGS)
+	$(BIN)/python -m benchmarks.training $(if $(AGAINST),--against "$(AGAINST)") $(ARGS)
+	$(BIN)/python -m benchmarks.banking77 $(if $(BANKING77),"$(BANKING77)")
 	$(BIN)/python -m benchmarks.commands
 	$(BIN)/python -m benchmarks.kernels
 	PYTHONPATH=$(TORCHAO) $(BIN)/python -m benchmarks.formats

@@ -31,6 +31,7 @@ class Finished(NamedTuple):
     seconds: float
     peak_megabytes: float
     result: Any
+    cpu_seconds: float
 
 
 def python(*arguments: str) -> Finished:
@@ -42,7 +43,7 @@ def python(*arguments: str) -> Finished:
         output.seek(0)
         if status:
             sys.exit(f"{' '.join(arguments)} failed.\n{output.read()}")
-        return Finished(seconds, usage.ru_maxrss / 1024, output.read())
+        return Finished(seconds, usage.ru_maxrss / 1024, output.read(), usage.ru_utime + usage.ru_stime)
 
 
 def train(*overrides: str) -> Finished:

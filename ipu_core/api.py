@@ -26,7 +26,7 @@ from ipu_core.runs.progress import ConsoleHandler, logging_to
 from ipu_core.runs.saved import open_run
 from ipu_core.workflows.evaluate import evaluate, reopen_to_evaluate
 from ipu_core.workflows.launch import require_one_process
-from ipu_core.workflows.reopen import reopen
+from ipu_core.workflows.reopen import reopen, reopen_to_resume
 from ipu_core.workflows.train import check_new_run, checked_config, resume_run, start_run
 
 if TYPE_CHECKING:
@@ -106,7 +106,7 @@ class Run:
     def resume(self, *overrides: str) -> Run:
         """Continue from the last checkpoint, as `ipu-core resume` does. Returns this run."""
         _check_overrides(overrides, self._given)
-        return self._train(lambda: resume_run(reopen(self.folder, overrides, self._trust_code), os.getcwd()))
+        return self._train(lambda: resume_run(reopen_to_resume(self.folder, overrides, self._trust_code), os.getcwd()))
 
     def evaluate(self, *overrides: str, checkpoint: str | None = None, split: str = "val") -> dict[str, Any]:
         """What `ipu-core evaluate --json` prints, but for the picture: it writes nothing."""

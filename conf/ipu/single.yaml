@@ -3,6 +3,7 @@ gradient_accumulation: 1 # Micro batches for each replica in one step.
 device_iterations: 1 # Steps in one call.
 replicas: 1 # Copies of the model, each with micro batches of its own.
 stages: 1 # Pipeline stages, an IPU each.
+stage_processes: 1 # Off the IPU, spread each replica's stages over so many processes, a device each.
 layers_per_ipu: auto # The quickest split that fits. Or a list with an entry for each stage.
 async_loading: false # Load batches ahead, in another process.
 reduction: mean # Of the micro batches' gradients in a step: mean or sum.

@@ -40,6 +40,7 @@ from ipu_core.processes.group import Group
 from . import tensorflow as _tensorflow
 
 _SDK_OPTIMIZER = "ipu_state/"
+_TORCH_FOR_STAGES = (2, 13)  # The interface of torch.distributed.pipelining changes between releases.
 
 _log = logging.getLogger(__name__)
 
@@ -100,6 +101,27 @@ def select(requested: str, tensorflow: bool = False, is_strict: bool = False) ->
     elif _selected.emulated:
         emulation.set_device(_selected.kind)
     return _selected
+
+
+def check_stage_processes(count: int) -> None:
+    """After `select`: refuse what only this machine can tell, and the config cannot."""
+    is_old = tuple(map(int, torch.__version__.split(".")[:2])) < _TORCH_FOR_STAGES
+    obstacles = {
+        f"needs torch {'.'.join(map(str, _TORCH_FOR_STAGES))} or later for torch.distributed.pipelining, but this is "
+        f"torch {torch.__version__}. Upgrade it": is_old,
+        "cannot work on real IPUs, where one process drives all the IPUs of a replica. Emulate them with device=cpu": (
+            not _selected.emulated
+        ),
+        f"cannot work in strict mode, since Graphcore's SDK has nothing like it. Unset {strict.VARIABLE}": (
+            strict.is_on()
+        ),
+        "cannot work over Horovod, which distributed=auto chose for this launcher. Add distributed=torch": (
+            processes.current().library == "horovod"
+        ),
+    }
+    found = [obstacle for obstacle, is_there in obstacles.items() if is_there and count > 1]
+    if found:
+        raise InputError(*(f"ipu.stage_processes={count} {each}, or use ipu.stage_processes=1." for each in found))
 
 
 @contextlib.contextmanager

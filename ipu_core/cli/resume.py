@@ -12,7 +12,7 @@ from ipu_core.runs import outcome
 from ipu_core.runs.progress import ConsoleHandler, logging_to
 from ipu_core.sweeps.manifest import is_sweep
 from ipu_core.sweeps.resume import resume_sweep
-from ipu_core.workflows.reopen import reopen
+from ipu_core.workflows.reopen import reopen_to_resume
 from ipu_core.workflows.train import resume_run
 
 from .saved_runs import add_run_arguments
@@ -31,7 +31,7 @@ def resume(arguments: Sequence[str]) -> int:
         with signals.noted(), logging_to(ConsoleHandler()):
             if is_sweep(path):
                 return resume_sweep(path, given.overrides, given.trust_code)
-            return resume_run(reopen(given.run, given.overrides, given.trust_code), os.getcwd())
+            return resume_run(reopen_to_resume(given.run, given.overrides, given.trust_code), os.getcwd())
     except Interrupted as stop:
         print(f"{stop} The {'sweep' if is_sweep(path) else 'run'} is as it was: the same command resumes it.")
         return outcome.SIGNALLED + stop.signal_number

@@ -12,22 +12,27 @@ from .errors import InputError
 from .logger_keys import logger_problems
 from .parse import parse
 from .precision_checks import precision_problems, settled
+from .process_checks import process_problems, stage_process_problems
 from .schema import CLASSIFICATION, HF, MLP, OWN_OPTIMIZER, TENSORFLOW, TRANSFORMERS, VIT, Component, Config, Ipu
 from .smoke import shrunk_if_smoke
 from .tensorflow_checks import tensorflow_problems
 
-_MAX_IPUS = 64
 _MAX_C600_CARDS = 8
 _MAX_SAMPLES_IN_A_CALL = 2**24
 _FIXED_PARTS = {"ipu_core.models.CNN": 7, "ipu_core.models.LeakyCNN": 6}
 
 
 def load_config(values: Mapping[str, Any], processes: int | None = 1) -> Config:
-    """The typed config, or an `InputError` that lists everything wrong with it. None allows any `processes`."""
+    """The typed config, or an `InputError` that lists everything wrong with it.
+
+    `processes` is how many a launcher has started, and None allows any number.
+    """
     config = settled(parse(shrunk_if_smoke(values)))
     model_problems = list(_model_problems(config.model))
     problems = [*model_problems, *_ipu_problems(config.ipu), *precision_problems(config), *_schedule_problems(config)]
-    problems += process_problems(config.ipu, processes) if processes else ()
+    problems += stage_process_problems(config)
+    if processes:
+        problems += process_problems(config.ipu, processes if processes > 1 else config.ipu.stage_processes)
     if config.mixup_alpha and config.task.target != CLASSIFICATION:
         problems.append(f"mixup_alpha blends class labels, which {config.task.target} may lack. Use mixup_alpha=0.")
     if config.data.target == TABLE and config.model.is_ours and config.model.target != MLP:
@@ -126,23 +131,6 @@ def _ipu_problems(ipu: Ipu) -> Iterator[str]:
         yield (
             f"ipu.chip=C600 links at most {_MAX_C600_CARDS} cards, but ipu.stages={ipu.stages} x ipu.replicas="
             f"{ipu.replicas} = {ipu.ipus}. Use fewer, or another chip."
-        )
-
-
-def process_problems(ipu: Ipu, processes: int) -> Iterator[str]:
-    """Why so many processes cannot share the replicas."""
-    if ipu.replicas % processes:
-        fewer = max(count for count in range(1, processes) if ipu.replicas % count == 0)
-        yield (
-            f"ipu.replicas={ipu.replicas} is the total, which {processes} processes cannot share equally. "
-            f"Use ipu.replicas={ipu.replicas + -ipu.replicas % processes}, or a launch of {fewer}."
-        )
-    elif ipu.ipus > _MAX_IPUS * processes:
-        most = _MAX_IPUS // ipu.stages * processes
-        remedy = f"ipu.replicas={most}" if most else f"ipu.stages={_MAX_IPUS}"
-        yield (
-            f"ipu.stages={ipu.stages} x ipu.replicas={ipu.replicas} = {ipu.ipus} IPUs, but one process can have "
-            f"at most {_MAX_IPUS}. Use {remedy} or fewer."
         )
 
 

@@ -16,7 +16,7 @@ _CHANGEABLE = (
     "data.root", "data.csv", "data.val_csv", "data.workers", "ipu.async_loading", "ipu.executable_cache",
     "ipu.memory_proportion", "ipu.optimizer_state", "ipu.optimizer_sharding", "ipu.chip", "ipu.report", "ipu.strict",
     "callbacks.", "data.val_file", "data.test_file", "data.test_csv", "data.use_test",
-    "monitor", "early_stopping.", "evaluation.",
+    "monitor", "early_stopping.", "evaluation.", "ipu.stage_processes",
 )  # fmt: skip
 
 

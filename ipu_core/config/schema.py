@@ -141,6 +141,7 @@ class Ipu:
     device_iterations: int = key(_BATCH)
     replicas: int = key(whole(1, 2**16))
     stages: int = key(whole(1, 2**16))
+    stage_processes: int = key(whole(1, 2**16).absent_means(1))
     layers_per_ipu: str | list[int] = key(one_of("auto") | list_of(whole(0)))
     async_loading: bool = key(FLAG)
     reduction: str = key(one_of("mean", "sum").absent_means("mean"))

@@ -16,7 +16,7 @@ from ipu_core import backend
 from ipu_core.assembly.components import build, target_kind
 from ipu_core.assembly.footprint import check_footprint
 from ipu_core.config import Config, InputError
-from ipu_core.config.checks import process_problems
+from ipu_core.config.process_checks import process_problems
 from ipu_core.config.schema import TENSORFLOW, Ipu
 from ipu_core.config.steps import Steps
 from ipu_core.interfaces import FloatingPointTrap

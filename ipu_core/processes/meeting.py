@@ -18,6 +18,7 @@ from .launch import RANK_VARIABLES, TO_WORK_ALONE, Launch, LaunchError
 
 LOOPBACK = "127.0.0.1"
 SECONDS_TO_MEET = 300
+FILE_VARIABLE = "IPU_CORE_MEETING_FILE"  # Set for the processes that we start ourselves.
 _TORCHS_PORT = 29500
 _SIOCGIFADDR = 0x8915
 _JOB_VARIABLES = ("HOROVOD_GLOO_RENDEZVOUS_PORT", "PMIX_NAMESPACE", "SLURM_JOB_ID", "SLURM_STEP_ID")
@@ -37,6 +38,8 @@ def first_host(launch: Launch) -> tuple[str, int] | None:
 
 def shared_file(launch: Launch) -> Path:
     """For processes on one host: a path that is this launch's alone, in a folder that is this user's alone."""
+    if os.environ.get(FILE_VARIABLE):
+        return Path(os.environ[FILE_VARIABLE])
     if launch.launcher == "torchrun":  # Its variables were set by hand, so the processes may have no parent in common.
         raise LaunchError(
             f"The environment has RANK and WORLD_SIZE={launch.size}, but no MASTER_ADDR, the host of process 0. "

@@ -93,6 +93,7 @@ def prepare(
     started = time.monotonic()
     check_trackers(config.logger)
     device = backend.select(config.device, tensorflow=config.trainer.target == TENSORFLOW, is_strict=config.ipu.strict)
+    backend.check_stage_processes(config.ipu.stage_processes)
     import_trainer(config)
     notes: list[str] = []
     weights = checkpoint.weights if checkpoint else None

@@ -8,7 +8,7 @@ from typing import Callable
 
 from ipu_core import processes
 from ipu_core.config import Config, InputError
-from ipu_core.config.checks import process_problems
+from ipu_core.config.process_checks import process_problems
 from ipu_core.processes.launch import TO_WORK_ALONE
 from ipu_core.runs.folder import check_unused
 

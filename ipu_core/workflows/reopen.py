@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 from pathlib import Path
 from typing import Any, NamedTuple, Sequence
 
@@ -24,6 +25,15 @@ class Reopened(NamedTuple):
 
 
 def reopen(path: Path, overrides: Sequence[str], trust_code: bool) -> Reopened:
+    """To use a run's model in this process alone, however many trained it."""
+    run = open_run(path)
+    values = dict(run.values)
+    if isinstance(values.get("ipu"), dict):
+        values["ipu"] = {name: value for name, value in values["ipu"].items() if name != "stage_processes"}
+    return lay_over(dataclasses.replace(run, values=values), overrides, trust_code)
+
+
+def reopen_to_resume(path: Path, overrides: Sequence[str], trust_code: bool) -> Reopened:
     return lay_over(open_run(path), overrides, trust_code)
 
 

@@ -132,7 +132,7 @@ def test_two_hosts_train_together_and_stop_when_the_cable_is_pulled(hosts, tmp_p
 @pytest.mark.parametrize(
     ("variables", "arguments", "message"),
     [
-        ({}, ["train", "ipu.replicas=3"], "Use ipu.replicas=4, or a launch of 1. If each process has work of its"),
+        ({}, ["train", "ipu.replicas=3"], "Use ipu.replicas=4, or 1 or 3 processes. If each process has work of its"),
         ({}, ["train", "ipu=pod16", "ipu.replicas=64"], "Use ipu.replicas=32 or fewer"),
         ({"POPDIST_NUM_TOTAL_REPLICAS": "4"}, ["train", "ipu.replicas=2"], "poprun started 4 replicas"),
         ({}, ["train", "ipu.replicas=2"], "Give them all MASTER_ADDR"),

@@ -27,6 +27,7 @@ def check_footprint(config: Config, data: Data, on_cpu: bool, training: bool) ->
         weights, activations = least_values(config.model, images)
         remedy = "Use a smaller model, data.image_size or ipu.micro_batch. `ipu-core plan` needs no such memory."
         values = 2 * weights + ipu.micro_batch * activations if on_cpu and training else weights
+        values = max(weights, values // ipu.stage_processes)  # Each process builds the whole model, and keeps a share.
         check_memory(4 * values, "This model", remedy)
 
 

@@ -15,6 +15,7 @@ from ipu_core.config.schema import CNN, HF, TARGETS, TRANSFORMERS, VIT, Componen
 from ipu_core.interfaces import Data
 from ipu_core.lightning_objects import defines, set_up, takes_image_sizes
 from ipu_core.models import hf
+from ipu_core.models.absent import give_up, leave_file
 from ipu_core.models.checkpoint import open_checkpoint
 from ipu_core.models.hf.architecture import published
 from ipu_core.models.hf.images import preprocessor
@@ -44,18 +45,23 @@ def build_network(
     weights: Mapping[str, Tensor] | None = None,
     shapes_only: bool = False,
     config: Config | None = None,
+    others: Collection[str] = (),
 ) -> Network:
     """Seeded, pretrained and frozen as the config says. Given a run's `weights`, or `shapes_only`, it fetches none.
 
-    `config` tells a LightningModule's `setup` how long the run is.
+    `config` tells a LightningModule's `setup` how long the run is. `others` names the weights that other processes
+    hold, which are given up before any are read.
     """
     checkpoint, needs_weights = None, weights is None and not shapes_only
     if component.target in TRANSFORMERS:
         seed_generators(seed)
         request = hf.Request(data.target_kind, data.classes, data.model_arguments(()), needs_weights)
         network = Network(*build(component, request))
+        give_up(network.model, others)
         if weights is not None:
             _load(network.model, weights)
+        elif others:
+            leave_file(network.model)
         return network
     if component.target == VIT:
         arguments = component.arguments
@@ -78,6 +84,7 @@ def build_network(
     lazy = [name for name, each in model.state_dict(keep_vars=True).items() if nn.parameter.is_lazy(each)]
     if lazy:
         raise InputError(f"{component.target} has the lazy {lazy[0]}. Give that layer its sizes in the constructor.")
+    give_up(model, others)
     if weights is not None:
         _load(model, weights)
     return Network(model, load_pretrained(model, checkpoint, data.classes) if checkpoint else [])  # type: ignore[arg-type]

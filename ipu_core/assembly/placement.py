@@ -24,6 +24,7 @@ def new_options(
 ) -> Any:
     poptorch = backend.poptorch()
     options = backend.replicated_options(ipu.replicas)
+    backend.spread_stages(options, ipu.stages, is_timed=ipu.report)
     options.deviceIterations(device_iterations)
     options.outputMode(poptorch.OutputMode.All).autoRoundNumIPUs(True).randomSeed(seed)
     precision.set_options(options, number_formats, training)

@@ -57,7 +57,8 @@ def cast_weights(model: nn.Module, precision: Precision) -> None:
         if format == FLOAT32 or (format == FLOAT16 and is_half):
             parameter.data = parameter.data.to(format.dtype(torch))
         else:
-            parameter.data = parameter.data.float() if parameter.is_meta else numerics.quantize(parameter, format)
+            has_values = not parameter.is_meta and not backend.is_absent(parameter)
+            parameter.data = numerics.quantize(parameter, format) if has_values else parameter.data.float()
             backend.hold_in(parameter, format, torch.half if is_half else torch.float32)
 
 

@@ -33,6 +33,9 @@ from ipu_core.portable.poptorch._replay import Rounding as Rounding
 from ipu_core.portable.poptorch._scopes import Scope as Scope
 from ipu_core.portable.poptorch._scopes import hold_in as hold_in
 from ipu_core.portable.poptorch._scopes import weight_format as weight_format
+from ipu_core.portable.poptorch._stages.absent import Absent as Absent
+from ipu_core.portable.poptorch._stages.absent import is_absent as is_absent
+from ipu_core.portable.poptorch._stages.parts import Spread
 from ipu_core.portable.poptorch._strict.loading import NOT_PICKLED, pickling_problem
 from ipu_core.portable.poptorch.poptorch_core import FloatingPointTrap
 from ipu_core.processes.group import Group
@@ -124,6 +127,16 @@ def check_stage_processes(count: int) -> None:
         raise InputError(*(f"ipu.stage_processes={count} {each}, or use ipu.stage_processes=1." for each in found))
 
 
+def arrange_processes(stage_processes: int) -> None:
+    """After `select`, in every process: group them into pipelines."""
+    check_stage_processes(stage_processes)
+    is_on_gpu = stage_processes > 1 and _selected.kind == "cuda"
+    try:
+        processes.arrange(stage_processes, torch.device(torch.cuda.current_device() if is_on_gpu else "cpu"))
+    except processes.LaunchError as error:
+        raise InputError(str(error)) from error
+
+
 @contextlib.contextmanager
 def emulating() -> Iterator[None]:
     """For planning: while this lasts, `poptorch()` is the portable one, even in a run on the SDK."""
@@ -143,9 +156,21 @@ def replicated_options(replicas: int) -> Any:
     """`poptorch.Options` for this process's share of the replicas. PopTorch reduces gradients over them all."""
     if not _selected.emulated and processes.detect().launcher == "poprun":
         return importlib.import_module("popdist.poptorch").Options()
-    group, options = processes.current(), poptorch().Options()
+    group, options = processes.across_replicas(), poptorch().Options()
     options.Distributed.configureProcessId(group.rank, group.size)
     return options.replicationFactor(replicas // group.size)
+
+
+def spread_stages(options: Any, ipus: int, is_timed: bool) -> None:
+    """Have a model of so many IPUs run in the processes of this pipeline, if there are several."""
+    count = processes.across_stages().size
+    if count > 1:
+        options.Distributed._spread_stages(Spread(count, ipus, is_timed))
+
+
+def timed_passes(executor: Any) -> list[Any]:
+    """When this process's stages ran in the last step, for `profiling.Measured`."""
+    return executor._timed_passes()
 
 
 def tensorflow_ipu() -> Any:

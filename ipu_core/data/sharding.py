@@ -1,4 +1,4 @@
-"""Sharing rows out among a run's processes, and putting their results and state together again."""
+"""Sharing rows out among the processes that share a run's replicas, and joining their results and state."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ipu_core.data.order import StreamRows
 
 def own_rows(rows: np.ndarray | StreamRows, run: int) -> Any:
     """The processes take turns at `run` rows, as the replicas of one process would."""
-    group = processes.current()
+    group = processes.across_replicas()
     if isinstance(rows, StreamRows):
         return rows.share(run, group.rank, group.size)
     return rows.reshape(-1, group.size, run)[:, group.rank].ravel()
@@ -23,7 +23,7 @@ def own_rows(rows: np.ndarray | StreamRows, run: int) -> Any:
 
 def all_rows(values: np.ndarray, run: int) -> np.ndarray:
     """From a value for each of `own_rows`, one for each of all the rows."""
-    group = processes.current()
+    group = processes.across_replicas()
     if group.size == 1:
         return values
     gathered = group.gather(torch.tensor(values)).numpy()
@@ -33,7 +33,7 @@ def all_rows(values: np.ndarray, run: int) -> np.ndarray:
 
 def merged_state(own: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Process 0's state, with the entries that only another has, which are those of its replicas."""
-    group, merged = processes.current(), dict(own)
+    group, merged = processes.across_replicas(), dict(own)
     if group.size > 1:
         firsts = set(group.gather_json(list(own))[0])
         for content in group.gather_bytes(safetensors.torch.save({key: own[key] for key in own if key not in firsts})):

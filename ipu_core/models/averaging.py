@@ -35,7 +35,7 @@ class WeightAverage:
                 if is_averaged and each.is_floating_point():
                     self._average[name] = _copy(each, torch.promote_types(each.dtype, torch.float32))
             return
-        for name, average in self._average.items():
+        for name, average in self._held().items():
             new = tensors[name].to(average.dtype)
             average.lerp_(new, 1 - decay)
             if not isinstance(tensors[name], nn.Parameter):  # A mask may hold infinities, whose average is NaN.
@@ -48,7 +48,7 @@ class WeightAverage:
             return
         tensors = self._tensors()
         self._raw = {name: _copy(tensors[name], tensors[name].dtype) for name in self._average}
-        for name, average in self._average.items():
+        for name, average in self._held().items():
             format = backend.weight_format(tensors[name])
             is_emulated = format != FLOAT32 and tensors[name].dtype == torch.float32
             tensors[name].copy_(numerics.quantize(average, format) if is_emulated else average)
@@ -87,8 +87,9 @@ class WeightAverage:
 
     def take_state(self, state: dict[str, Tensor]) -> None:
         """Remove our entries from a trainer's state, and give the model the raw values to go on from."""
-        names = [key[len(_AVERAGE) :] for key in state if key.startswith(_AVERAGE)]
-        self._average = {name: state.pop(_AVERAGE + name).clone() for name in names}
+        names, tensors = [key[len(_AVERAGE) :] for key in state if key.startswith(_AVERAGE)], self._tensors()
+        saved = {name: state.pop(_AVERAGE + name) for name in names}
+        self._average = {x: tensors[x] if backend.is_absent(tensors[x]) else saved[x].clone() for x in names}
         self._write({name: state.pop(_RAW + name) for name in names})
 
     @torch.no_grad()
@@ -97,12 +98,18 @@ class WeightAverage:
         for name, value in values.items():
             tensors[name].copy_(value)
 
+    def _held(self) -> dict[str, Tensor]:
+        """Without the weights that other processes hold, and average."""
+        return {name: each for name, each in self._average.items() if not backend.is_absent(each)}
+
     def _tensors(self) -> dict[str, Tensor]:
         return {**dict(self._model.named_parameters()), **dict(self._model.named_buffers())}
 
 
 def _copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """A plain tensor. The SDK gives a model's a subclass of its own, which `clone` would keep."""
+    if backend.is_absent(tensor):
+        return tensor
     copy = torch.empty(tensor.shape, dtype=dtype)
     copy.copy_(tensor.detach())
     return copy

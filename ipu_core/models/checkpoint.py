@@ -59,10 +59,10 @@ class Checkpoint:
     image_size: int | list[int] | None
 
     def tensors(self) -> dict[str, Tensor]:
-        """The weights, under our names."""
+        """The weights, under our names. From a safetensors file, each is read only once it is used."""
         with _reading(self.name, self.file):
             stored = safetensors.torch.load_file(self.file) if self.file.name == _SAFETENSORS else _unpacked(self.file)
-            return {_our_name(name): value.float() for name, value in stored.items()}
+            return {_our_name(name): value.detach() for name, value in stored.items()}
 
 
 def open_checkpoint(name: str) -> Checkpoint:

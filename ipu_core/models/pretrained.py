@@ -66,12 +66,13 @@ def _fit_projection(theirs: dict[str, Tensor], ours: Mapping[str, Tensor], name:
         return None
     if channels != 1:
         raise InputError(f"model.pretrained={name} takes images of {had} channels, but the data's have {channels}.")
-    theirs[_PROJECTION] = theirs[_PROJECTION].sum(dim=1, keepdim=True)
+    theirs[_PROJECTION] = theirs[_PROJECTION].float().sum(dim=1, keepdim=True)
     return f"grey images are read as {had} equal channels"
 
 
 def _fit_positions(theirs: dict[str, Tensor], after: tuple[int, int], checkpoint: Checkpoint) -> str | None:
-    class_token, patches = theirs[_POSITIONS][:, :1], theirs[_POSITIONS][:, 1:]
+    positions = theirs[_POSITIONS].float()
+    class_token, patches = positions[:, :1], positions[:, 1:]
     patch = theirs[_PROJECTION].shape[-1]
     before = _trained_grid(checkpoint, patch, patches.shape[1])
     if before == after:
@@ -108,7 +109,7 @@ def _fit_head(theirs: dict[str, Tensor], ours: Mapping[str, Tensor], had: list[s
     moved = sorted(had) != sorted(classes) and any(name in had and name != old for name, old in zip(classes, had))
     if our_head != their_head or moved:
         # From zero, the first updates do not disturb the layers below.
-        theirs.update({name: torch.zeros_like(ours[name]) if name in _CLASSIFIER else ours[name] for name in our_head})
+        theirs.update({name: torch.zeros(our_head[name]) if name in _CLASSIFIER else ours[name] for name in our_head})
         return f"a new head for {len(classes):,} classes" if classes else "a new head"
     if had == classes:
         return "its own head"

@@ -9,12 +9,14 @@ import atexit
 import importlib.util
 import os
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Mapping
 
 from .launch import Launch, LaunchError, detect
 from .lifeline import Failure, ProcessFailed
 
 if TYPE_CHECKING:
+    import torch
+
     from .group import Group
 
 __all__ = [
@@ -22,8 +24,13 @@ __all__ = [
     "Launch",
     "LaunchError",
     "ProcessFailed",
+    "across_replicas",
+    "across_stages",
+    "arrange",
+    "counts",
     "current",
     "detect",
+    "is_arranged_as",
     "is_first",
     "join",
     "leave",
@@ -31,6 +38,8 @@ __all__ = [
 ]
 
 _joined: Group | None = None
+_arrangements: dict[tuple[int, str], tuple[Group, Group]] = {}  # Kept, since torch's groups last until the exit.
+_arrangement: tuple[Group, Group] | None = None  # Across stages, and across replicas.
 
 
 def join(library: str = "auto") -> Group:
@@ -62,6 +71,51 @@ def current() -> Group:
     from .group import Group
 
     return _joined or Group()
+
+
+def arrange(stage_processes: int, device: torch.device) -> None:
+    """From here on, each run of so many ranks is one pipeline. Every process must call this."""
+    global _arrangement
+    _arrangement, key = None, (stage_processes, str(device))
+    if stage_processes == 1:
+        return
+    from .group import Group
+    from .subgroups import Subgroup
+    from .torch_group import TorchGroup
+
+    whole, size = current(), current().size
+    if not isinstance(whole, TorchGroup) or size % stage_processes:
+        raise LaunchError(f"ipu.stage_processes={stage_processes} needs a multiple of as many processes, not {size}.")
+    if key not in _arrangements:
+        pipelines = [range(first, first + stage_processes) for first in range(0, size, stage_processes)]
+        stages = [range(stage, size, stage_processes) for stage in range(stage_processes)]
+        with whole.communicating("the making of pipelines"):
+            pipeline = Subgroup(whole, pipelines, device)
+            _arrangements[key] = pipeline, Subgroup(whole, stages, device) if len(pipelines) > 1 else Group()
+    _arrangement = _arrangements[key]
+
+
+def across_stages() -> Group:
+    """The processes that hold the stages of this one's replicas, in their order. Usually that is this one alone."""
+    from .group import Group
+
+    return _arrangement[0] if _arrangement else Group()
+
+
+def across_replicas() -> Group:
+    """The processes that share out the replicas and the data, each with the same stages. Usually that is all."""
+    return _arrangement[1] if _arrangement else current()
+
+
+def counts() -> dict[str, int]:
+    """For a checkpoint, since they decide the order of float32 sums."""
+    stages = across_stages().size
+    return {"processes": current().size, **({"stage_processes": stages} if stages > 1 else {})}
+
+
+def is_arranged_as(saved: Mapping[str, Any]) -> bool:
+    """Whether the `counts` among these entries are today's."""
+    return (saved.get("processes", 1), saved.get("stage_processes", 1)) == (current().size, across_stages().size)
 
 
 def is_first() -> bool:

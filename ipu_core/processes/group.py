@@ -43,6 +43,10 @@ class Group:
     def broadcast_(self, tensors: Iterable[Tensor], root: int = 0) -> None:
         """Give each tensor its value in process `root`."""
 
+    def hand_over_(self, tensor: Tensor | None, sender: int, receiver: int) -> None:
+        """Copy a contiguous tensor from one process of a pipeline to another. The others give None."""
+        raise NotImplementedError
+
     def gather(self, tensor: Tensor) -> Tensor:
         """Every process's tensor, on the CPU, along a new first dimension. They must have one shape."""
         return tensor.detach().to("cpu", copy=True)[None]
@@ -116,7 +120,7 @@ class Several(Group, abc.ABC):
     def gather(self, tensor: Tensor) -> Tensor:
         if not tensor.numel():
             return torch.empty(self.size, *tensor.shape, dtype=tensor.dtype)
-        with self._communicating("a gather"):
+        with self.communicating("a gather"):
             flat = tensor.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
             # As bytes, since no library has every dtype.
             rows = self._wait(self._start_gather(flat.view(torch.uint8)))
@@ -158,7 +162,7 @@ class Several(Group, abc.ABC):
 
     def _in_buckets(self, kind: str, tensors: Iterable[Tensor], start: Callable[[Tensor, int], Pending]) -> None:
         """A collective costs a round trip however small it is, so small tensors travel together."""
-        with self._communicating(kind), torch.no_grad():
+        with self.communicating(kind), torch.no_grad():
             under_way = []
             for number, bucket in enumerate(_buckets(tensors)):
                 is_flat = len(bucket) == 1 and bucket[0].stride() == (1,)
@@ -176,7 +180,8 @@ class Several(Group, abc.ABC):
         return result
 
     @contextlib.contextmanager
-    def _communicating(self, kind: str) -> Iterator[None]:
+    def communicating(self, kind: str) -> Iterator[None]:
+        """Every process must come here, in the same order. A library's error inside means that one is lost."""
         if self.failure:
             raise ProcessFailed(self.failure)
         if self._lifeline:
@@ -188,8 +193,9 @@ class Several(Group, abc.ABC):
         except RuntimeError as error:
             if self._lifeline:
                 self._lifeline.await_failure(_SECONDS_FOR_NEWS)  # It names the cause, which the library cannot.
-            message = f"Process {self.rank} of {self.size} lost touch with the others. Has one ended early? {error}"
-            raise ProcessFailed(self.fail(Failure(self.rank, message))) from None
+            rank, size = self.launch.rank, self.launch.size
+            message = f"Process {rank} of {size} lost touch with the others. Has one ended early? {error}"
+            raise ProcessFailed(self.fail(Failure(rank, message))) from None
 
 
 def _buckets(tensors: Iterable[Tensor]) -> list[list[Tensor]]:

@@ -53,6 +53,7 @@ class Lifeline:
         """`address` is this process's own, and `share` gives process 0's value to all."""
         self.failure: Failure | None = None  # The first that this process has heard of.
         self.on_failure: Callable[[], None] = lambda: None  # Called in the watching thread.
+        self.wakers: list[Callable[[], None]] = []  # As are these, which break off waits that cannot be polled.
         self.first_code: int | None = None  # Process 0's exit code, once it has left.
         self.place = (0, "")  # How many collectives this process has begun, and the kind of the last.
         rank, size = launch.rank, launch.size
@@ -153,6 +154,8 @@ class Lifeline:
     def _hear(self, failure: Failure) -> None:
         if self.fail(failure) is failure and not self._has_left:
             self.on_failure()
+            for wake in self.wakers:
+                wake()
 
     def _drop(self, connection: socket.socket) -> None:
         with self._news:

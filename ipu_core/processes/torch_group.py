@@ -16,7 +16,7 @@ from . import meeting
 from .group import Pending, Several
 from .launch import Launch, LaunchError
 
-_WITHOUT_LIMIT = datetime.timedelta(days=20)  # Its milliseconds must fit 31 bits.
+WITHOUT_LIMIT = datetime.timedelta(days=20)  # Its milliseconds must fit 31 bits.
 _MOMENT = datetime.timedelta(seconds=0.25)
 
 
@@ -30,17 +30,26 @@ class TorchGroup(Several):
         interface = meeting.interface_with(meeting.own_address(launch))
         if interface:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-        with _starting_patient_threads():
+        with starting_patient_threads():
             if self._owns_default:
                 _meet(launch)
-            self._gloo = None if self._owns_default else dist.new_group(backend="gloo", timeout=_WITHOUT_LIMIT)
+            self._gloo = None if self._owns_default else dist.new_group(backend="gloo", timeout=WITHOUT_LIMIT)
         super().__init__(launch)
+
+    def can_use_nccl(self, device: torch.device) -> bool:
+        """NCCL refuses two processes on one GPU. gloo takes their tensors too, through the host."""
+        properties = torch.cuda.get_device_properties(device)
+        gpus = self.gather_json(f"{socket.gethostname()} {getattr(properties, 'uuid', device)}")
+        return dist.is_nccl_available() and len(set(gpus)) == self.size
+
+    def _in_launch(self, rank: int) -> int:
+        return rank
 
     def _start_sum(self, flat: Tensor, number: int) -> Pending:
         return _pending(dist.all_reduce(flat, group=self._group_for(flat), async_op=True), flat)
 
     def _start_broadcast(self, flat: Tensor, root: int, number: int) -> Pending:
-        return _pending(dist.broadcast(flat, root, group=self._group_for(flat), async_op=True), flat)
+        return _pending(dist.broadcast(flat, self._in_launch(root), self._group_for(flat), async_op=True), flat)
 
     def _start_gather(self, flat: Tensor) -> Pending:
         rows = flat.new_empty(self.size, len(flat))
@@ -54,16 +63,12 @@ class TorchGroup(Several):
         if not tensor.is_cuda:
             return self._gloo
         if self._nccl is None:
-            # NCCL refuses two processes on one GPU. gloo takes their tensors too, through the host.
-            properties = torch.cuda.get_device_properties(tensor.device)
-            gpus = self.gather_json(f"{socket.gethostname()} {getattr(properties, 'uuid', tensor.device)}")
-            is_usable = dist.is_nccl_available() and len(set(gpus)) == self.size
-            self._nccl = is_usable and dist.new_group(backend="nccl", timeout=_WITHOUT_LIMIT)
+            self._nccl = self.can_use_nccl(tensor.device) and dist.new_group(backend="nccl", timeout=WITHOUT_LIMIT)
         return self._nccl or self._gloo
 
 
 @contextlib.contextmanager
-def _starting_patient_threads() -> Iterator[None]:
+def starting_patient_threads() -> Iterator[None]:
     """Threads started here do not pre-empt others when they wake.
 
     With no core to spare, gloo's polling thread would pre-empt the one whose lock it needs, and spin for milliseconds.
@@ -103,7 +108,7 @@ def _meet(launch: Launch) -> None:
         store = dist.PrefixStore(f"ipu_core/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
         store.set(f"here/{launch.rank}", "")
         store.wait([f"here/{rank}" for rank in range(launch.size)], limit)
-        dist.init_process_group("gloo", store=store, rank=launch.rank, world_size=launch.size, timeout=_WITHOUT_LIMIT)
+        dist.init_process_group("gloo", store=store, rank=launch.rank, world_size=launch.size, timeout=WITHOUT_LIMIT)
     except (RuntimeError, TimeoutError) as error:
         place = "{}:{}".format(*host) if host else file
         cause = str(error).partition("\n")[0]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import Iterator, Mapping
+from typing import Callable, Iterator, Mapping
 
 import safetensors.torch
 import torch
@@ -15,10 +15,13 @@ from ipu_core.config import InputError
 _WORD = 8  # The bytes that give the header's length, and to a multiple of which it is padded.
 
 
-def in_pieces(tensors: Mapping[str, Tensor]) -> Iterator[bytes | memoryview]:
+def in_pieces(
+    tensors: Mapping[str, Tensor], fetch: Callable[[str], Tensor] | None = None
+) -> Iterator[bytes | memoryview]:
     """The bytes of `safetensors.torch.save`, as views of the tensors, which may share memory or be strided.
 
     The library would join them in memory, and before version 0.8 its `save_file` copies them too.
+    With `fetch`, `tensors` need have only shapes and dtypes, and each one's values are asked for as they are due.
     """
     # From empty tensors, the library gives the order and the names of the dtypes.
     outline = safetensors.torch.save({name: torch.empty(0, dtype=each.dtype) for name, each in tensors.items()})
@@ -29,7 +32,8 @@ def in_pieces(tensors: Mapping[str, Tensor]) -> Iterator[bytes | memoryview]:
     header = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
     header += b" " * (-len(header) % _WORD)
     yield len(header).to_bytes(_WORD, "little") + header
-    for tensor in (tensors[name].detach().cpu().contiguous() for name in entries if tensors[name].numel()):
+    fetch = fetch or tensors.__getitem__
+    for tensor in (fetch(name).detach().cpu().contiguous() for name in entries if tensors[name].numel()):
         yield tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data
 
 

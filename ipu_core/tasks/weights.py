@@ -38,7 +38,7 @@ def row_weights(weigh: Callable[[Any], Any], batch: Any, source: str) -> Tensor:
 
 def step_scales(weights: Tensor, steps: int) -> Tensor:
     """For each step, its samples over their total weight, in all processes. A step with no weight gets 0."""
-    group, totals = processes.current(), weights.reshape(steps, -1).sum(dim=1)
+    group, totals = processes.across_replicas(), weights.reshape(steps, -1).sum(dim=1)
     if weights.is_meta:
         return totals
     totals = group.gather(totals).sum(dim=0)

@@ -12,6 +12,7 @@ from torch import Tensor
 from ipu_core import backend, processes
 from ipu_core.assembly.components import build
 from ipu_core.assembly.lightning_module import callback_classes, callback_problems, own_callbacks, step_problems
+from ipu_core.assembly.stage_weights import check_savers
 from ipu_core.config import Config, InputError
 from ipu_core.config.steps import Steps
 from ipu_core.data.sharding import merged_state
@@ -55,6 +56,7 @@ class LightningTrainer(TorchTrainer):
         own = own_callbacks(self.model) if is_own else []
         # As in Lightning, the module's own replace those of the same class.
         callbacks = [each for each in callbacks if not any(isinstance(x, type(each)) for x in own)] + own
+        check_savers(each for each in callbacks if isinstance(each, self._package.callbacks.Checkpoint))
         writers = (self._package.callbacks.Checkpoint, self._package.callbacks.ProgressBar)
         self._callbacks = [each for each in callbacks if processes.is_first() or not isinstance(each, writers)]
         self.saved_on_host: dict[str, Tensor] = {}  # From the checkpoint that the run goes on from.

@@ -13,7 +13,7 @@ from ipu_core import backend, processes
 from ipu_core.assembly import placement
 from ipu_core.assembly.assemble import assemble, modes_note
 from ipu_core.assembly.monitored import check_monitor
-from ipu_core.assembly.network import build_network
+from ipu_core.assembly.stage_weights import build_own_share, share_out, take_first_weights
 from ipu_core.assembly.survey import lay_out, rehearse_evaluation
 from ipu_core.config import Config, InputError
 from ipu_core.config.steps import Steps
@@ -43,18 +43,18 @@ class TorchTrainer(abc.ABC):
     def __init__(self, config: Config, data: Data, steps: Steps, weights: Mapping[str, Tensor] | None = None) -> None:
         ipu = config.ipu
         self.ipu, self.seed, self.data, self.steps = ipu, config.seed, data, steps
-        self.model, pretrained = build_network(config.model, config.seed, data, weights, config=config)
+        self.model, pretrained = build_own_share(config, data, weights)
         self.task, self.optimizer = assemble(self.model, data, config)
         self.notes = {
             "Pretrained": "\n".join(pretrained),
             "Modes": modes_note(self.task),
             "Own steps" if self.task.needs_lightning else "Task": self.task.plan_note(),
         }
-        self._group = processes.current()
-        self._group.broadcast_([*self.task.parameters(), *self.task.buffers()])
+        self._group = processes.across_replicas()
         self.own_replicas = ipu.replicas // self._group.size
 
         self.layout = lay_out(self.task, self.optimizer, config, data)
+        share_out(self.task, self.optimizer, self.layout)
         check_monitor(self.task, config, len(data.val) > 0)
         is_ours = config.model.is_ours and config.data.is_ours and config.task.is_ours
         if self.layout.estimate and not is_ours and not self.task.needs_lightning:
@@ -86,10 +86,11 @@ class TorchTrainer(abc.ABC):
 
     def take_weights(self, weights: Mapping[str, Tensor] | None) -> None:
         self._average.clear()
-        if weights is not None:
-            self.model.load_state_dict(weights)
-        self._group.broadcast_(self.model.state_dict().values())
+        take_first_weights(self.model, weights)
         self._evaluation_state = {}
+
+    def timed_passes(self) -> list[Any]:
+        return backend.timed_passes(self._executor)
 
     @abc.abstractmethod
     def _fit(self, loop: Loop) -> None:
@@ -120,7 +121,7 @@ class TorchTrainer(abc.ABC):
             self.notes["Modes"] = "Modules built in evaluation mode go on in training mode, as they began this run"
         self._average.take_state(state)
         # With another number of processes, the saved count need not divide this process's micro batches.
-        fused = runtime.get("fused_micro_batches") if runtime.get("processes", 1) == self._group.size else None
+        fused = runtime.get("fused_micro_batches") if processes.is_arranged_as(runtime) else None
         self._evaluation_state = {key: state.pop(key).clone() for key in list(state) if key.startswith(_EVALUATION)}
         self._restored = backend.DeviceState(state, fused)
         # The weights lack non-persistent buffers, and an evaluation may come before any training.

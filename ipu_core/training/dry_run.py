@@ -2,13 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from typing import Iterator
-
 import numpy as np
-import torch
-from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ipu_core import backend
 from ipu_core.assembly import placement
@@ -16,7 +10,7 @@ from ipu_core.assembly import survey as planning
 from ipu_core.assembly.assemble import assemble
 from ipu_core.assembly.components import build_data, target_kind
 from ipu_core.assembly.monitored import check_monitor
-from ipu_core.assembly.network import build_network
+from ipu_core.assembly.outline import without_weights
 from ipu_core.config import Config, InputError
 from ipu_core.config.data_keys import FOLDER, IMAGE_TARGETS, TEXTS
 from ipu_core.config.data_sizes import USUAL_SIZES, Sizes
@@ -43,7 +37,7 @@ class DryRun:
     def plan(self, config: Config) -> Layout:
         variant = (config.precision, config.ipu.embedding_serialization)
         if variant not in self._models:
-            model = _without_weights(config, self._data)
+            model = without_weights(config, self._data)
             self._models[variant] = assemble(model, self._data, config)
         task, optimizer = self._models[variant]
         self.layers = placement.count_layers(task.model, config.ipu)
@@ -101,27 +95,3 @@ def _train_samples(config: Config, data: Data) -> int | None:
     if config.data.target not in IMAGE_TARGETS:
         return len(data.train) or None
     return config.data.arguments["train_samples"] or _sizes(config).train_samples
-
-
-def _without_weights(config: Config, data: Data) -> nn.Module:
-    with contextlib.suppress(Exception), torch.device("meta"):
-        model = build_network(config.model, config.seed, data, shapes_only=True, config=config).model
-        if not any(isinstance(value, Tensor) for module in model.modules() for value in vars(module).values()):
-            return model
-    # Its constructor needs real values, or keeps some outside its parameters and buffers.
-    with _dropping_parameters():
-        return build_network(config.model, config.seed, data, shapes_only=True, config=config).model
-
-
-@contextlib.contextmanager
-def _dropping_parameters() -> Iterator[None]:
-    """Each parameter's memory is let go as soon as a module takes it."""
-    dropped = WeakIdKeyDictionary()  # So that tied ones stay tied.
-
-    def drop(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
-        if not parameter.is_meta and parameter not in dropped:
-            dropped[parameter] = nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
-        return dropped.get(parameter, parameter)
-
-    with nn.modules.module.register_module_parameter_registration_hook(drop):  # type: ignore[arg-type]
-        yield

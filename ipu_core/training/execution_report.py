@@ -19,7 +19,7 @@ _POPLAR_FOLDER = "poplar_report"
 _log = logging.getLogger(__name__)
 
 
-def write_report(config: Config, layout: Layout, folder: RunFolder) -> None:
+def write_report(config: Config, layout: Layout, folder: RunFolder, measured: profiling.Measured | None = None) -> None:
     if layout.estimate is None:
         _log.warning(f"Warning: ipu.report has no page to write. {layout.note}")
         return
@@ -29,8 +29,9 @@ def write_report(config: Config, layout: Layout, folder: RunFolder) -> None:
         f"{ipu.gradient_accumulation}, replicas {ipu.replicas}, {precision.compute} with {precision.weights} weights."
     )
     notes = [f"Run {folder.path.name}. {setting} {layout.note}"]
-    folder.write(profiling.REPORT, profiling.report_page(layout.estimate, config.model.target, notes))
-    _log.info(f"Execution report: {folder.path / profiling.REPORT}")
+    folder.write(profiling.REPORT, profiling.report_page(layout.estimate, config.model.target, notes, measured))
+    if measured is None:
+        _log.info(f"Execution report: {folder.path / profiling.REPORT}")
 
 
 @contextlib.contextmanager

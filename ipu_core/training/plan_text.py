@@ -34,7 +34,7 @@ def describe_plan(
         "Task": trainer.notes.get("Own steps") or _task(config, trainer.notes.get("Task", "")),
         "Layers": _layers(trainer.layout),
         "IPUs": _ipus(ipu),
-        "Processes": _processes(ipu),
+        "Processes": _processes(ipu, trainer.layout),
         "Memory": _memory(trainer.layout),
         "Not on an IPU": "\n".join(trainer.layout.breaches),
         "On IPUs only": _tuning(ipu),
@@ -179,12 +179,17 @@ def _global_batch(ipu: Ipu) -> str:
     )
 
 
-def _processes(ipu: Ipu) -> str:
+def _processes(ipu: Ipu, layout: Layout) -> str:
     group = processes.current()
     if group.size == 1:
         return ""
+    count = ipu.stage_processes
+    share = f"{ipu.replicas * count // group.size} of the replicas"
+    if count > 1:
+        head = ", and the head in the last, with a copy of the weight it shares" * layout.head_returns
+        share = f"{ipu.stages // count} of the stages of {share}{head}"
     return (
-        f"{group.size} from {group.launch.launcher}, each with {ipu.replicas // group.size} of the replicas; "
+        f"{group.size} from {group.launch.launcher}, each with {share}; "
         f"hosts: {len(set(group.hosts))}; collectives from {group.library}"
     )
 

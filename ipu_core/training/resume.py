@@ -200,6 +200,9 @@ def _check_surroundings(progress: Mapping[str, Any], prepared: Prepared) -> list
         changed.append(
             f"the number of processes was {progress['runtime'].get('processes', 1)}, and is {now['processes']}"
         )
+    elif not processes.is_arranged_as(progress["runtime"]):
+        was, count = progress["runtime"].get("stage_processes", 1), prepared.config.ipu.stage_processes
+        changed.append(f"ipu.stage_processes was {was}, and is {count}")
     return [f"Warning: the bits may differ from an unbroken run's, since {'; '.join(changed)}."] if changed else []
 
 

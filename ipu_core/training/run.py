@@ -26,7 +26,7 @@ from ipu_core.runs.curves import draw_curves
 from ipu_core.runs.progress import Progress, log_file, logging_to
 from ipu_core.runs.saved import weights_at
 from ipu_core.runs.storage import StorageError, storing
-from ipu_core.runs.tensor_files import in_pieces, read_tensors
+from ipu_core.runs.tensor_files import read_tensors
 
 from .callbacks import early_stopping
 from .callbacks.averaging import Averaging
@@ -35,6 +35,7 @@ from .callbacks.divergence import Diverged, Divergence, Saturation
 from .callbacks.metrics import MetricsFile
 from .callbacks.progress import ShowProgress
 from .callbacks.signals import StopOnSignal
+from .callbacks.timeline import MeasuredTimeline
 from .callbacks.trackers import build_trackers, check_trackers
 from .callbacks.user import build_callbacks
 from .distributed import check_same_run, own_ending, stop_others
@@ -43,6 +44,7 @@ from .loop import Loop
 from .monitor import Monitor, no_usual_score
 from .plan_text import describe_plan
 from .summary import Summary, describe_setting
+from .whole_files import contribute, whole_file
 
 _SEE_PLAN = "`ipu-core plan`, with the same overrides, says more."
 
@@ -93,7 +95,7 @@ def prepare(
     started = time.monotonic()
     check_trackers(config.logger)
     device = backend.select(config.device, tensorflow=config.trainer.target == TENSORFLOW, is_strict=config.ipu.strict)
-    backend.check_stage_processes(config.ipu.stage_processes)
+    backend.arrange_processes(config.ipu.stage_processes)
     import_trainer(config)
     notes: list[str] = []
     weights = checkpoint.weights if checkpoint else None
@@ -168,7 +170,7 @@ def train(
                     with signals.stopping_at_once():
                         write_report(config, trainer.layout, folder)
                 _fit(trainer, loop)
-                folder.write(files.WEIGHTS, in_pieces(trainer.weights()))
+                folder.write(files.WEIGHTS, whole_file(trainer.weights()))
                 folder.write(files.CURVES, draw_curves(folder.read_metrics()))
                 test = _score_test(trainer, folder) if prepared.has_test else {}
         except (Interrupted, Exception) as error:
@@ -192,6 +194,7 @@ def follow(prepared: Prepared, progress: Mapping[str, Any] | None = None) -> int
         with display:
             loop.tell("on_start")
             _fit(prepared.trainer, loop)
+            contribute(prepared.trainer.weights)
             if prepared.has_test:
                 _score_test(prepared.trainer, None)
     except (Interrupted, Exception) as error:
@@ -212,6 +215,8 @@ def _new_loop(
     callbacks[early_stopping.NAME] = early_stopping.EarlyStopping(config.early_stopping)
     if summary:
         callbacks["metrics"] = MetricsFile(summary.folder)
+    if config.ipu.report and config.ipu.stage_processes > 1:
+        callbacks["timeline"] = MeasuredTimeline(config, prepared.trainer, summary.folder if summary else None)
     callbacks.update(prepared.callbacks)
     if summary:
         callbacks.update(build_trackers(config.logger, prepared.resolved, summary))

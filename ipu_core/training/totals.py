@@ -46,7 +46,7 @@ def over_all_processes(result: CallResult, steps: int, waited: float) -> Call:
         means = {name: [next(remaining) for _ in column] for name, column in means.items()}
         rounding = [{name: next(remaining) for name in step} for step in rounding]
         logged = group.gather_json(logged)[0] if has_logged else {}
-    runtime = {**result.runtime, "processes": group.size}
+    runtime = {**result.runtime, **processes.counts()}
     return Call(result.rate, means, rounding, runtime, waited, is_signalled, logged)
 
 

@@ -8,6 +8,7 @@ from typing import Any, Mapping, NamedTuple, Sequence
 
 import torch
 
+from ipu_core import processes
 from ipu_core.config import InputError
 from ipu_core.config.limits import check_memory
 from ipu_core.hugging_face import imported, refusing
@@ -49,7 +50,9 @@ def pretrained(
             original, model = model, _untrained(fitted, trust_remote_code)
             notes += images.copy_fitted(original, model)
         loading.match_reopened(model, outline, config)
-        heads.refuse_seeing_ahead(model.train())  # `from_pretrained` leaves it in evaluation mode.
+        model.train()  # `from_pretrained` leaves it in evaluation mode.
+        if processes.across_stages().rank == 0:  # It reads every weight, which once in a pipeline is enough.
+            heads.refuse_seeing_ahead(model)
     else:
         model, notes = _untrained(fitted, trust_remote_code), []
     return model, notes + tuning.choose_trained(model, freeze, lora)

@@ -30,6 +30,7 @@ from ._runtime.device_state import has_one_stream, read_random_state, write_rand
 from ._runtime.program import Program, Training
 from ._runtime.replicas import training_group
 from ._runtime.updater import Updater
+from ._stages.program import StageProgram, Timed
 from .enums import ConnectionType, OutputMode
 from .options import Options
 from .poptorch_core import BadArguments, Error, TooEarly
@@ -212,6 +213,10 @@ class PoplarExecutor(DeviceCopy, HardwareMethods):
         """What float16 rounding did in each update of the last call. PopTorch has no such call."""
         return self._compiled.program.statistics if self._compiled else []
 
+    def _timed_passes(self) -> list[Timed]:
+        """When this process's stages ran in the last step, if other processes have the rest."""
+        return getattr(self._require_compiled("_timed_passes").program, "timed", [])
+
     def _compile(self, args: Any, kwargs: Any) -> Compiled:
         options, device, start = self._options, get_device(), time.perf_counter()
         count, arithmetic = _input_split(options)
@@ -235,7 +240,9 @@ class PoplarExecutor(DeviceCopy, HardwareMethods):
             is_whole = options.Distributed.numProcesses == 1
             one_stream = is_whole and has_one_stream(self._state_to_restore or {})
             with without_host_settings(device):
-                program = Program(traced, options, training, device, self._fused_micro_batches, one_stream)
+                settings = (traced, options, training, device, self._fused_micro_batches, one_stream)
+                is_spread = options.Distributed._spread.processes > 1
+                program = StageProgram(state.tensors(), *settings) if is_spread else Program(*settings)
             if program.updater:
                 _expose_state(self._optimizer, program.updater)
                 if self._saved_optimizer_state:

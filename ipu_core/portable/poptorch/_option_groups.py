@@ -13,6 +13,7 @@ from .. import strict
 from ._logging import logger
 from ._popart_options import PARTIALS, _PopartOptions
 from ._settings import Settings, member_of, of_type
+from ._stages.parts import Spread
 from .enums import MeanReductionStrategy, ReductionType
 
 
@@ -115,9 +116,17 @@ class _PrecisionOptions(Settings):
 
 
 class _DistributedOptions(Settings):
+    _spread = Spread()
+
     def __init__(self) -> None:
         super().__init__(num_distributed_processes=1, distributed_process_id=0, ipuof_configs={})
         self.setEnvVarNames("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK")
+
+    def _spread_stages(self, spread: Spread) -> _DistributedOptions:
+        """Run the stages in several processes, which count as one in `numProcesses`. PopTorch has no such call."""
+        self.checkIsFrozen()
+        vars(self)["_spread"] = spread
+        return self
 
     @property
     def processId(self) -> int:

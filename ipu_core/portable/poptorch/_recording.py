@@ -34,6 +34,7 @@ class Recording:
         self.blocks: list[BlockMark] = []
         self.losses: list[LossMark] = []
         self.scopes = Scopes()
+        self.on_block: Callable[[], None] = lambda: None  # Called as each block begins.
         self.restart_block_ids()
 
     def restart_block_ids(self) -> None:
@@ -42,6 +43,7 @@ class Recording:
     def begin_block(self, user_id: str | None, ipu_id: int | None) -> None:
         block_id = next(self._automatic_ids) if user_id is None else user_id
         self.blocks.append(BlockMark(len(self.graph.nodes), block_id, ipu_id))
+        self.on_block()
 
     def end_block(self) -> None:
         self.blocks.append(BlockMark(len(self.graph.nodes), None, None))

@@ -2,6 +2,7 @@
 
 from .chips import CHIPS, MIB
 from .estimate import Estimate, Estimator, Load, Setting, Stage
+from .measured import Measured
 from .optimizers import Storage, optimizer_storage
 from .page import REPORT, report_page
 from .survey import Survey
@@ -14,6 +15,7 @@ __all__ = [
     "Estimate",
     "Estimator",
     "Load",
+    "Measured",
     "Setting",
     "Stage",
     "Storage",

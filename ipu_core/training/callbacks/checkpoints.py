@@ -6,10 +6,10 @@ from typing import Any, Mapping, Sequence
 
 from ipu_core.config.schema import Checkpointing
 from ipu_core.interfaces import Callback, Trainer
-from ipu_core.runs.tensor_files import in_pieces
 
 from ..loop import Loop
 from ..summary import Summary
+from ..whole_files import contribute, whole_file
 
 
 class Checkpoints(Callback):
@@ -28,11 +28,14 @@ class Checkpoints(Callback):
         loop.request_save()
 
     def on_save(self, loop: Loop, progress: Mapping[str, Any]) -> None:
-        state = self._trainer.state_dict()  # This also hands each process's part to the first.
+        state = self._trainer.state_dict()  # This also hands each replica's part to the first pipeline.
         if self._summary:
             folder, progress = self._summary.folder, {**progress, **self._summary.surroundings()}
             folder.flush_metrics()
             folder.checkpoints.write(
-                progress, in_pieces(self._trainer.weights()), in_pieces(state), self._settings.keep
+                progress, whole_file(self._trainer.weights()), whole_file(state), self._settings.keep
             )
             self._summary.write(loop.results())
+        else:
+            contribute(self._trainer.weights)
+            contribute(lambda: state)

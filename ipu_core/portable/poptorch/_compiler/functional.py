@@ -10,6 +10,7 @@ from torch import Tensor, fx
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import get_innermost_proxy_mode, make_fx
 
+from .._stages.parts import PART
 from .graphs import aten, is_mutation, operations, placeholders, replace
 
 
@@ -37,25 +38,26 @@ def make_functional(graph: fx.Graph, inputs: list[Tensor], fake_mode: FakeTensor
             node.target = aten._native_batch_norm_legit.default
     if not any(is_mutation(node) for node in operations(graph)):
         return graph
-    run = _KeepingScopes(fx.GraphModule({}, graph)).run
+    run = _KeepingLabels(fx.GraphModule({}, graph)).run
     with torch.no_grad(), fake_mode:
         functional = make_fx(torch.func.functionalize(lambda *args: run(*args)))(*inputs).graph
     functional.set_codegen(fx.graph.CodeGen())
     return functional
 
 
-class _KeepingScopes(fx.Interpreter):
-    """Gives each node that is traced anew the scope of the node that it comes from."""
+class _KeepingLabels(fx.Interpreter):
+    """Gives each node that is traced anew the scope and the part of the node that it comes from."""
 
     def run_node(self, n: fx.Node) -> Any:
-        if "scope" not in n.meta:
+        labels = {key: n.meta[key] for key in ("scope", PART) if key in n.meta}
+        if not labels:
             return super().run_node(n)
         mode: Any = get_innermost_proxy_mode()
         nodes = mode.tracer.graph.nodes
         before = len(nodes)
         result = super().run_node(n)
         for made in itertools.islice(reversed(nodes), len(nodes) - before):
-            made.meta["scope"] = n.meta["scope"]
+            made.meta.update(labels)
         return result
 
 

@@ -6,7 +6,7 @@ import dataclasses
 from typing import Callable, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from .._runtime.arithmetic import Arithmetic
 from ..options import Options
@@ -30,6 +30,13 @@ def lower(
     sums: Sequence[Tensor | None],
 ) -> Callable[..., list[Tensor]]:
     """The function may add a gradient to its entry of `sums`, and give None for it."""
+    graph = with_rounding(trace, options, arithmetic)
+    outline_loops(graph, arithmetic, lambda body: tune(body, device, vmapped))
+    return tune(graph, device, vmapped, sums)
+
+
+def with_rounding(trace: Trace, options: Options, arithmetic: Arithmetic) -> fx.Graph:
+    """A copy of the trace's graph that has all of the device's arithmetic, and is yet to be tuned."""
     graph = copy_of(trace.graph)
     trace = dataclasses.replace(trace, graph=graph)
     add_rounding(graph, arithmetic, trace.gradient_nodes(), half_partials_kinds(options))
@@ -37,5 +44,4 @@ def lower(
     lower_custom_ops(graph)
     if arithmetic.traps:
         add_traps(graph)
-    outline_loops(graph, arithmetic, lambda body: tune(body, device, vmapped))
-    return tune(graph, device, vmapped, sums)
+    return graph

@@ -96,7 +96,7 @@ def _check_shared_weights(weights: dict[str, fx.Node]) -> None:
 def _check_ipu_count(per_replica: int, options: Options) -> None:
     count = per_replica * options.replication_factor
     need = f"The model needs {per_replica} IPUs x {options.replication_factor} replicas = {count} IPUs"
-    if count > _MAX_IPUS:
+    if count > _MAX_IPUS * options.Distributed._spread.processes:
         raise Error(f"{need}, but one process can have at most {_MAX_IPUS}.")
     reserved = 1 << (count - 1).bit_length()
     if reserved == count or options.ipu_model or options.connection_type is ConnectionType.Never:

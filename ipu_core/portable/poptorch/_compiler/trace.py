@@ -16,6 +16,7 @@ from .._logging import logger
 from .._module_state import ModuleState
 from .._nested import refuse_hidden_tensors, skeleton, tensors_in
 from .._scopes import Scopes
+from .._stages.parts import Parts, label_writes
 from .._strict.state import state_breaches
 from ..options import Options
 from ..poptorch_core import Error
@@ -81,6 +82,7 @@ def trace(model: nn.Module, state: ModuleState, arguments: Arguments, options: O
         recording = _recording.Recording(graph, training, run.real_weights)
         recording.strided_groups = options._Popart._flag("groupNormStridedChannelGrouping")
         recording.scopes = Scopes(emulation, recording.position)
+        parts = Parts(options.Distributed._spread, recording)
         with forgetting_stand_ins(model), run.forward(recording), warning_of_seeding(graph):
             returned.append(model(*bound.args, **bound.kwargs))
         register_cache_parsers(returned[0])
@@ -90,6 +92,7 @@ def trace(model: nn.Module, state: ModuleState, arguments: Arguments, options: O
         nodes = list(graph.nodes)
         weights = dict(zip(state.names[: state.parameter_count], nodes))
         place(nodes, recording.blocks, weights, options, training)
+        parts.end_forward()
         results = tensors_in(returned[0])
         if training and not trainable:
             find_loss(recording, needs_gradient=False)
@@ -97,6 +100,7 @@ def trace(model: nn.Module, state: ModuleState, arguments: Arguments, options: O
         elif training:
             loss = find_loss(recording)
             losses.append(loss)
+            parts.begin_backward(loss)
             seed = fake_scale.to(loss.dtype).reshape(loss.shape)
             parameters = {state.names[i]: fake_state[i] for i in trainable}
             # A hook or a custom backward may read the module's weights, and must not get the host's.
@@ -106,6 +110,7 @@ def trace(model: nn.Module, state: ModuleState, arguments: Arguments, options: O
             results += [gradient for gradient in gradients if gradient is not None]
         calls.extend(recording.calls)
         recording.scopes.label(graph)
+        parts.label()
         return results
 
     fakes = [*fake_state, *fake_inputs, fake_scale]
@@ -117,6 +122,8 @@ def trace(model: nn.Module, state: ModuleState, arguments: Arguments, options: O
     constants = lift_constants(module)
     graph = make_functional(module.graph, [*fakes, *run.fakes_of(constants, widen=False)], run.mode)
     graphs.remove_dead_code(graph)
+    if options.Distributed._spread.processes > 1:
+        label_writes(graph)
 
     changed = mutated_inputs(graph)
     changed_state = [i for i in changed if i < len(fake_state)]

@@ -12,6 +12,7 @@ from torch._C import _functorch
 
 from ipu_core.formats import FLOAT16, Format
 from ipu_core.numerics import Keys, Tally, fold, round_, round_scaled
+from ipu_core.processes.group import Group
 
 from ..options import Options
 from ..poptorch_core import FloatingPointTrap
@@ -36,6 +37,7 @@ class Arithmetic:
         self._stored = Tally()
         self._operands = Tally()
         self._blocks = Tally()  # Apart, since most block formats clip a block's largest value by design.
+        self.uncounted: dict[int, int] = {}  # For a stored buffer's site, how many of its elements are padding.
         self.emulation = options.Precision._emulation
         self.history = ScaleHistory(self.emulation.history) if self.emulation and self.emulation.history else None
         self.seed = seed
@@ -44,10 +46,16 @@ class Arithmetic:
         self._fused_input: Tensor | None = None
 
     def reset_tallies(self) -> None:
-        for tally in (self._activations, self.gradients, self._stored, self._operands, self._blocks):
+        for tally in self._tallies():
             tally.reset()
         if self.history:
             self.history.begin_step()
+
+    def sum_tallies(self, group: Group) -> None:
+        """Over the processes that each ran a part of the graph."""
+        counts = torch.tensor([(tally.seen, tally.saturated, tally.flushed) for tally in self._tallies()])
+        for tally, row in zip(self._tallies(), group.gather(counts).sum(0).tolist()):
+            tally.seen, tally.saturated, tally.flushed = row
 
     def shares(self) -> dict[str, float]:
         """Of the values rounded since the tallies were reset."""
@@ -131,8 +139,13 @@ class Arithmetic:
     def store(self, buffer: Tensor, site: int, format: Format) -> None:
         """Round an accumulator, weight or optimiser state, in place."""
         round_(buffer, format, self._keys, site, self._stored)
+        if site in self.uncounted:
+            self._stored.seen -= self.uncounted[site]
         if self.traps and self._stored.saturated:
             raise FloatingPointTrap("overflow in accumulating gradients or updating weights")
+
+    def _tallies(self) -> tuple[Tally, ...]:
+        return self._activations, self.gradients, self._stored, self._operands, self._blocks
 
     def _tally(self, is_gradient: bool) -> Tally:
         return self.gradients if is_gradient else self._activations

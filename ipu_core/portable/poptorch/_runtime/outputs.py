@@ -55,13 +55,13 @@ class Outputs:
         self._plan = plan
         self._arithmetic = arithmetic
         self._dtypes = [_HOST_DTYPES.get(each.dtype, each.dtype) for each in like]
-        self._buffers = [
+        self.buffers = [
             torch.zeros(plan.slots, *each.shape, dtype=held_dtype(each.dtype), device=device) for each in like
         ]
 
     def add(self, values: Sequence[Tensor], numbers: range) -> None:
         """Take the outputs of some micro batches. Those of several have a new first dimension."""
-        for buffer, value in zip(self._buffers, values):
+        for buffer, value in zip(self.buffers, values):
             if self._plan.mode is OutputMode.All:
                 buffer[numbers.start : numbers.stop : numbers.step] = value
                 continue
@@ -71,11 +71,11 @@ class Outputs:
                     buffer[slot] += each
 
     def on_host(self) -> list[Tensor]:
-        for buffer, dtype in zip(self._buffers, self._dtypes):
+        for buffer, dtype in zip(self.buffers, self._dtypes):
             if dtype == torch.float16 and self._plan.mode is OutputMode.Sum:
                 # A cast would overflow to infinity.
                 self._arithmetic.round(buffer, site=0, is_gradient=False, nearest=True, name="OutputMode.Sum")
-        return [_concatenated(buffer).to("cpu", dtype) for buffer, dtype in zip(self._buffers, self._dtypes)]
+        return [_concatenated(buffer).to("cpu", dtype) for buffer, dtype in zip(self.buffers, self._dtypes)]
 
 
 def _concatenated(buffer: Tensor) -> Tensor:

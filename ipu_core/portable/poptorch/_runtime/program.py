@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from typing import ContextManager, NamedTuple, Sequence
+from typing import Any, ContextManager, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -78,8 +78,8 @@ class Program:
         # For each update of the last call, if the model has half values: what rounding did to them.
         self.statistics: list[dict[str, float]] = []
 
-        self.updater = training and Updater(
-            *training, options, self.arithmetic, _automatic_scale(trace, options), device
+        self.updater = training and self._new_updater(
+            training, options, self.arithmetic, _automatic_scale(trace, options), device
         )
         if self.updater and trace.loss_dtype == torch.half and self.updater.loss_scale > torch.finfo(torch.half).max:
             logger.warning("The loss is a half, in which loss_scaling saturates at 65504: updates will be too small.")
@@ -87,10 +87,18 @@ class Program:
         self.replica_states = self._allocate_state(options.replication_factor)
         self._constants = [each.to(device, held_dtype(each.dtype)) for each in trace.constants]
         self._loss_scale = torch.ones((), device=device)
+        self._compile(trace, options, device, fused)
 
+    def _new_updater(self, training: Training, *arguments: Any) -> Updater:
+        return Updater(*training, *arguments)
+
+    def _is_fusable(self, options: Options) -> bool:
         # The kernels for half partials, and the checks for exceptions, take one micro batch.
         half_partials = self._uses_half and half_partials_kinds(options)
-        fusable = not half_partials and not self.arithmetic.traps and fusion.is_fusable(trace)
+        return not half_partials and not self.arithmetic.traps and fusion.is_fusable(self._trace)
+
+    def _compile(self, trace: Trace, options: Options, device: torch.device, fused: int | None) -> None:
+        fusable = self._is_fusable(options)
         self.fused = (fused or fusion.best_count(trace, self._round // self._stride, device)) if fusable else 1
         sums = self.updater.sums if self.updater and not self.anchors.wanted else []
         self._function = lower(trace, options, self.arithmetic, device, self.fused > 1, sums)
@@ -143,12 +151,12 @@ class Program:
                 self.updater.start_alike()
             self.statistics = []
             self._step_times = []
-            batches = self._inputs.upload(inputs)
+            batches = self._upload(inputs)
             self.anchors.begin_call()
             outputs = Outputs(self._output_plan, self._trace.outputs, self.arithmetic, self._device)
             for start in range(0, self._micro_batches, self._round):
                 self._run_round(batches, start, outputs)
-            results = outputs.on_host()
+            results = self._download(outputs)
             self.anchors.end_call()
         self._inputs.write_back(batches, inputs)
         self._step_times.append(time.perf_counter())
@@ -159,6 +167,12 @@ class Program:
         times = self._step_times
         each = [(end - start) / self.fused for start, end in zip(times, times[1:]) for _ in range(self.fused)]
         return [sum(each[first : first + self._per_iteration]) for first in range(0, len(each), self._per_iteration)]
+
+    def _upload(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        return self._inputs.upload(inputs)
+
+    def _download(self, outputs: Outputs) -> list[Tensor]:
+        return outputs.on_host()
 
     def _run_round(self, batches: list[Tensor], start: int, outputs: Outputs) -> None:
         updater, output_count = self.updater, len(self._trace.outputs)

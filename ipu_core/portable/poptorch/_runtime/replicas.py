@@ -24,7 +24,7 @@ def training_group(options: Options) -> Group:
     rank, size = options.Distributed.processId, options.Distributed.numProcesses
     if size == 1:
         return Group()
-    group = processes.join()
+    group = processes.across_replicas() if options.Distributed._spread.processes > 1 else processes.join()
     if (group.rank, group.size) != (rank, size):
         started = f"process {group.rank} of {group.size}" if group.size > 1 else "one process"
         raise Error(

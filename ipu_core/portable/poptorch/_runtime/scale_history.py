@@ -30,8 +30,8 @@ class ScaleHistory:
     def end_step(self, group: Group) -> None:
         sites = sorted(self._seen)
         largest = group.gather(torch.tensor([self._seen[site] for site in sites])).amax(0).tolist()
-        for site, amax in zip(sites, largest):
-            self._past[site] = [*self._past.get(site, ()), amax][-self._steps :]
+        # A restored history may also have the sites of other processes' stages, which would go stale here.
+        self._past = {site: [*self._past.get(site, ()), amax][-self._steps :] for site, amax in zip(sites, largest)}
 
     def read(self) -> dict[str, Tensor]:
         return {str(site): torch.tensor(past) for site, past in self._past.items()}

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ipu_core.formats import FLOAT16, FLOAT32, Emulation, Format
 from ipu_core.numerics.layers import current_library
+from ipu_core.processes.group import Group
 
 from .._logging import logger
 from .._optimizer_settings import OptimizerSettings
@@ -30,13 +31,14 @@ _FIRST_SITE = 1 << 32  # Beyond any node's.
 _SCALARS = ("Step", "LossScaleFactor")
 
 
-class _Part(NamedTuple):
+class Part(NamedTuple):
     bucket: Bucket
     accumulator: FloatAccumulator | HalfAccumulator
     settings: dict[str, Any]
     names: list[str]
     places: list[int]  # Of its parameters, among all the trained ones.
     narrow: dict[str, Format]  # The buffers that are not float32.
+    sites: list[int]  # Of its buffers.
 
 
 class Updater:
@@ -59,6 +61,7 @@ class Updater:
         self.steps = 0
         self._rule = rule
         self._group = training_group(options)
+        self._stages = Group()  # The processes that update the model's other weights, with this one.
         self._has_met_others = self._group.size == 1
         self._arithmetic = arithmetic
         self._automatic_scale = automatic_scale
@@ -112,13 +115,14 @@ class Updater:
         tally = self._arithmetic.gradients
         counts = [torch.tensor([tally.large, tally.seen])] if self._automatic_scale else []
         self._group.sum_([*(part.bucket.gradient for part in self._parts), *counts])
+        self._stages.sum_(counts)
         prepared = []
         for part in self._parts:
             part.accumulator.finish()
             if self._scale_factor != 1:
                 part.bucket.gradient.div_(self._scale_factor)
             prepared.append(self._rule.prepare(part.bucket, part.settings))
-        _clip(prepared, self.settings.groups[0]["max_grad_norm"])
+        _clip(prepared, self.settings.groups[0]["max_grad_norm"], self._stages)
         for part, gradient in zip(self._parts, prepared):
             self._rule.apply(part.bucket, gradient, part.settings, self.steps)
             part.bucket.round("weights", part.bucket.weights)
@@ -162,7 +166,7 @@ class Updater:
 
     def _new_part(
         self, names: list[str], settings: dict[str, Any], format: Format, options: Options, device: torch.device
-    ) -> _Part:
+    ) -> Part:
         formats = _buffer_formats(settings, format, self._arithmetic.emulation)
         sites = {name: next(self._sites) for name in formats}
         narrow = {name: each for name, each in formats.items() if each != FLOAT32}
@@ -185,7 +189,9 @@ class Updater:
             views = [view for _, view in self._views(bucket.gradient, names)]
             accumulator = FloatAccumulator(bucket.gradient, views, options)
         places = {name: place for place, name in enumerate(self._shapes)}
-        return _Part(bucket, accumulator, settings, names, [places[name] for name in names], narrow)
+        return Part(
+            bucket, accumulator, settings, names, [places[name] for name in names], narrow, list(sites.values())
+        )
 
     def _views(self, flat: Tensor, names: list[str]) -> list[tuple[str, Tensor]]:
         pieces = flat.split([self._shapes[name].numel() for name in names])
@@ -209,11 +215,15 @@ def _buffer_formats(settings: dict[str, Any], weights: Format, emulation: Emulat
     }
 
 
-def _clip(gradients: list[Tensor], limit: float) -> None:
-    if limit != math.inf and gradients:
-        factor = limit / torch.stack(torch._foreach_norm(gradients)).norm().clamp(min=limit)
-        for gradient in gradients:
-            gradient.mul_(factor)
+def _clip(gradients: list[Tensor], limit: float, stages: Group) -> None:
+    if limit == math.inf:
+        return
+    norm = torch.stack(torch._foreach_norm(gradients)).norm() if gradients else torch.zeros(())
+    if stages.size > 1:
+        norm = stages.gather(norm).norm()
+    factor = limit / norm.clamp(min=limit)
+    for gradient in gradients:
+        gradient.mul_(factor)
 
 
 def _pack(parameters: dict[str, Tensor], groups: list[int]) -> Iterator[tuple[int, Format, list[str]]]:

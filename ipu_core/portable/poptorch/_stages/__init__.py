@@ -1,0 +1,1 @@
+"""A pipeline whose stages are spread over several processes. PopTorch has nothing like it."""

@@ -22,6 +22,7 @@ epochs: 6 # Passes over the training data.
 max_steps: null # Stop early, without changing the schedule.
 mixup_alpha: 0.0 # Above 0, blend each training image with its neighbour by a share drawn from Beta(alpha, alpha).
 device: auto # auto, ipu, cuda or cpu. The last two emulate the IPU.
+processes: null # Start so many processes on this machine. Null takes those of a launcher, or else ipu.stage_processes.
 distributed: auto # Under a launcher of several processes, whose collectives to use: auto, torch or horovod.
 
 weights_from: null # Start a new run from the weights of this run, checkpoint folder or safetensors file.

@@ -19,6 +19,7 @@ from omegaconf import DictConfig, open_dict
 from ipu_core import objects
 from ipu_core.config import InputError
 from ipu_core.config.compose import composing, overridden_keys, resolved_values
+from ipu_core.processes import ProcessFailed
 from ipu_core.processes.signals import Interrupted, signals
 from ipu_core.runs import outcome
 from ipu_core.runs.folder import CONFIG, read_metrics
@@ -170,9 +171,15 @@ class Run:
     def _train(self, work: Callable[[], int]) -> Run:
         """Call `work`, and turn its exit code into an exception."""
         with _calling(self._given) as console, signals.noted():
-            with contextlib.suppress(Interrupted):
+            stop = None
+            try:
                 code = work()
-            stop = signals.received
+            except Interrupted as interrupted:
+                stop = interrupted.signal_number
+            except ProcessFailed as failed:
+                code = outcome.FAILED
+                console.errors.append(str(failed))
+            stop = signals.received or stop
         if stop:
             raise KeyboardInterrupt if stop == signal.SIGINT else Interrupted(stop)
         if code == outcome.BAD_INPUT:

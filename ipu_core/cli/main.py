@@ -71,7 +71,7 @@ def run_command(name: str, arguments: Sequence[str]) -> int:
         if name in _IN_ONE_PROCESS:
             launch.require_one_process(f"`ipu-core {name}`")
         return command(arguments)
-    except (InputError, StorageError) as error:
+    except (InputError, StorageError, processes.ProcessFailed) as error:
         return exits.show_error(error)
     except Interrupted as stop:
         return 128 + stop.signal_number

@@ -12,7 +12,7 @@ from .errors import InputError
 from .logger_keys import logger_problems
 from .parse import parse
 from .precision_checks import precision_problems, settled
-from .process_checks import process_problems, stage_process_problems
+from .process_checks import own_process_problems, process_problems, stage_process_problems
 from .schema import CLASSIFICATION, HF, MLP, OWN_OPTIMIZER, TENSORFLOW, TRANSFORMERS, VIT, Component, Config, Ipu
 from .smoke import shrunk_if_smoke
 from .tensorflow_checks import tensorflow_problems
@@ -25,14 +25,14 @@ _FIXED_PARTS = {"ipu_core.models.CNN": 7, "ipu_core.models.LeakyCNN": 6}
 def load_config(values: Mapping[str, Any], processes: int | None = 1) -> Config:
     """The typed config, or an `InputError` that lists everything wrong with it.
 
-    `processes` is how many a launcher has started, and None allows any number.
+    `processes` is how many a launcher has started. With 1 the config decides, and None allows any number.
     """
     config = settled(parse(shrunk_if_smoke(values)))
     model_problems = list(_model_problems(config.model))
     problems = [*model_problems, *_ipu_problems(config.ipu), *precision_problems(config), *_schedule_problems(config)]
     problems += stage_process_problems(config)
     if processes:
-        problems += process_problems(config.ipu, processes if processes > 1 else config.ipu.stage_processes)
+        problems += process_problems(config.ipu, processes) if processes > 1 else own_process_problems(config)
     if config.mixup_alpha and config.task.target != CLASSIFICATION:
         problems.append(f"mixup_alpha blends class labels, which {config.task.target} may lack. Use mixup_alpha=0.")
     if config.data.target == TABLE and config.model.is_ours and config.model.target != MLP:

@@ -7,6 +7,7 @@ from typing import Iterable, Iterator
 from .schema import TENSORFLOW, Config, Ipu
 
 _MAX_IPUS = 64
+_ONLY_IN_THIS_PROCESS = ("__main__.", "ipu_core.objects.")
 
 
 def stage_process_problems(config: Config) -> Iterator[str]:
@@ -25,6 +26,25 @@ def stage_process_problems(config: Config) -> Iterator[str]:
     }
     for setting in (setting for setting, used in refused.items() if used and count > 1):
         yield f"ipu.stage_processes={count} cannot work with {setting}. Change that, or use ipu.stage_processes=1."
+
+
+def own_process_problems(config: Config) -> Iterator[str]:
+    """Why the run cannot start its processes itself, where no launcher has."""
+    count = config.own_processes
+    yield from process_problems(config.ipu, count)
+    if count == 1:
+        return
+    setting = f"{'processes' if config.processes else 'ipu.stage_processes'}={count}"
+    if config.ipu.stage_processes == 1 and config.device == "ipu":
+        yield f"{setting} cannot work with device=ipu. On IPUs, start several processes with poprun."
+    if config.ipu.stage_processes == 1 and config.distributed == "horovod":
+        yield f"{setting} uses torch's launcher, so it cannot work with distributed=horovod. Use horovodrun for that."
+    for each in (each for each in config.components if each.target.startswith(_ONLY_IN_THIS_PROCESS)):
+        what = str(each) if each.target.startswith("__main__.") else f"the {each.group} given as a Python object"
+        yield (
+            f"{setting} starts new processes, which would not have {what}. Put it in a module, and name that in "
+            f"{each.group}._target_."
+        )
 
 
 def process_problems(ipu: Ipu, processes: int) -> Iterator[str]:

@@ -9,6 +9,7 @@ from .errors import InputError
 from .parse import spell
 from .schema import Config
 
+PROCESS_COUNTS = ("processes", "ipu.stage_processes")  # They change no more than the order of float32 sums.
 # A key, or the start of one. The others decide the shape of the saved state, or the place in the data.
 _CHANGEABLE = (
     "epochs", "max_steps", "device", "distributed", "mixup_alpha", "checkpoint.", "logger.", "require.", "schedule.",
@@ -16,7 +17,7 @@ _CHANGEABLE = (
     "data.root", "data.csv", "data.val_csv", "data.workers", "ipu.async_loading", "ipu.executable_cache",
     "ipu.memory_proportion", "ipu.optimizer_state", "ipu.optimizer_sharding", "ipu.chip", "ipu.report", "ipu.strict",
     "callbacks.", "data.val_file", "data.test_file", "data.test_csv", "data.use_test",
-    "monitor", "early_stopping.", "evaluation.", "ipu.stage_processes",
+    "monitor", "early_stopping.", "evaluation.", *PROCESS_COUNTS,
 )  # fmt: skip
 
 

@@ -294,7 +294,13 @@ class Config:
     mixup_alpha: float = key(NOT_NEGATIVE.absent_means(0.0))
     weights_from: str | None = key((TEXT | NULL).absent_means(None))
     device: str = key(one_of("auto", "ipu", "cuda", "cpu"))
+    processes: int | None = key((whole(1, 1024) | NULL).absent_means(None))
     distributed: str = key(one_of("auto", "torch", "horovod").absent_means("auto"))
+
+    @property
+    def own_processes(self) -> int:
+        """How many processes the run has, if no launcher has decided that."""
+        return self.processes or self.ipu.stage_processes
 
     @property
     def components(self) -> list[Component]:

@@ -24,6 +24,8 @@ class ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if not processes.is_first() and not record.exc_info:  # Only a traceback is another process's own to show.
             return
+        if getattr(record, "was_shown", False):  # By a process that this one started.
+            return
         stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
         with contextlib.suppress(BrokenPipeError):  # As under `| head`: the run folder is the record.
             tqdm.write(self.format(record), file=stream)

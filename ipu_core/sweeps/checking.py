@@ -15,6 +15,8 @@ from typing import Any, Callable, Iterable, Iterator, Sequence
 from ipu_core.config import Config, InputError, load_config
 from ipu_core.config.compose import importing_from
 from ipu_core.config.data_keys import OWN_DATA
+from ipu_core.config.process_checks import process_problems
+from ipu_core.config.schema import TENSORFLOW
 from ipu_core.processes.signals import signals
 from ipu_core.runs.folder import check_unused
 
@@ -115,11 +117,16 @@ def _prepare_all(jobs: Sequence[Job], scratch: Path) -> int:
 
 
 def _prepare(job: Job, data: Any, scratch: Path) -> None:
+    from ipu_core import backend
     from ipu_core.training.run import prepare
 
     config = load_config(job.values)
     with _noting_refusal([job], scratch), importing_from(os.getcwd(), config):
-        prepare(config, job.values, job.overridden, data=data)
+        if any(process_problems(config.ipu, 1)):  # No one process could build it, so only its device is checked.
+            backend.select(config.device, tensorflow=config.trainer.target == TENSORFLOW, is_strict=config.ipu.strict)
+            backend.check_stage_processes(config.ipu.stage_processes)
+        else:
+            prepare(config, job.values, job.overridden, data=data)
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import env_override
 
 from ipu_core.config import InputError
+from ipu_core.processes import ProcessFailed
 from ipu_core.processes.signals import Interrupted, signals
 from ipu_core.runs import outcome
 from ipu_core.runs.folder import CONFIG, wait_until_free
@@ -44,7 +45,7 @@ def work(job: Job, group: str, cwd: str, overrides: Sequence[str] = ()) -> int:
             return _start_or_resume(job, cwd, overrides)
         except Exception as error:
             code = show_error(error)
-            if isinstance(error, (InputError, StorageError)):
+            if isinstance(error, (InputError, StorageError, ProcessFailed)):
                 record_failure(job, str(error).replace("\n", " "), code)
             else:
                 record_failure(job, f"{type(error).__name__}: {error}", code, traceback.format_exc())

@@ -21,7 +21,7 @@ from hydra.plugins.sweeper import Sweeper
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig
 
-from ipu_core.config import InputError
+from ipu_core.config import InputError, load_config
 from ipu_core.config.hydra_limits import apply_overrides
 from ipu_core.config.patching import replaced
 from ipu_core.processes.signals import Interrupted, signals
@@ -199,7 +199,8 @@ class SweepLauncher(Launcher):
         assert self._sweep is not None
         run = hydra_jobs.run_as_hydra_would
         tasks = [(job, functools.partial(run, composed[job.number], job, self._sweep.group)) for job in possible]
-        self._codes.update(run_jobs(self._processes, self._sweep, tasks))
+        configs = [load_config(job.values) for job in possible]
+        self._codes.update(run_jobs(self._processes, self._sweep, tasks, configs))
 
     def _returned(self, job: Job) -> JobReturn:
         """A job that failed has no value. It raises in the sweeper only if that was told how many may fail."""

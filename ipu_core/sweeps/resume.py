@@ -17,7 +17,7 @@ from ipu_core.config.parse import parse_section
 from ipu_core.config.schema import Sweep
 from ipu_core.runs import outcome
 from ipu_core.runs.folder import RunFolder
-from ipu_core.workflows.launch import require_one_process
+from ipu_core.workflows.launch import check_processes, require_one_process
 from ipu_core.workflows.reopen import Reopened, lay_over
 from ipu_core.workflows.train import is_complete
 
@@ -66,7 +66,7 @@ def _resume_sweep(sweep: Manifest, arguments: Sequence[str], trust_code: bool) -
     if tasks:
         with contextlib.closing(Processes()) as processes:
             processes.preload([jobs.__name__, *imports_of(configs)])
-            codes.update(run_jobs(processes, sweep, tasks))
+            codes.update(run_jobs(processes, sweep, tasks, configs))
     return conclude(sweep, codes, arguments)
 
 
@@ -79,7 +79,8 @@ def _reopen_all(sweep: Manifest, overrides: Sequence[str], trust_code: bool) -> 
             if sweep.path.resolve() not in job.path.resolve().parents and not trust_code:
                 raise InputError(f"Its folder {job.path} is outside the sweep's. To write there, add --trust-code.")
             reopened = lay_over(jobs.saved_job(job), overrides, trust_code)
-            is_complete(reopened)
+            if not is_complete(reopened):
+                check_processes(reopened.config)
             opened.append((job, reopened))
         except InputError as error:
             refused.setdefault(" ".join(error.problems), []).append(str(job.number))

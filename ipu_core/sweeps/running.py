@@ -6,11 +6,11 @@ import contextlib
 import faulthandler
 import functools
 import os
-import signal
 from typing import Any, Callable, Iterator, Sequence
 
 from ipu_core.config import Config
 from ipu_core.config.schema import LIGHTNING, TENSORFLOW
+from ipu_core.processes.local import how_it_ended
 from ipu_core.processes.signals import signals
 from ipu_core.runs import outcome
 from ipu_core.runs.folder import LOG
@@ -46,8 +46,11 @@ def _import_tensorflow() -> None:
     tensorflow.load()
 
 
-def run_jobs(processes: Processes, sweep: Manifest, tasks: Sequence[tuple[Job, Task]]) -> dict[int, int]:
-    """The exit code of each job that was started, by its number."""
+def run_jobs(
+    processes: Processes, sweep: Manifest, tasks: Sequence[tuple[Job, Task]], configs: Sequence[Config]
+) -> dict[int, int]:
+    """The exit code of each job that was started, by its number. `configs` are those that the tasks will run."""
+    gpus_each = max((config.own_processes for config in configs), default=1)
     waiting, slots = list(tasks), sweep.settings.jobs
     running: dict[int, Job] = {}
     codes: dict[int, int] = {}
@@ -59,7 +62,7 @@ def run_jobs(processes: Processes, sweep: Manifest, tasks: Sequence[tuple[Job, T
                 slot = min(set(range(len(running) + 1)) - set(running))
                 running[slot] = job
                 progress.started(job)
-                processes.start(slot, functools.partial(_in_slot, slot, slots, job, task))
+                processes.start(slot, functools.partial(_in_slot, slot, slots, gpus_each, job, task))
             if signals.received and not was_signalled:
                 was_signalled = True
                 processes.signal(signals.received)
@@ -75,33 +78,25 @@ def run_jobs(processes: Processes, sweep: Manifest, tasks: Sequence[tuple[Job, T
 
 def _settled(job: Job, code: int) -> int:
     """A process that died could not record that."""
-    if code < 0:
-        cause = ", as happens when memory runs out" if -code == signal.SIGKILL else ""
-        error = f"Its process was killed by {_signal_name(-code)}{cause}."
-    elif result_of(job).status in ("running", NOT_STARTED) and code <= outcome.SIGNALLED:
-        error = f"Its process exited with code {code} before the run had ended."
-    else:
+    if code >= 0 and (result_of(job).status not in ("running", NOT_STARTED) or code > outcome.SIGNALLED):
         return code
-    record_failure(job, error, outcome.FAILED)
+    record_failure(job, f"Its process {how_it_ended(code)}.", outcome.FAILED)
     return outcome.FAILED
 
 
-def _signal_name(number: int) -> str:
-    return next((each.name for each in signal.Signals if each == number), f"signal {number}")
-
-
-def _in_slot(slot: int, slots: int, job: Job, task: Task) -> int:
+def _in_slot(slot: int, slots: int, gpus_each: int, job: Job, task: Task) -> int:
     if slots > 1:
         with appending(job.path / OUTPUT) as output:
             for stream in (1, 2):
                 os.dup2(output.fileno(), stream)
-        _take_share(slot, slots)
+        _take_share(slot, slots, gpus_each)
     with appending(job.path / LOG) as log:
         faulthandler.enable(log)
         return task()
 
 
-def _take_share(slot: int, slots: int) -> None:
+def _take_share(slot: int, slots: int, gpus_each: int) -> None:
+    """A job of several processes shares this out again."""
     import torch
 
     if not os.environ.get("OMP_NUM_THREADS"):
@@ -109,4 +104,5 @@ def _take_share(slot: int, slots: int) -> None:
     named = os.environ.get("CUDA_VISIBLE_DEVICES")
     gpus = list(map(str, range(torch.cuda.device_count()))) if named is None else named.split(",")
     if gpus:
-        os.environ["CUDA_VISIBLE_DEVICES"] = gpus[slot % len(gpus)]
+        dealt = (gpus[(slot * gpus_each + each) % len(gpus)] for each in range(min(gpus_each, len(gpus))))
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(dealt)

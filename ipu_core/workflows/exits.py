@@ -6,6 +6,7 @@ import sys
 import traceback
 
 from ipu_core.config import InputError
+from ipu_core.processes import ProcessFailed
 from ipu_core.runs.outcome import BAD_INPUT, FAILED
 from ipu_core.runs.storage import StorageError
 
@@ -16,7 +17,7 @@ def show_error(error: Exception) -> int:
         for problem in error.problems:
             print(f"Error: {problem}", file=sys.stderr)
         return BAD_INPUT
-    if isinstance(error, StorageError):
+    if isinstance(error, (StorageError, ProcessFailed)):
         print(f"Error: {error}", file=sys.stderr)
     else:
         traceback.print_exception(type(error), error, error.__traceback__)

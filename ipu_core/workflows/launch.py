@@ -1,4 +1,4 @@
-"""What the commands do under a launcher of several processes."""
+"""What the commands do about several processes: check a launcher's, or have their own started."""
 
 from __future__ import annotations
 
@@ -8,9 +8,12 @@ from typing import Callable
 
 from ipu_core import processes
 from ipu_core.config import Config, InputError
-from ipu_core.config.process_checks import process_problems
+from ipu_core.config.process_checks import own_process_problems, process_problems
+from ipu_core.imports import import_for_good
 from ipu_core.processes.launch import TO_WORK_ALONE
 from ipu_core.runs.folder import check_unused
+
+from .own_processes import in_own_processes
 
 
 def detect() -> processes.Launch:
@@ -20,9 +23,14 @@ def detect() -> processes.Launch:
         raise InputError(str(error)) from error
 
 
-def check_replicas(config: Config) -> None:
+def check_processes(config: Config) -> None:
     started = detect()
-    problems = list(process_problems(config.ipu, started.size))
+    problems = list(process_problems(config.ipu, started.size) if started.launcher else own_process_problems(config))
+    if started.launcher and config.processes not in (None, started.size):
+        problems = [
+            f"processes={config.processes}, but {started.launcher} started {started.size}. Use processes=null, or "
+            "start the command without the launcher."
+        ]
     if started.size > 1:
         problems = [f"{problem} {TO_WORK_ALONE}" for problem in problems]
     if started.replicas not in (None, config.ipu.replicas):
@@ -35,11 +43,10 @@ def check_replicas(config: Config) -> None:
 
 
 def in_every_process(config: Config, work: Callable[[], int]) -> int:
+    """`work` must pickle, since the processes may be ours to start."""
     if detect().launcher is None and config.distributed != "horovod":
-        return work()
-    from ipu_core.training import distributed
-
-    return distributed.in_every_process(config, work)
+        return work() if config.own_processes == 1 else in_own_processes(config, work)
+    return import_for_good("ipu_core.training.distributed").in_every_process(config, work)
 
 
 def shared_folder(own: Path) -> Path:

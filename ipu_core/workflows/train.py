@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 from pathlib import Path
 from typing import Any, Collection, Mapping, Sequence
@@ -10,7 +11,7 @@ from typing import Any, Collection, Mapping, Sequence
 from ipu_core import processes
 from ipu_core.config import Config, InputError, load_config
 from ipu_core.config.compose import importing_from
-from ipu_core.config.resuming import changes_on_resume
+from ipu_core.config.resuming import PROCESS_COUNTS, changes_on_resume
 from ipu_core.imports import import_for_good
 from ipu_core.runs import outcome
 from ipu_core.runs.folder import WEIGHTS, RunFolder, check_unused
@@ -23,7 +24,7 @@ _log = logging.getLogger(__name__)
 
 def checked_config(values: Mapping[str, Any]) -> Config:
     config = load_config(values, processes=None)
-    launch.check_replicas(config)
+    launch.check_processes(config)
     return config
 
 
@@ -38,9 +39,13 @@ def check_new_run(path: Path, overrides: Sequence[str]) -> None:
 
 def start_run(config: Config, values: Mapping[str, Any], path: Path, overridden: Collection[str], cwd: str) -> int:
     """`overridden` names the keys that the user set, and `cwd` is the folder that has their modules."""
+    return launch.in_every_process(config, functools.partial(_start, config, values, path, overridden, cwd))
+
+
+def _start(config: Config, values: Mapping[str, Any], path: Path, overridden: Collection[str], cwd: str) -> int:
     run = import_for_good("ipu_core.training.run").run
     with importing_from(cwd, config):
-        return launch.in_every_process(config, lambda: run(config, values, launch.shared_folder(path), overridden))
+        return run(config, values, launch.shared_folder(path), overridden)
 
 
 def is_complete(reopened: Reopened) -> bool:
@@ -48,7 +53,7 @@ def is_complete(reopened: Reopened) -> bool:
     run, changes = reopened.run, changes_on_resume(reopened.original, reopened.config)
     has_results = {"steps", "val_loss", "val_accuracy"} <= set(run.summary)
     is_whole = run.summary.get("status") == "finished" and has_results and (run.path / WEIGHTS).exists()
-    return is_whole and all(key.startswith("require.") for key in changes)
+    return is_whole and all(key.startswith(("require.", *PROCESS_COUNTS)) for key in changes)
 
 
 def resume_run(reopened: Reopened, cwd: str) -> int:
@@ -58,13 +63,14 @@ def resume_run(reopened: Reopened, cwd: str) -> int:
         steps = run.summary["steps"]
         _log.info(f"{run.path} has already finished its {steps:,} steps. To go on, raise its {limit or 'epochs'}.")
         return outcome.finished_code(config.require, run.summary)
-    launch.check_replicas(config)
+    launch.check_processes(config)
+    return launch.in_every_process(config, functools.partial(_resume, reopened, cwd))
 
-    def resume() -> int:
-        opened = contextlib.closing(RunFolder(run.path, None)) if processes.is_first() else contextlib.nullcontext()
-        with opened as folder, importing_from(cwd, config):
-            resuming = import_for_good("ipu_core.training.resume")
-            changes = changes_on_resume(reopened.original, config)
-            return resuming.resume(run.path, folder, run.summary, config, reopened.values, changes)
 
-    return launch.in_every_process(config, resume)
+def _resume(reopened: Reopened, cwd: str) -> int:
+    run, config = reopened.run, reopened.config
+    opened = contextlib.closing(RunFolder(run.path, None)) if processes.is_first() else contextlib.nullcontext()
+    with opened as folder, importing_from(cwd, config):
+        resuming = import_for_good("ipu_core.training.resume")
+        changes = changes_on_resume(reopened.original, config)
+        return resuming.resume(run.path, folder, run.summary, config, reopened.values, changes)

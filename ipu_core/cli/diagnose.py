@@ -14,7 +14,7 @@ from .output import Output, add_output_arguments
 from .saved_runs import new_parser, reserved_stdout
 
 _PAGE = "numerics.html"
-_MOST_LAYERS_SHOWN = 80
+_MOST_LAYERS_SHOWN = 10  # So that the advice stays on the screen.
 
 
 def diagnose(arguments: Sequence[str]) -> int:
@@ -56,20 +56,27 @@ def _as_json(result: Mapping[str, Any]) -> str:
 def _describe(result: Mapping[str, Any]) -> Iterator[str]:
     from ipu_core.diagnosis.page import HEADINGS, cells, setting
 
-    yield from (setting(result), *result["notes"], "")
-    layers = result["layers"]
-    if len(layers) > _MOST_LAYERS_SHOWN:
-        yield f"The worst {_MOST_LAYERS_SHOWN} of {len(layers):,} layers. The page and --json have all."
-        ranked = sorted(layers, key=lambda each: -max(each["saturated"] * 100, each["flushed"], each["gradient_error"]))
-        worst = {each["name"] for each in ranked[:_MOST_LAYERS_SHOWN]}
-        layers = [each for each in layers if each["name"] in worst]
+    yield from (setting(result), *result["notes"], "", *result["advice"])
+    if result["overrides"]:
+        yield from ("Add to the run's command line:", f"  {shlex.join(result['overrides'])}")
+    yield ""
+    layers = _worst(result)
+    if len(layers) < len(result["layers"]):
+        yield f"The worst {len(layers)} of {len(result['layers']):,} layers. The page and --json have all."
     rows = [HEADINGS, *map(cells, layers)]
     width = max(len(row[0]) for row in rows)
     for name, *numbers in rows:
         yield name.ljust(width) + "".join(each.rjust(len(heading) + 3) for each, heading in zip(numbers, HEADINGS[1:]))
-    yield ""
     if result["page"]:
-        yield f"Pictures: {result['page']}"
-    yield from result["advice"]
-    if result["overrides"]:
-        yield from ("Add to the run's command line:", f"  {shlex.join(result['overrides'])}")
+        yield from ("", f"Pictures: {result['page']}")
+
+
+def _worst(result: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """In the model's order. A layer that the advice names counts as worst, since its errors spread to the others."""
+    named = {word.rstrip(".,") for line in result["advice"] for word in line.split()}
+
+    def harm(layer: Mapping[str, Any]) -> tuple[bool, float]:
+        return layer["name"] in named, max(layer["saturated"] * 100, layer["flushed"], layer["gradient_error"])
+
+    worst = {each["name"] for each in sorted(result["layers"], key=harm, reverse=True)[:_MOST_LAYERS_SHOWN]}
+    return [each for each in result["layers"] if each["name"] in worst]

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from ipu_core.cli import main
+from ipu_core.cli.diagnose import _describe
 from ipu_core.data.order import training_rows
 
 
@@ -141,7 +142,7 @@ def test_it_counts_the_operands_of_products_and_prints_a_table(train, capsys):
     out = capsys.readouterr().out
     saturated, flushed = map(float, re.search(r"^head +([\d.]+)% +([\d.]+)%", out, re.MULTILINE).groups())
     assert 0 < saturated < 25 and 1 < flushed < 50
-    assert out.strip().endswith("head:float32}'") and "after scaling" in (run.folder / "numerics.html").read_text()
+    assert "head:float32}'\n\nlayer " in out and "after scaling" in (run.folder / "numerics.html").read_text()
 
 
 @pytest.mark.long
@@ -162,3 +163,14 @@ def test_bad_arguments_are_refused(train, capsys):
     for arguments, message in refusals.items():
         assert main(["diagnose", folder, *arguments]) == 2
         assert message in capsys.readouterr().err
+
+
+def test_the_advice_comes_before_a_short_table_that_has_the_layer_it_names():
+    figures = {"saturated": 0, "flushed": 0, "output_error": 0, "has_gradient": True}
+    layers = [{"name": f"block.{n}", "gradient_error": 1 - n / 100, **figures} for n in range(60)]
+    result = {"batches": 4, "micro_batch": 8, "weights": "run", "loss_scale": 1, "tolerance": 0.2, "notes": []}
+    advice = {"advice": ["It begins in block.50, whose gradients underflow."], "overrides": ["precision=mixed"]}
+    lines = list(_describe({**result, **advice, "layers": layers, "page": None}))
+    assert lines[2:5] == [*advice["advice"], "Add to the run's command line:", "  precision=mixed"]
+    assert lines[6].startswith("The worst 10 of 60 layers")
+    assert [line.split()[0] for line in lines[8:]] == [f"block.{n}" for n in (*range(9), 50)]

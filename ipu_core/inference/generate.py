@@ -79,4 +79,5 @@ def _next_logits(model: Any, ids: list[int], cache: Any) -> tuple[Tensor, Any]:
     name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"  # Its older name.
     new = {"input_ids": tokens} if cache is None else {"input_ids": tokens[:, -1:], name: cache}
     outputs = model(**new, attention_mask=seen, use_cache=True, return_dict=True)
-    return outputs["logits"][0, -1], outputs.get("past_key_values")
+    fields = dict(outputs.items())  # Asking the outputs themselves for the older name would print a warning.
+    return outputs["logits"][0, -1], fields.get("cache", fields.get("past_key_values"))

@@ -1,6 +1,7 @@
 """Runs on text, packed and on two stages, against plain `transformers`."""
 
 import json
+import logging
 import math
 import shutil
 
@@ -15,7 +16,7 @@ from ipu_core.assembly.network import settle_pretrained
 from ipu_core.cli import main
 from ipu_core.config import load_config
 from ipu_core.config.compose import composing, overridden_keys, resolved_values
-from ipu_core.inference.generate import Sampling
+from ipu_core.inference.generate import Sampling, _next_logits
 from ipu_core.tasks import MaskedLanguageModel
 from ipu_core.tasks.token_classification import entities
 from ipu_core.training.loop import Loop
@@ -112,6 +113,17 @@ def test_a_language_model_and_what_it_generates(tmp_path, capsys):
     )
     assert first.startswith("Ada") and first == again != other
     assert main(["generate", str(run.folder), "--prompt="]) == main(["predict", str(run.folder), "--text=a"]) == 2
+
+
+def test_generating_uses_the_cache_under_the_librarys_own_name(monkeypatch):
+    sizes = {"n_layer": 1, "n_embd": 8, "n_head": 1, "vocab_size": 9, "bos_token_id": 0, "eos_token_id": 0}
+    model, warned = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)).eval(), []
+    # The library gives each warning once in a process, so its output would depend on the tests before this one.
+    monkeypatch.setattr(logging.Logger, "warning_once", lambda logger, text, *_: warned.append(text))
+    _, cache = _next_logits(model, [1, 2], None)
+    assert cache is not None
+    assert_close(_next_logits(model, [1, 2, 3], cache)[0], _next_logits(model, [1, 2, 3], None)[0])
+    assert not [text for text in warned if "`cache`" in text]
 
 
 @pytest.mark.parametrize("seed", range(10))

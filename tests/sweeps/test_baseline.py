@@ -12,10 +12,12 @@ from test_report import rows, write_run
 
 from ipu_core.cli import main
 from ipu_core.config import groups
-from ipu_core.sweeps.report import charts
+from ipu_core.sweeps.report import charts, tables
+from ipu_core.sweeps.report.baseline import with_baseline
 from ipu_core.sweeps.report.comparison import compare
 from ipu_core.sweeps.report.drawing import Key
 from ipu_core.sweeps.report.estimates import difference_of
+from ipu_core.sweeps.report.latex import as_latex
 from ipu_core.sweeps.results import find_jobs, result_of
 
 PRECISIONS = groups.shipped_options("precision")
@@ -146,3 +148,10 @@ def test_users_text_stays_text_in_latex(tmp_path, capsys):
         subprocess.run(["pdflatex", "-halt-on-error", "paper"], cwd=tmp_path, check=True, stdin=subprocess.DEVNULL)
         shown = subprocess.check_output(["pdftotext", "-layout", "paper.pdf", "-"], cwd=tmp_path, encoding="utf-8")
         assert all(each in shown for each in (texts[0], texts[1], "<b>|", "a--b"))
+
+
+def test_scores_that_are_equal_in_every_pair_are_called_tied(tmp_path):
+    write_grid(tmp_path, np.array([[[1.0, 1.5]], [[1.0, 1.5]]]))
+    comparison = with_baseline(compare([result_of(job) for job in find_jobs(tmp_path)]), ["precision=fp32"])
+    assert re.search(r"^fp16 +2 +tied +tied +tied$", tables.as_terminal(comparison), re.MULTILINE)
+    assert r"& tied & tied & tied \\" in as_latex(comparison)

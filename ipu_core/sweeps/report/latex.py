@@ -32,6 +32,8 @@ def _table(table: tables.Table) -> Iterator[str]:
 
 
 def _maths(cell: str) -> str:
+    if cell == tables.TIED:
+        return cell
     cell = re.sub(r"e([-+]\d+)", lambda match: rf"\times10^{{{int(match[1])}}}", cell)
     cell = re.sub(r"(?<=\d),(?=\d)", "{,}", cell).replace("±", r"\pm").replace(" [", r"\;[").replace("inf", r"\infty")
     return f"${cell.replace(tables.STAR, r'^{*}')}$" if cell else ""

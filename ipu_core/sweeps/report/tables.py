@@ -21,6 +21,7 @@ from .comparison import SPEED, Comparison, Group, label
 from .estimates import CONFIDENCE, Difference, Statistic
 
 STAR = "*"
+TIED = "tied"
 _MEANS = "Each score is the mean ± the sample standard deviation over a row's finished runs."
 _TEST = "The test split, scored once with each run's best checkpoint."
 _USUAL_STATUSES = ("finished", "failed", "diverged")
@@ -235,6 +236,8 @@ def _interval(difference: Difference | None) -> str:
     if difference is None:
         return ""
     values = [each for each in difference[:3] if each is not None]
+    if not any(values):  # In every pair, which leaves no spread to make an interval from.
+        return TIED
     style = "+.4f" if 0.001 <= max(map(abs, values)) < 1e5 else "+.2g"
     # Never a false 0, which at an end of the interval would hide on which side it lies.
     mean, *ends = (format(each, style if float(format(each, style)) else "+.1g") if each else "0" for each in values)

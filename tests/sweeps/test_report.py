@@ -212,3 +212,29 @@ def test_every_form_says_the_device_and_the_data(device, said, tmp_path, capsys)
         assert said in text and "folder (photos, 6,000 training and 37 validation samples)" in text
         assert ("IPU emulated" in text) == (device != "ipu")
     assert report_rows(tmp_path)[0]["emulated"] == json.dumps(device != "ipu")
+
+
+def test_seeds_are_pooled_whatever_their_processes(tmp_path, capsys):
+    write_run(tmp_path / "0", seed=0)
+    write_run(tmp_path / "1", seed=1, processes=2, recorded={"processes": 2})
+    write_run(tmp_path / "2", seed=2, ipu={**BASE["ipu"], "stage_processes": 4}, recorded={"processes": 8})
+    (row,) = rows(capsys, tmp_path)
+    assert (row["settings"], row["val_loss"]["count"]) == ({}, 3)
+    assert row["cautions"] == ["The runs had different numbers of processes, so their speeds do not compare."]
+
+
+@pytest.mark.parametrize(
+    ("key", "settings"),
+    [
+        ("processes", {"processes": 2}),
+        ("processes", {}),  # Under a launcher.
+        ("ipu.stage_processes", {"ipu": {**BASE["ipu"], "stage_processes": 2}}),
+    ],
+)
+def test_one_seed_in_several_numbers_of_processes_is_compared(key, settings, tmp_path, capsys):
+    for seed in (0, 1):
+        write_run(tmp_path / f"a{seed}", seed=seed)
+        write_run(tmp_path / f"b{seed}", seed=seed, recorded={"processes": 2}, **settings)
+    one, two = rows(capsys, tmp_path, "--baseline", f"{key}=1")
+    assert (one["settings"], two["settings"], two["cautions"]) == ({key: 1}, {key: 2}, [])
+    assert two["differences"]["val_loss"]["pairs"] == 2

@@ -7,11 +7,12 @@ from typing import Iterator
 
 from ipu_core import objects
 from ipu_core.config.parse import spell
+from ipu_core.config.resuming import PROCESS_COUNTS
 from ipu_core.runs.code import recorded_code
 from ipu_core.sweeps.results import Result
 
 from .comparison import Comparison, Group
-from .history import edited_files
+from .history import edited_files, process_counts
 
 _LOSS_SETTINGS = (
     *("task", "task._target_", "task.loss", "task.class_weights", "task.label_smoothing"),
@@ -73,6 +74,14 @@ def of_all(comparison: Comparison) -> Iterator[str]:
         yield f"What a loss measures depends on {changing}, so the rows' losses may not compare."
     if _differ(finished, "threads") or _differ(finished, "processor"):
         yield "The runs had different thread counts or processors, so their speeds do not compare."
+    elif _differ_in_processes(comparison, finished):
+        yield "The runs had different numbers of processes, so their speeds do not compare."
+
+
+def _differ_in_processes(comparison: Comparison, runs: list[Result]) -> bool:
+    """In a way that the table does not show."""
+    is_shown = any(name in comparison.settings for name in PROCESS_COUNTS)
+    return not is_shown and len({repr(process_counts(run)) for run in runs}) > 1
 
 
 def _finished(group: Group) -> list[Result]:

@@ -11,7 +11,7 @@ from typing import Any, Mapping, NamedTuple, Sequence
 from ipu_core.config import InputError, groups
 from ipu_core.config.errors import nearest
 from ipu_core.config.parse import parse, spell
-from ipu_core.config.resuming import flatten
+from ipu_core.config.resuming import PROCESS_COUNTS, flatten
 from ipu_core.config.schema import Component
 from ipu_core.runs.scores import other_scores
 from ipu_core.sweeps.results import Result
@@ -22,7 +22,7 @@ from . import history
 from .estimates import Difference, Statistic, difference_of, statistic_of
 
 SPEED = "samples_per_second"
-_NOT_SETTINGS = ("seed", "sweep", "logger.name")
+_NOT_SETTINGS = ("seed", "sweep", "logger.name", *PROCESS_COUNTS)
 _MOST_OWN_DRAWN = 4
 _Settings = Mapping[str, Any]
 
@@ -129,6 +129,17 @@ def _with_what_happened(results: Sequence[Result], rows: list[dict[str, Any]]) -
     if history.edited_files(results):
         versions = history.code_versions(results, [spelled([row.get(name) for name in names]) for row in rows])
         rows = [{**row, "code": each} if each else row for row, each in zip(rows, versions)]
+    return _with_process_counts(results, rows)
+
+
+def _with_process_counts(results: Sequence[Result], rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """They change no score, so they keep runs apart only where a seed was run with several, as to compare speeds."""
+    for key in ("ipu.stage_processes", "processes"):  # The second may follow from the first.
+        names, counts = _differing(rows), [history.process_counts(result)[key] for result in results]
+        trials = (spelled([run.values.get("seed"), *map(row.get, names)]) for run, row in zip(results, rows))
+        tried = set(zip(trials, map(spelled, counts)))
+        if len(tried) > len(dict(tried)):
+            rows = [{**row, key: count} for row, count in zip(rows, counts)]
     return rows
 
 

@@ -39,6 +39,14 @@ def earlier_settings(run: Result) -> str:
     return ", ".join(phases)
 
 
+def process_counts(run: Result) -> dict[str, Any]:
+    """By their keys. The config cannot tell how many a launcher started."""
+    ipu = run.values.get("ipu")
+    each = ipu.get("stage_processes", 1) if isinstance(ipu, dict) else 1
+    count = run.summary.get("processes") or run.values.get("processes") or each
+    return {"ipu.stage_processes": each, "processes": count}
+
+
 def edited_files(runs: Sequence[Result]) -> list[str]:
     """The user's files of which these runs used more than one version."""
     versions = {

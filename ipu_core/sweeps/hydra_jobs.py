@@ -88,7 +88,7 @@ def placing(job: Job, sweep_folder: Path) -> list[str]:
     return [f"hydra.sweep.{key}={QuotedString(text, Quote.single).with_quotes()}" for key, text in places.items()]
 
 
-def run_as_hydra_would(composed: bytes, job: Job, group: str) -> int:
+def run_as_hydra_would(composed: bytes, job: Job, group: str, shows_plan: bool) -> int:
     """Run a job, in its own process, through Hydra's `run_job`, so that `hydra.job` and the callbacks apply."""
     config, cwd = pickle.loads(composed), os.getcwd()
     setup_globals()
@@ -101,7 +101,7 @@ def run_as_hydra_would(composed: bytes, job: Job, group: str) -> int:
             import torch
 
             torch.set_num_threads(int(threads))
-        return jobs.work(job, group, cwd)
+        return jobs.work(job, group, cwd, shows_plan=shows_plan)
 
     context = HydraContext(None, Callbacks(config))  # type: ignore[arg-type]
     return run_job(task, config, "hydra.sweep.dir", "hydra.sweep.subdir", context).return_value

@@ -27,7 +27,7 @@ from ipu_core.workflows.reopen import lay_over
 from ipu_core.workflows.train import resume_run, start_run
 
 from .manifest import Job, read_manifest
-from .progress import heading
+from .progress import heading, is_not_a_plan
 from .results import record_failure
 
 _SECONDS_FOR_A_REQUEUE = 20.0  # From SIGTERM to the signal on which submitit requeues.
@@ -37,10 +37,13 @@ def saved_job(job: Job) -> SavedRun:
     return open_run(job.path) if (job.path / CONFIG).exists() else SavedRun(job.path, job.values, {})
 
 
-def work(job: Job, group: str, cwd: str, overrides: Sequence[str] = ()) -> int:
+def work(job: Job, group: str, cwd: str, overrides: Sequence[str] = (), shows_plan: bool = True) -> int:
     """Returns the exit code. The sweep has already checked that the folder is the job's own, and trusted."""
+    console = ConsoleHandler()
+    if not shows_plan and not (job.path / CONFIG).exists():  # A resumed job's also says where it goes on from.
+        console.addFilter(is_not_a_plan)
     in_group = {"WANDB_RUN_GROUP": os.environ.get("WANDB_RUN_GROUP") or group}
-    with env_override(in_group), logging_to(ConsoleHandler()):
+    with env_override(in_group), logging_to(console):
         try:
             return _start_or_resume(job, cwd, overrides)
         except Exception as error:
@@ -72,7 +75,7 @@ def work_for_launcher(sweep_folder: Path, in_sweeps_process: bool, composed: Any
     job = next(job for job in sweep.jobs if job.path == Path(settings.runtime.output_dir) and not job.problems)
     print(f"\n{heading(job)}", flush=True)
     if in_sweeps_process:
-        code = work(job, sweep.group, settings.runtime.cwd)
+        code = work(job, sweep.group, settings.runtime.cwd, shows_plan=sweep.shows_plan_of(job))
         signals.raise_if_received()
         return code
     with signals.noted(), _requeueing_after_a_checkpoint():

@@ -197,10 +197,13 @@ class SweepLauncher(Launcher):
 
     def _run_here(self, possible: Sequence[Job], composed: dict[int, bytes]) -> None:
         assert self._sweep is not None
-        run = hydra_jobs.run_as_hydra_would
-        tasks = [(job, functools.partial(run, composed[job.number], job, self._sweep.group)) for job in possible]
+        run, sweep = hydra_jobs.run_as_hydra_would, self._sweep
+        tasks = [
+            (job, functools.partial(run, composed[job.number], job, sweep.group, sweep.shows_plan_of(job)))
+            for job in possible
+        ]
         configs = [load_config(job.values) for job in possible]
-        self._codes.update(run_jobs(self._processes, self._sweep, tasks, configs))
+        self._codes.update(run_jobs(self._processes, sweep, tasks, configs))
 
     def _returned(self, job: Job) -> JobReturn:
         """A job that failed has no value. It raises in the sweeper only if that was told how many may fail."""

@@ -47,6 +47,10 @@ class Manifest:
     lists_all: bool  # Not while a sweeper has more jobs to propose.
     jobs: list[Job]
 
+    def shows_plan_of(self, job: Job) -> bool:
+        """Jobs that take turns on the terminal would fill it with much the same plan, so only the first prints one."""
+        return self.settings.jobs > 1 or job is next(each for each in self.jobs if not each.problems)
+
     def write(self) -> None:
         jobs = [{**vars(job), "path": os.path.relpath(job.path, self.path)} for job in self.jobs]
         content = {"format": FORMAT, **vars(self), "settings": dataclasses.asdict(self.settings), "jobs": jobs}

@@ -79,6 +79,11 @@ def heading(job: Job) -> str:
     return printable(f"Job {job.number}: {' '.join(job.overrides)}")
 
 
+def is_not_a_plan(record: logging.LogRecord) -> bool:
+    """A filter for the terminal. All that a new run's `train` says at this level is its plan."""
+    return (record.name, record.funcName, record.levelno) != ("ipu_core.training.run", "train", logging.INFO)
+
+
 def _place(job: Job) -> str:
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError), (job.path / METRICS).open("rb") as file:
         file.seek(max(0, os.fstat(file.fileno()).st_size - _TAIL_BYTES))

@@ -58,7 +58,8 @@ def _resume_sweep(sweep: Manifest, arguments: Sequence[str], trust_code: bool) -
             missed = outcome.missed_requirements(reopened.config.require, reopened.run.summary)
             codes[job.number] = outcome.REQUIREMENT_MISSED if missed else outcome.FINISHED
         elif overrides or reopened.run.summary.get("status") != "diverged":  # Unchanged, it would diverge again.
-            tasks.append((job, functools.partial(jobs.work, job, sweep.group, os.getcwd(), overrides)))
+            shows_plan = sweep.shows_plan_of(job) or not tasks
+            tasks.append((job, functools.partial(jobs.work, job, sweep.group, os.getcwd(), overrides, shows_plan)))
             configs.append(reopened.config)
     _log.info(f"{len(tasks)} of the sweep's {len(sweep.jobs)} jobs are left to run.")
     if not sweep.lists_all:

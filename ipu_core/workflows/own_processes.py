@@ -43,7 +43,9 @@ class _Errors(logging.Handler):
 def in_own_processes(config: Config, work: Callable[[], int]) -> int:
     """`work` must pickle. Returns its exit code."""
     settings = HydraConfig.instance().cfg
-    task = functools.partial(_in_each, config, work, settings and OmegaConf.to_container(settings))
+    consoles = [each for each in logging.getLogger("ipu_core").handlers if isinstance(each, ConsoleHandler)]
+    filters = [each for console in consoles for each in console.filters]
+    task = functools.partial(_in_each, config, work, settings and OmegaConf.to_container(settings), filters)
     code, shown, raised = local.launch(config.own_processes, task)
     for message in shown:
         _log.error(message, extra={"was_shown": True})  # The Python API puts them in its exception.
@@ -54,12 +56,15 @@ def in_own_processes(config: Config, work: Callable[[], int]) -> int:
     raise InputError(*raised) if code == outcome.BAD_INPUT else ProcessFailed(Failure(0, " ".join(raised)))
 
 
-def _in_each(config: Config, work: Callable[[], int], hydra_settings: Any, starter: Starter) -> None:
+def _in_each(
+    config: Config, work: Callable[[], int], hydra_settings: Any, filters: list[Any], starter: Starter
+) -> None:
     if hydra_settings:  # A user's code may ask Hydra for the run's folder.
         setup_globals()
         HydraConfig.instance().cfg = OmegaConf.create(hydra_settings)  # type: ignore[assignment]
     distributed = import_for_good("ipu_core.training.distributed")
-    errors = _Errors()
+    console, errors = ConsoleHandler(), _Errors()
+    console.filters = filters
     raised: list[str] = []
 
     def attempt() -> int:
@@ -73,7 +78,7 @@ def _in_each(config: Config, work: Callable[[], int], hydra_settings: Any, start
             raised.extend(_said_by(cause))
             return code
 
-    with logging_to(ConsoleHandler()), logging_to(errors), contextlib.ExitStack() as held:
+    with logging_to(console), logging_to(errors), contextlib.ExitStack() as held:
         try:
             code = distributed.in_every_process(config, attempt)
         except InputError as error:  # They could not meet.

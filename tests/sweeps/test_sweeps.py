@@ -181,5 +181,22 @@ def test_jobs_share_out_the_threads_and_the_gpus(chosen, threads, monkeypatch):
     monkeypatch.setattr(torch, "set_num_threads", given.append)
     monkeypatch.setenv("OMP_NUM_THREADS", chosen)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,7")
-    running._take_share(slot=1, slots=3)
+    running._take_share(slot=1, slots=3, gpus_each=1)
     assert (given, os.environ["CUDA_VISIBLE_DEVICES"]) == (threads, "7")
+
+
+@pytest.mark.parametrize(
+    ("visible", "dealt"), [("0,1,2,3,4", ["0,1", "2,3"]), ("4,5,6", ["4,5", "6,4"]), ("7", ["7", "7"]), ("", ["", ""])]
+)
+def test_a_job_of_several_processes_gets_a_gpu_for_each(visible, dealt, monkeypatch):
+    for slot, own in enumerate(dealt):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+        running._take_share(slot, slots=2, gpus_each=2)
+        assert os.environ["CUDA_VISIBLE_DEVICES"] == own
+
+
+def test_only_the_first_job_prints_its_plan(project, capsys):
+    assert sweep(project / "sweep", *OWN, BASIC, "max_steps=1", "seed=0,1") == 0
+    said = capsys.readouterr().out
+    assert (said.count("Checkpoints   after"), said.count("Finished 1 steps")) == (1, 2)
+    assert "Checkpoints   after" in (project / "sweep/1/train.log").read_text()

@@ -19,12 +19,12 @@ class Absent(Tensor):
 
     @staticmethod
     def __new__(cls: Any, name: str, shape: torch.Size, dtype: torch.dtype) -> Absent:
-        absent: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
+        absent: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
         absent.weight_name = name
         return absent
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         first = args[0]
         if isinstance(first, Absent) and func is aten.copy_.default:
             return first

@@ -127,9 +127,29 @@ class StageProgram(Program):
         ]
 
     def _count_fused(self, options: Options, saved: int | None) -> int:
+        """As one process would decide it, which first tries whether vmap takes the graph."""
         if not self._is_fusable(options):
             return 1
-        return saved or fusion.best_count(self._trace, self._round // self._stride, self._device)
+        count = saved or fusion.best_count(self._trace, self._round // self._stride, self._device)
+        is_taken = count > 1 and fusion.can_run(lambda: self._rehearse_fusing(count))
+        return count if all(self._group.gather_json(is_taken)) else 1
+
+    def _rehearse_fusing(self, count: int) -> None:
+        passes = Passes(self._cut, self._spread, self._group.rank, self._device, (), vmapped=True)
+        draws = [node.meta["val"] for node in self._cut.draws]
+        varying = (self._trace.inputs, draws, passes.before.forward, passes.after.backward)
+
+        def micro_batch(inputs: Any, drawn: Any, from_before: Any, from_after: Any) -> list[Tensor]:
+            given = dict(zip(self._cut.sources, (*self.replica_states[0], *inputs, self._loss_scale, *self._constants)))
+            with self.arithmetic.fusing(inputs[0]):
+                kept = passes.forward({**given, **dict(zip(self._cut.draws, drawn))}, from_before)[2]
+                passes.backward({**given, **kept}, from_after)
+            return inputs
+
+        zeros: Any = [[self._zeros(like, count) for like in likes] for likes in varying]
+        self.arithmetic.begin_micro_batches(0, range(count))
+        with torch.no_grad():
+            fusion.run_fused(micro_batch, zeros)
 
     def _upload(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Each process has loaded the batch. The first one's counts, so labels fit images however those were drawn."""

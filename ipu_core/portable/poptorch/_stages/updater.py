@@ -36,8 +36,9 @@ class StageUpdater(Updater):
 
     def accumulate_own(self, gradients: dict[int, Tensor], position: int) -> None:
         """By their places among all the trained weights."""
-        given: dict[int, Any] = {**self._zero_gradients, **gradients}
-        self.accumulate(list(map(given.get, range(len(self._shapes)))), range(position, position + 1))
+        given = {**self._zero_gradients, **gradients}
+        every: list[Any] = [given.get(place) for place in range(len(self._shapes))]
+        self.accumulate(every, range(position, position + 1))
 
     def read_state(self, copy: bool = True) -> dict[str, Tensor]:
         return self._only_own(super().read_state(copy))

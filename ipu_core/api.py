@@ -19,6 +19,7 @@ from omegaconf import DictConfig, open_dict
 from ipu_core import objects
 from ipu_core.config import InputError
 from ipu_core.config.compose import composing, overridden_keys, resolved_values
+from ipu_core.processes import ProcessFailed
 from ipu_core.processes.signals import Interrupted, signals
 from ipu_core.runs import outcome
 from ipu_core.runs.folder import CONFIG, read_metrics
@@ -26,7 +27,7 @@ from ipu_core.runs.progress import ConsoleHandler, logging_to
 from ipu_core.runs.saved import open_run
 from ipu_core.workflows.evaluate import evaluate, reopen_to_evaluate
 from ipu_core.workflows.launch import require_one_process
-from ipu_core.workflows.reopen import reopen
+from ipu_core.workflows.reopen import reopen, reopen_to_resume
 from ipu_core.workflows.train import check_new_run, checked_config, resume_run, start_run
 
 if TYPE_CHECKING:
@@ -106,7 +107,7 @@ class Run:
     def resume(self, *overrides: str) -> Run:
         """Continue from the last checkpoint, as `ipu-core resume` does. Returns this run."""
         _check_overrides(overrides, self._given)
-        return self._train(lambda: resume_run(reopen(self.folder, overrides, self._trust_code), os.getcwd()))
+        return self._train(lambda: resume_run(reopen_to_resume(self.folder, overrides, self._trust_code), os.getcwd()))
 
     def evaluate(self, *overrides: str, checkpoint: str | None = None, split: str = "val") -> dict[str, Any]:
         """What `ipu-core evaluate --json` prints, but for the picture: it writes nothing."""
@@ -170,9 +171,15 @@ class Run:
     def _train(self, work: Callable[[], int]) -> Run:
         """Call `work`, and turn its exit code into an exception."""
         with _calling(self._given) as console, signals.noted():
-            with contextlib.suppress(Interrupted):
+            stop = None
+            try:
                 code = work()
-            stop = signals.received
+            except Interrupted as interrupted:
+                stop = interrupted.signal_number
+            except ProcessFailed as failed:
+                code = outcome.FAILED
+                console.errors.append(str(failed))
+            stop = signals.received or stop
         if stop:
             raise KeyboardInterrupt if stop == signal.SIGINT else Interrupted(stop)
         if code == outcome.BAD_INPUT:

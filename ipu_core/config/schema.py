@@ -141,6 +141,7 @@ class Ipu:
     device_iterations: int = key(_BATCH)
     replicas: int = key(whole(1, 2**16))
     stages: int = key(whole(1, 2**16))
+    stage_processes: int = key(whole(1, 2**16).absent_means(1))
     layers_per_ipu: str | list[int] = key(one_of("auto") | list_of(whole(0)))
     async_loading: bool = key(FLAG)
     reduction: str = key(one_of("mean", "sum").absent_means("mean"))
@@ -293,7 +294,13 @@ class Config:
     mixup_alpha: float = key(NOT_NEGATIVE.absent_means(0.0))
     weights_from: str | None = key((TEXT | NULL).absent_means(None))
     device: str = key(one_of("auto", "ipu", "cuda", "cpu"))
+    processes: int | None = key((whole(1, 1024) | NULL).absent_means(None))
     distributed: str = key(one_of("auto", "torch", "horovod").absent_means("auto"))
+
+    @property
+    def own_processes(self) -> int:
+        """How many processes the run has, if no launcher has decided that."""
+        return self.processes or self.ipu.stage_processes
 
     @property
     def components(self) -> list[Component]:

@@ -156,6 +156,21 @@ static void one_hot(const Step& step, const Block& block) {
   });
 }
 
+// Rows whose destinations are neighbours are transposed together.
+static void copy_by_columns(const Step& step, const Block& block, int64_t stride) {
+  float *const *from = block.slots[step.a], *const *to = block.slots[step.to];
+  for (int r = 0, count; r < block.rows; r += count) {
+    for (count = 1; count < kLanes && r + count < block.rows && to[r + count] == to[r] + count;) ++count;
+    for (int64_t column = 0; column < block.columns; column += kLanes) {
+      const int length = least(kLanes, block.columns - column);
+      Floats square[kLanes] = {};
+      for (int i = 0; i < count; ++i) square[i] = Floats(load_first(from[r + i] + column, length));
+      transpose(square);
+      for (int i = 0; i < length; ++i) store_first(to[r] + (column + i) * stride, Bits(square[i]), count);
+    }
+  }
+}
+
 // Blocks are summed in float32, and their sums in float64, so that a long column loses nothing.
 static void sum_columns(const Step& step, const Block& block, double* sums) {
   typedef double Doubles __attribute__((vector_size(8 * kLanes), aligned(8)));
@@ -180,12 +195,14 @@ static void round_rows(const Step& step, const Block& block, Counters first, int
   LaneTally lanes = {true, false, counts.saturated, counts.flushed, counts.large, counts.nan};
   const int64_t columns = block.columns;
   float *const *from = block.slots[step.a], *const *to = block.slots[step.to];
+  const bool is_numbered = step.b != step.a;
   for (int r = 0, end; r < block.rows; r = end) {
     // Whole rows that are neighbours in memory make one run.
-    for (end = r + 1; end < block.rows && columns == width; ++end) {
+    for (end = r + 1; end < block.rows && columns == width && !is_numbered; ++end) {
       if (from[end] != from[end - 1] + width || to[end] != to[end - 1] + width) break;
     }
-    const int64_t start = (block.first_row + r) * width + block.first_column, length = (end - r) * columns;
+    const int64_t row = is_numbered ? int64_t(*block.slots[step.b][r]) : block.first_row + r;
+    const int64_t start = row * width + block.first_column, length = (end - r) * columns;
     for (int64_t done = 0; done < length; done += Neighbours::kSize) {
       round_run<Stochastic>(from[r] + done, to[r] + done, least(length - done, Neighbours::kSize), neighbours,
                             first + advance_by(start + done), grid, lanes);
@@ -194,7 +211,7 @@ static void round_rows(const Step& step, const Block& block, Counters first, int
   counts = lanes;
 }
 
-// All the steps but those that round or sum columns, which have a state.
+// The steps that need no more than the block.
 static void run_step(const Step& step, const Block& block) {
   const float s = step.scalar;
 #define IPU_ELEMENTS(result) \

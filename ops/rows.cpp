@@ -21,7 +21,7 @@ IPU_INLINE int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 enum Op : int32_t {
   kCopy, kAdd, kSubtract, kMultiply, kDivide, kAddScalar, kMultiplyScalar, kDivideScalar, kFill, kRelu, kKeepAbove,
   kRestoreBelow, kGelu, kGeluGradient, kTanhGelu, kTanhGeluGradient, kSilu, kSiluGradient, kSpread, kOneHot, kNormalise,
-  kRound, kRoundStochastically, kSumColumns, kSoftmax, kSafeSoftmax, kSoftmaxGradient, kLogSoftmax, kLogSoftmaxGradient,
+  kCopyByColumns, kRound, kRoundStochastically, kSumColumns, kSoftmax, kSafeSoftmax, kSoftmaxGradient, kLogSoftmax, kLogSoftmaxGradient,
   kMoments, kNormaliseGradient,
 };
 
@@ -49,6 +49,7 @@ enum Kind : int64_t {
 struct Slot {
   Kind kind;
   int64_t sizes[2], strides[3];
+  int64_t column_stride;  // 1, but for the destination of kCopyByColumns.
 };
 
 // A batch with two dimensions. `stride` is between the left operand's rows, or the right one's columns.
@@ -115,7 +116,7 @@ class Runner {
         const int64_t stride = slot.kind == kScratch ? padded(columns) : product_stride;
         for (int r = 0; r < rows; ++r) places[r] = start + r * stride;
       } else if (slot.kind != kColumnSums) {
-        float* start = starts_[i] + (slot.kind == kRows ? first_column : 0);
+        float* start = starts_[i] + (slot.kind == kRows ? first_column * slot.column_stride : 0);
         for (int r = 0; r < rows;) {
           const int64_t row = first_row + r;
           int64_t inner = row, offset = 0;
@@ -134,7 +135,8 @@ class Runner {
   template <class Visit>
   IPU_INLINE void each_cold_row(const Visit& visit) const {
     for (int i = 0; i < program_.slot_count; ++i) {
-      if (program_.slots[i].kind != kRows || !program_.slots[i].strides[2]) continue;
+      const Slot& slot = program_.slots[i];
+      if (slot.kind != kRows || !slot.strides[2] || slot.column_stride != 1) continue;
       for (int r = 0; r < block_.rows; ++r) visit(block_.slots[i][r]);
     }
   }
@@ -144,6 +146,8 @@ class Runner {
       const Step& step = program_.steps[i];
       if (step.grid) {
         roundings_[i](step, block_, counters_[i], program_.columns, counts_[i]);
+      } else if (step.op == kCopyByColumns) {
+        copy_by_columns(step, block_, program_.slots[step.to].column_stride);
       } else if (step.op == kSumColumns) {
         sum_columns(step, block_, sums_[step.to]);
       } else {

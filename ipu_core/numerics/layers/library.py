@@ -17,7 +17,7 @@ _logger = logging.getLogger("ipu_core.numerics")
 _OUTPUT = [c_void_p, c_void_p, c_void_p, c_int]
 # Each also takes a last argument: the number of threads.
 _ARGUMENTS: dict[str, list[Any]] = {
-    "ipu_adam": [*[c_void_p] * 4, c_int64, *[c_float] * 8],
+    "ipu_adam": [*[c_void_p] * 4, c_int64, *[c_float] * 9],
     "ipu_convolve": [*[c_void_p] * 5, *_OUTPUT],
     "ipu_convolution_input_gradient": [*[c_void_p] * 4, *_OUTPUT],
     "ipu_convolution_weight_gradients": [c_void_p] * 6,

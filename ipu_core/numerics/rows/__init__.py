@@ -4,8 +4,23 @@
 another order, and functions of the exponential are within a few float32 roundings of the exact value.
 """
 
+from .choice import OWN, TORCH, as_recorded, current_library, current_matmul
 from .kernel import Kernel
-from .native import LONGEST_WHOLE_ROW, Library, Op, current_library
+from .native import LONGEST_WHOLE_ROW, MOST_NUMBERED_ROWS, Library, Op
 from .program import Program, Rounding, Value
 
-__all__ = ["LONGEST_WHOLE_ROW", "Kernel", "Library", "Op", "Program", "Rounding", "Value", "current_library"]
+__all__ = [
+    "LONGEST_WHOLE_ROW",
+    "MOST_NUMBERED_ROWS",
+    "OWN",
+    "TORCH",
+    "Kernel",
+    "Library",
+    "Op",
+    "Program",
+    "Rounding",
+    "Value",
+    "as_recorded",
+    "current_library",
+    "current_matmul",
+]

@@ -48,7 +48,7 @@ class Kernel:
             raise ValueError(f"A row program has at most {native.MOST_STEPS} steps and {native.MOST_SLOTS} slots.")
         self._steps = (native.Step * len(program.steps))(*(_native_step(step, places) for step in program.steps))
         self._keys = next((step.rounding.keys for step in program.steps if step.rounding and step.rounding.keys), None)
-        self._outputs = [_stored_shape(value) for value in program.outputs]
+        self._outputs = [value.shape for value in program.outputs]
         self._addresses = ctypes.c_void_p * (len(program.outputs) + len(self._views))
         self._plans: dict[tuple[tuple[int, ...], ...], _Plan] = {}
 
@@ -71,7 +71,7 @@ class Kernel:
         if len(given) != len(self._views):
             raise TypeError(f"This row program takes {len(self._views)} tensors, not {len(given)}.")
         arguments = [_Argument(tensor, view) for tensor, view in zip(given, self._views)]
-        layouts = {value: _layout(value, _output_strides(value), program) for value in program.outputs}
+        layouts = {value: _layout(value, row_major(value.shape), program) for value in program.outputs}
         changed = {step.to for step in program.steps}
         for value, argument in zip(program.inputs, arguments):
             if not _layout(value, argument.tensor.expand(value.shape).stride(), program):
@@ -137,17 +137,8 @@ def _native_step(step: Step, places: dict[Value, int]) -> native.Step:
     a, b, c = (places[each] for each in (*step.sources, step.sources[0], step.sources[0])[:3])
     rounding: Any = step.rounding
     settings = (grid_of(rounding.format).address, rounding.tally.address) if rounding else ()
-    position = (rounding.site, rounding.first_element) if rounding else ()
+    position = (rounding.site, rounding.first_element or 0) if rounding else ()
     return native.Step(step.op, places[step.to], a, b, c, step.scalar, *settings, *position)
-
-
-def _stored_shape(output: Value) -> tuple[int, ...]:
-    return tuple(output.shape[each] for each in output.order) or output.shape
-
-
-def _output_strides(output: Value) -> Sequence[int]:
-    strides = row_major(_stored_shape(output))
-    return [strides[output.order.index(each)] for each in range(len(output.order))] or strides
 
 
 def _layout(value: Value, strides: Sequence[int], program: Program) -> native.Slot | None:
@@ -162,10 +153,11 @@ def _layout(value: Value, strides: Sequence[int], program: Program) -> native.Sl
             digits[-1] = (digits[-1][0] * size, stride)
         elif size > 1:
             digits.append((size, stride))
-    if len(digits) > 3 or (columns > 1 and strides[-1] != 1):
+    by_columns = any(step.to is value and step.op is Op.COPY_BY_COLUMNS for step in program.steps)
+    if len(digits) > 3 or (columns > 1 and strides[-1] != 1 and not by_columns):
         return None
     sizes, steps = zip(*[(1, 0)] * (3 - len(digits)), *digits)
-    return native.Slot(value.kind, sizes[1:], steps)
+    return native.Slot(value.kind, sizes[1:], steps, strides[-1] if by_columns else 1)
 
 
 def _plan_product(program: Program, *arguments: _Argument) -> native.Product:

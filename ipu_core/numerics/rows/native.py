@@ -9,11 +9,12 @@ import logging
 from ctypes import c_bool, c_float, c_int, c_int32, c_int64, c_uint64, c_void_p
 
 from ipu_core.numerics import native
-from ipu_core.numerics.build import VECTOR_FLAGS, BuildError, library_path
+from ipu_core.numerics.build import BuildError, library_path
 
 Library = ctypes.CDLL
 
 MOST_SLOTS = MOST_STEPS = 160
+MOST_NUMBERED_ROWS = 1 << 24  # Or columns. Their numbers are held in float32.
 LONGEST_WHOLE_ROW = 512  # Of a matmul's result, for a step that reduces rows to follow it.
 _logger = logging.getLogger("ipu_core.numerics")
 
@@ -42,7 +43,8 @@ class Op(enum.IntEnum):
     SPREAD = enum.auto()  # A row's number a, in all its columns.
     ONE_HOT = enum.auto()  # A row's number a in the column b, and zeros in the others.
     NORMALISE = enum.auto()  # (a - b) * c, with a row's numbers b and c.
-    ROUND = enum.auto()
+    COPY_BY_COLUMNS = enum.auto()
+    ROUND = enum.auto()  # If b is not a, it has each row's number in the tensor whose random bits are wanted.
     ROUND_STOCHASTICALLY = enum.auto()
     SUM_COLUMNS = enum.auto()
     # The rest need whole rows.
@@ -75,7 +77,7 @@ class Step(ctypes.Structure):
 
 
 class Slot(ctypes.Structure):
-    _fields_ = (("kind", c_int64), ("sizes", c_int64 * 2), ("strides", c_int64 * 3))
+    _fields_ = (("kind", c_int64), ("sizes", c_int64 * 2), ("strides", c_int64 * 3), ("column_stride", c_int64))
 
 
 class Product(ctypes.Structure):
@@ -96,14 +98,8 @@ class Program(ctypes.Structure):
     )
 
 
-def current_library() -> Library | None:
-    """The kernels for the instruction set in use, or None where torch's are to run."""
-    flags = VECTOR_FLAGS.get(native.current_path())
-    return _load(flags) if flags else None
-
-
 @functools.lru_cache(maxsize=None)
-def _load(flags: tuple[str, ...]) -> Library | None:
+def load(flags: tuple[str, ...]) -> Library | None:
     try:
         library = ctypes.CDLL(str(library_path("rows", flags)))
     except (BuildError, OSError) as error:

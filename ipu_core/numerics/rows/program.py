@@ -21,7 +21,7 @@ class Rounding(NamedTuple):
     tally: Tally
     keys: Callable[[], Keys | None] | None  # Asked at each call. None is always to nearest.
     kept_from: float | None = None  # Values from here down are masks, and stay as they are.
-    first_element: int = 0
+    first_element: int | None = None
 
 
 @dataclasses.dataclass(eq=False)
@@ -30,7 +30,6 @@ class Value:
 
     kind: Kind
     shape: tuple[int, ...] = ()  # An input is broadcast to it.
-    order: tuple[int, ...] = ()  # An output is stored, and returned, with its dimensions so permuted.
 
 
 class Step(NamedTuple):
@@ -70,22 +69,27 @@ class Program:
         self.steps.append(Step(op, Value(Kind.SCRATCH), sources, scalar, rounding))
         return self.steps[-1].to
 
-    def round(self, value: Value, rounding: Rounding) -> Value:
+    def round(self, value: Value, rounding: Rounding, *row_numbers: Value) -> Value:
+        """With `row_numbers`, the value has only those rows of the tensor that is being rounded."""
         op, limit = Op.ROUND_STOCHASTICALLY if rounding.keys else Op.ROUND, rounding.kept_from
         if limit is None:
-            return self.step(op, value, rounding=rounding)
-        rounded = self.step(op, self.step(Op.KEEP_ABOVE, value, value, scalar=limit), rounding=rounding)
+            return self.step(op, value, *row_numbers, rounding=rounding)
+        rounded = self.step(op, self.step(Op.KEEP_ABOVE, value, value, scalar=limit), *row_numbers, rounding=rounding)
         return self.step(Op.RESTORE_BELOW, rounded, value, scalar=limit)
 
     def add_to(self, total: Value, value: Value) -> None:
         """Changes an input, whose elements must not overlap."""
         self.steps.append(Step(Op.ADD, total, (total, value)))
 
-    def write(self, value: Value, shape: Sequence[int], order: Sequence[int] = ()) -> Value:
+    def copy_to(self, destination: Value, value: Value, by_columns: bool) -> None:
+        """Changes an input. `by_columns` is for one whose rows are not dense."""
+        self.steps.append(Step(Op.COPY_BY_COLUMNS if by_columns else Op.COPY, destination, (value,)))
+
+    def write(self, value: Value, shape: Sequence[int]) -> Value:
         """Make a value the kernel's next result."""
-        if value.kind is not Kind.SCRATCH or order:  # Steps are faster on rows that are neighbours.
+        if value.kind is not Kind.SCRATCH:
             value = self.step(Op.COPY, value)
-        value.kind, value.shape, value.order = Kind.ROWS, tuple(shape), tuple(order)
+        value.kind, value.shape = Kind.ROWS, tuple(shape)
         self.outputs.append(value)
         return value
 

@@ -7,6 +7,7 @@ from typing import Any, Callable, Sequence
 from torch import Tensor, fx
 
 from .graphs import HAS_EFFECT, aten, operations, remove_dead_code, shape_of, sole_user
+from .sparse_embeddings import add_by_rows
 
 TOTAL = "total"  # In a node's meta: it adds its one argument to this accumulator.
 _LARGE_ELEMENTS = 1 << 18  # Smaller ones are cheaper to add all in one call.
@@ -28,9 +29,8 @@ def sum_gradients_early(graph: fx.Graph, sums: Sequence[Tensor | None], in_parts
         results[place] = None
         for term in _terms(gradient) if in_parts else [gradient]:
             with graph.inserting_after(term):
-                if in_parts and _is_sparse(term):
-                    adding = graph.call_function(_row_adder(total), (*term.args[:2], term.args[3]))
-                else:
+                adding = add_by_rows(term, total) if in_parts else None
+                if not adding:
                     adding = graph.call_function(_adder(total), (term,))
                     adding.meta[TOTAL] = total
             adding.meta[HAS_EFFECT] = True
@@ -59,10 +59,6 @@ def _is_like(term: Any, node: fx.Node) -> bool:
     return is_computed and term.meta["val"].is_floating_point() and shape_of(term) == shape_of(node)
 
 
-def _is_sparse(term: Any) -> bool:
-    return term.target is aten.embedding_dense_backward.default and not term.args[4]  # Not scaled by frequency.
-
-
 def _adder(total: Tensor) -> Callable[..., None]:
     def add_to_sum(left: Tensor, right: Tensor | None = None) -> None:
         if right is None:
@@ -71,11 +67,3 @@ def _adder(total: Tensor) -> Callable[..., None]:
             total.addmm_(left, right)
 
     return add_to_sum
-
-
-def _row_adder(total: Tensor) -> Callable[..., None]:
-    def add_rows_to_sum(gradient: Tensor, indices: Tensor, padding: int) -> None:
-        rows, indices = gradient.reshape(-1, total.shape[1]), indices.reshape(-1)
-        total.index_add_(0, indices, rows if padding < 0 else rows.masked_fill((indices == padding)[:, None], 0))
-
-    return add_rows_to_sum

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from typing import Any, Iterator
+from typing import Any, Iterator, Sequence
 
 import torch
 from torch import Tensor, fx
@@ -103,6 +103,23 @@ def append_call(node: fx.Node, function: Any, *arguments: Any) -> fx.Node:
     appended.args = (node, *arguments)
     appended.meta.update(node.meta, keeps_layout=True, own_layout=False)
     return appended
+
+
+def call_like(shape: Sequence[int], function: Any, *arguments: Any) -> fx.Node:
+    """A new node, at the insertion point of its arguments' graph, that gives floats of this shape."""
+    node = next(each for each in arguments if isinstance(each, fx.Node)).graph.call_function(function, arguments)
+    node.meta["val"] = stand_in(shape)
+    return node
+
+
+def stand_in(shape: Sequence[int]) -> Tensor:
+    return torch.empty(shape, dtype=torch.float32, device="meta")
+
+
+def without_reshapes(node: Any) -> Any:
+    while node.target is aten.reshape.default:
+        node = node.args[0]
+    return node
 
 
 def replace(node: fx.Node, replacement: Any) -> None:

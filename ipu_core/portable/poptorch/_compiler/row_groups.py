@@ -15,7 +15,8 @@ from torch import fx
 
 from ipu_core.numerics.rows import LONGEST_WHOLE_ROW
 
-from .graphs import aten, is_mutation, is_view, operations, shape_of
+from .destinations import DESTINATION
+from .graphs import aten, is_mutation, is_view, operations, shape_of, without_reshapes
 from .row_ops import RowOp, row_op
 
 _MOST_NODES = 16  # No node takes more than ten of a program's steps or slots.
@@ -39,12 +40,6 @@ def find_groups(graph: fx.Graph) -> list[Group]:
         grouping.take(node)
     by_last = {group.last: group for group in grouping.owners.values()}
     return [by_last[node] for node in graph.nodes if node in by_last and by_last[node].pays]
-
-
-def without_reshapes(node: Any) -> Any:
-    while node.target is aten.reshape.default:
-        node = node.args[0]
-    return node
 
 
 def is_row_value(node: fx.Node, shape: Any, ops: dict[fx.Node, RowOp]) -> bool:
@@ -77,6 +72,8 @@ class _Grouping:
             self._join(node, op, used)
         for group in self.owners.values() if is_mutation(node) else used:
             group.is_open &= group is self.owners.get(node)
+        if op and DESTINATION in node.meta:  # What reads the destination does not name this node, and may come next.
+            self.owners[node].is_open = False
 
     def _detach_empty(self, node: Any) -> None:
         """Dropout takes only a shape from its input, which need not close that input's group."""

@@ -13,16 +13,17 @@ from typing import Any, Callable, NamedTuple, Protocol, Sequence
 import torch
 from torch import Tensor, fx
 
-from ipu_core.numerics.rows import Op, Program, Value
+from ipu_core.numerics.rows import MOST_NUMBERED_ROWS, Op, Program, Value
 
+from .destinations import DESTINATION, Place
 from .early_sums import TOTAL
-from .graphs import aten, rounding_of, shape_of
+from .graphs import aten, call_like, rounding_of, shape_of
 
 # Below these sizes, a call costs more than our kernels save.
 LEAST_ELEMENTS, LEAST_COLUMNS = 1 << 14, 16
 LEAST_MULTIPLICATIONS, LEAST_ROWS, LEAST_TERMS = 1 << 20, 24, 16
 
-_MEAN, _EXACT_INTEGERS = 1, 1 << 24
+_MEAN = 1  # Among a loss's reductions.
 _ARITHMETIC = {
     aten.add: (Op.ADD, Op.ADD_SCALAR),
     aten.sub: (Op.SUBTRACT, None),
@@ -55,12 +56,11 @@ class Writer(Protocol):
     def row_numbers(self, node: Any) -> Value:
         """A float node with one number for each row."""
 
-    def call(self, function: Callable[..., Tensor], shape: Sequence[int], *arguments: Any) -> fx.Node:
-        """A float node that torch computes before the program runs."""
-
     def multiply(self, left: fx.Node, right: fx.Node) -> Value: ...
 
     def add_to(self, total: Tensor, value: Value) -> None: ...
+
+    def fill(self, whole: fx.Node, place: Place, value: Value) -> None: ...
 
 
 class RowOp(NamedTuple):
@@ -78,11 +78,14 @@ def row_op(node: Any, has_images: bool) -> RowOp | None:
     """With `has_images`, a tensor of four dimensions may lie channels-last."""
     if TOTAL in node.meta:
         return _add_to_sum(node)
+    if DESTINATION in node.meta:
+        return _fill_part(node)
     if not _is_dense_floats(node):
         return None
     rounding = rounding_of(node)
     if rounding:
-        return RowOp(shape_of(node), node.args[:1], lambda w: w.program.round(w.rows(node.args[0]), rounding), True)
+        is_whole = rounding.first_element is None
+        return RowOp(shape_of(node), node.args[:1], lambda w: w.program.round(w.rows(node.args[0]), rounding), is_whole)
     name = str(node.target)
     if name in _SOFTMAXES:
         return _softmax(node, _SOFTMAXES[name])
@@ -128,11 +131,6 @@ def _arithmetic(node: Any) -> RowOp | None:
     return _one_step(node, with_tensor, node.args, is_exact=True)
 
 
-def _copy(node: Any) -> RowOp | None:
-    stays = node.kwargs.get("device", node.meta["val"].device) == node.args[0].meta["val"].device
-    return _one_step(node, Op.COPY, node.args, is_exact=True) if stays else None
-
-
 def _relu_gradient(node: Any) -> RowOp | None:
     return _one_step(node, Op.KEEP_ABOVE, node.args[:2], node.args[2], is_exact=True)
 
@@ -141,7 +139,7 @@ def _masked_fill(node: Any) -> RowOp | None:
     values, mask, filler = node.args
 
     def write(w: Writer) -> Value:
-        return w.program.step(Op.FILL, w.rows(values), w.rows(w.call(_floats, shape_of(mask), mask)), scalar=filler)
+        return w.program.step(Op.FILL, w.rows(values), w.rows(call_like(shape_of(mask), _floats, mask)), scalar=filler)
 
     return RowOp(shape_of(node), [values], write, is_exact=True) if _all_floats([values]) else None
 
@@ -232,13 +230,13 @@ def _likelihood_gradient(node: Any) -> RowOp | None:
     """The forward pass, which stays with torch, has checked the targets."""
     outer, _, targets, weight, reduction, ignored, total = node.args
     shape = shape_of(node)
-    if weight or len(shape) != 2 or shape[1] > _EXACT_INTEGERS:
+    if weight or len(shape) != 2 or shape[1] > MOST_NUMBERED_ROWS:
         return None
 
     def write(w: Writer) -> Value:
         count = total if reduction == _MEAN else None
-        numbers = w.call(_target_gradients, (shape[0], 1), outer, targets, ignored, count)
-        columns = w.call(_as_column, (shape[0], 1), targets)
+        numbers = call_like((shape[0], 1), _target_gradients, outer, targets, ignored, count)
+        columns = call_like((shape[0], 1), _as_column, targets)
         return w.program.step(Op.ONE_HOT, w.row_numbers(numbers), w.row_numbers(columns))
 
     return RowOp(shape, (), write, is_exact=True)
@@ -259,10 +257,15 @@ def _add_to_sum(node: Any) -> RowOp | None:
     return RowOp(shape_of(gradient), [gradient], lambda w: w.add_to(total, w.rows(gradient)), True, row_results=())
 
 
+def _fill_part(node: Any) -> RowOp:
+    (source, whole), place = node.args, node.meta[DESTINATION]
+    return RowOp(shape_of(source), [source], lambda w: w.fill(whole, place, w.rows(source)), True, row_results=())
+
+
 _DESCRIBERS: dict[Any, Callable[[Any], RowOp | None]] = {
     **{overload: _arithmetic for kind in _ARITHMETIC for overload in (kind.Tensor, kind.Scalar)},
     **dict.fromkeys((aten.mm.default, aten.addmm.default, aten.bmm.default), _product),
-    aten._to_copy.default: _copy,
+    aten._to_copy.default: lambda node: _one_step(node, Op.COPY, node.args, is_exact=True),
     aten.masked_fill.Scalar: _masked_fill,
     aten.native_layer_norm.default: _layer_norm,
     aten.native_layer_norm_backward.default: _layer_norm_gradients,

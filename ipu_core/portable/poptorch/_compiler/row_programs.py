@@ -3,27 +3,28 @@
 from __future__ import annotations
 
 import operator
-from typing import Any, Callable, Sequence
+from typing import Any, Callable
 
-import torch
 from torch import Tensor, fx
 
-from ipu_core.numerics.rows import Kernel, Library, Op, Program, Value
+from ipu_core.numerics.rows import Kernel, Library, Op, Program, Value, current_library
 
-from .graphs import HAS_EFFECT, aten, is_view, operations, remove_dead_code, shape_of, sole_user
-from .row_groups import Group, find_groups, is_row_value, without_reshapes
+from .destinations import Place, write_in_place
+from .graphs import HAS_EFFECT, aten, call_like, is_view, operations, remove_dead_code, shape_of, stand_in, without_reshapes
+from .row_groups import Group, find_groups, is_row_value
 from .row_ops import row_op
 
 
-def use_row_programs(graph: fx.Graph, find_library: Callable[[], Library | None]) -> None:
+def use_row_programs(graph: fx.Graph) -> None:
     """The library is asked for, and so built, only if the graph has a use for it."""
     ops = {node: op for node in operations(graph) for op in [row_op(node, False)] if op and not op.is_exact}
-    library = find_library() if ops else None
+    library = current_library() if ops else None
     if not library:
         return
     for node in (node for node in ops if node.target is aten.bmm.default):
         _read_heads_in_place(node)
     remove_dead_code(graph)
+    write_in_place(graph, {node for node, op in ops.items() if op.multiplies})
     for group in reversed(find_groups(graph)):  # A group's ops name nodes that an earlier group's program replaces.
         _Replacement(group).make(library)
     _sink_views(graph)
@@ -45,13 +46,8 @@ def _read_heads_in_place(product: fx.Node) -> None:
             batch, heads = shape_of(copy)[:2], copy.args[0]
             if swaps % 2:
                 with product.graph.inserting_before(product):
-                    heads = product.graph.call_function(aten.transpose.int, (heads, 2, 3))
-                heads.meta["val"] = _stand_in([*batch, *shape_of(operand)[1:]])
+                    heads = call_like([*batch, *shape_of(operand)[1:]], aten.transpose.int, heads, 2, 3)
             product.update_arg(place, heads)
-
-
-def _stand_in(shape: Sequence[int]) -> Tensor:
-    return torch.empty(shape, dtype=torch.float32, device="meta")
 
 
 class _Replacement:
@@ -99,11 +95,6 @@ class _Replacement:
         self._arguments.append(node)
         return self.program.read_row_numbers(self._shape)
 
-    def call(self, function: Callable[..., Tensor], shape: Sequence[int], *arguments: Any) -> fx.Node:
-        node = self._graph.call_function(function, arguments)
-        node.meta["val"] = _stand_in(shape)
-        return node
-
     def multiply(self, left: fx.Node, right: fx.Node) -> Value:
         self._operands = [left, right]
         return self.program.multiply()
@@ -112,7 +103,13 @@ class _Replacement:
         def gradient_sum() -> Tensor:
             return total
 
-        self.program.add_to(self.rows(self.call(gradient_sum, total.shape)), value)
+        node = self._graph.call_function(gradient_sum)
+        node.meta["val"] = stand_in(total.shape)
+        self.program.add_to(self.rows(node), value)
+
+    def fill(self, whole: fx.Node, place: Place, value: Value) -> None:
+        self._arguments.append(call_like(place.shape, aten.as_strided.default, whole, *place))
+        self.program.copy_to(self.program.read(place.shape), value, by_columns=place.strides[-1] != 1)
 
     def _keep(self, node: fx.Node, result: Any) -> None:
         if isinstance(result, list):
@@ -127,29 +124,12 @@ class _Replacement:
             if not self._escapes(node):
                 continue
             if is_row_value(node, shape_of(node), self._group.ops):
-                node, shape, order = _as_it_is_copied(node)
-                value = self.program.write(value, shape, order)
+                value = self.program.write(value, shape_of(node))
             needed.append((node, value))
         return needed
 
     def _escapes(self, node: fx.Node) -> bool:
         return any(self._escapes(user) if is_view(user) else user not in self._group.ops for user in node.users)
-
-
-def _as_it_is_copied(node: fx.Node) -> tuple[fx.Node, Sequence[int], Sequence[int]]:
-    """If a result is only copied into another order of its rows, as attention's heads are, it can be written so."""
-    shaped: Any = node
-    while (user := sole_user(shaped)) and user.target is aten.reshape.default:
-        shaped = user
-    shape = shape_of(shaped)
-    order, moved = list(range(len(shape))), shaped
-    while (user := sole_user(moved)) and user.target is aten.transpose.int:
-        first, second = user.args[1:]
-        order[first], order[second], moved = order[second], order[first], user  # type: ignore[index]
-    is_copied = user and user.target is aten.clone.default and user.meta["val"].is_contiguous()
-    if user and is_copied and len(shape) == 4 and order[3] == 3 and shape[3] == shape_of(node)[-1]:
-        return user, shape, order
-    return node, shape_of(node), ()
 
 
 def _as_view(node: Any) -> tuple[fx.Node, Callable[[Tensor], Tensor]]:

@@ -18,12 +18,13 @@ from .layout import depends_on_strides, restride_single_images, use_channels_las
 from .old_torch import vmappable
 from .own_layers import use_own_layers
 from .row_programs import use_row_programs
+from .sliced_head import slice_heads
 
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
 
 
 def tune(
-    graph: fx.Graph, device: torch.device, vmapped: bool, sums: Sequence[Tensor | None] = (), row_programs: bool = True
+    graph: fx.Graph, device: torch.device, vmapped: bool, sums: Sequence[Tensor | None] = ()
 ) -> Callable[..., list[Tensor]]:
     """Rewrite `graph` in place, and return it as a function for `device`."""
     _simplify_views(graph)
@@ -35,10 +36,12 @@ def tune(
             use_own_layers(graph, library)
             finish_in_layers(graph)
     if not vmapped:
-        by_rows = row_programs and device.type == "cpu" and not keep_traced_layout
+        by_rows = device.type == "cpu" and not keep_traced_layout and rows.current_matmul() == rows.OWN
+        if by_rows:
+            slice_heads(graph)
         sum_gradients_early(graph, sums, in_parts=by_rows)
         if by_rows:
-            use_row_programs(graph, rows.current_library)
+            use_row_programs(graph)
         add_in_products(graph)
     use_channels_last(graph, keep_traced_layout)
     restride_single_images(graph)

@@ -16,6 +16,7 @@ from ..enums import ReductionType
 from ..options import Options
 from .arithmetic import Arithmetic
 from .replicas import all_replicas
+from .rules import Bucket
 
 
 def _is_mean(options: Options) -> bool:
@@ -25,14 +26,16 @@ def _is_mean(options: Options) -> bool:
 class FloatAccumulator:
     """One sum for all replicas. In float32, a running mean would only reorder it."""
 
-    def __init__(self, total: Tensor, views: list[Tensor], options: Options) -> None:
-        self._total = total
+    def __init__(self, bucket: Bucket, views: list[Tensor], options: Options) -> None:
+        self._bucket = bucket
         self._views = views
         count = options.Training.gradient_accumulation * all_replicas(options)
         self._divisor = count if _is_mean(options) else 1
 
     def clear(self) -> None:
-        self._total.zero_()
+        if not self._bucket.is_cleared:
+            self._bucket.gradient.zero_()
+        self._bucket.is_cleared = False
 
     def add(self, gradients: list[Any], steps_done: int, positions: range) -> None:
         """Take some micro batches' gradients. Those of several have a new first dimension. None was added already."""
@@ -45,8 +48,7 @@ class FloatAccumulator:
         """They share one sum already."""
 
     def finish(self) -> None:
-        if self._divisor != 1:
-            self._total.div_(self._divisor)
+        self._bucket.divide_gradient(self._divisor)
 
 
 class HalfAccumulator:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import math
 from typing import Any, Callable, Mapping
 
 import torch
@@ -30,6 +31,17 @@ class Bucket:
         self.states = states
         self.round = round  # Rounds the buffer of that name, if it is narrower than float32.
         self.kernels: Library | None = None  # Where Adam can be one pass, with no moment to round on the way.
+        # That pass multiplies the gradient by this as it reads it, and leaves zeros.
+        self.pending_scale = 1.0
+        self.is_cleared = False
+
+    def divide_gradient(self, divisor: float) -> Tensor:
+        """Only a power of two is left pending, since its reciprocal gives the same bits."""
+        if self.kernels and math.frexp(divisor)[0] == 0.5:
+            self.pending_scale /= divisor
+        elif divisor != 1:
+            self.gradient.div_(divisor)
+        return self.gradient
 
     def state(self, name: str, initial: float = 0.0) -> Tensor:
         if name not in self.states:
@@ -50,8 +62,7 @@ class Rule(abc.ABC):
 
     def prepare(self, bucket: Bucket, settings: Hyperparameters) -> Tensor:
         """Turn the loss-scaled gradient into the value that `max_grad_norm` clips."""
-        scale = settings["loss_scaling"]
-        return bucket.gradient if scale == 1 else bucket.gradient.div_(scale)
+        return bucket.divide_gradient(settings["loss_scaling"])
 
     @abc.abstractmethod
     def apply(self, bucket: Bucket, gradient: Tensor, settings: Hyperparameters, step: int) -> None:
@@ -137,7 +148,9 @@ class Adam(_TwoMoments):
         rate, decay, decoupled = settings["lr"], settings["weight_decay"], self._decoupled
         if bucket.kernels:
             buffers = (bucket.weights, gradient, bucket.state("Accl1"), bucket.state("Accl2"))
-            adam_step(bucket.kernels, buffers, rate, settings["betas"], settings["eps"], step, decay, decoupled)
+            betas, eps = settings["betas"], settings["eps"]
+            adam_step(bucket.kernels, buffers, rate, betas, eps, step, decay, decoupled, bucket.pending_scale)
+            bucket.is_cleared = True
             return
         _add_decay(gradient, bucket, 0 if decoupled else decay)
         direction = _adam_direction(bucket, gradient, settings, step, True)

@@ -23,7 +23,7 @@ from .accumulators import FloatAccumulator, HalfAccumulator
 from .arithmetic import Arithmetic
 from .loss_scale import AutomaticLossScale
 from .replicas import all_replicas, training_group
-from .rules import Bucket, Rule
+from .rules import Adam, Bucket, Rule
 
 # Large enough to hide the cost of a call, and small enough to keep an update's passes in cache.
 _BUCKET_ELEMENTS = 1 << 18
@@ -118,11 +118,11 @@ class Updater:
         self._stages.sum_(counts)
         prepared = []
         for part in self._parts:
+            part.bucket.pending_scale = 1.0
             part.accumulator.finish()
-            if self._scale_factor != 1:
-                part.bucket.gradient.div_(self._scale_factor)
+            part.bucket.divide_gradient(self._scale_factor)
             prepared.append(self._rule.prepare(part.bucket, part.settings))
-        _clip(prepared, self.settings.groups[0]["max_grad_norm"], self._stages)
+        _clip(prepared, [part.bucket for part in self._parts], self.settings.groups[0]["max_grad_norm"], self._stages)
         for part, gradient in zip(self._parts, prepared):
             self._rule.apply(part.bucket, gradient, part.settings, self.steps)
             part.bucket.round("weights", part.bucket.weights)
@@ -178,7 +178,7 @@ class Updater:
         sizes = [self._shapes[name].numel() for name in names]
         weights = torch.zeros(sum(sizes), device=device)
         bucket = Bucket(weights, sizes, torch.zeros_like(weights), {}, round_if_narrow)
-        if device.type == "cpu" and not narrow.keys() & {"Accl1", "Accl2"}:
+        if device.type == "cpu" and isinstance(self._rule, Adam) and not narrow.keys() & {"Accl1", "Accl2"}:
             bucket.kernels = current_library()
         self._rule.allocate(bucket, settings)
         accumulator: FloatAccumulator | HalfAccumulator
@@ -187,7 +187,7 @@ class Updater:
             accumulator = HalfAccumulator(bucket.gradient, options, self._arithmetic, site, held_in)
         else:
             views = [view for _, view in self._views(bucket.gradient, names)]
-            accumulator = FloatAccumulator(bucket.gradient, views, options)
+            accumulator = FloatAccumulator(bucket, views, options)
         places = {name: place for place, name in enumerate(self._shapes)}
         return Part(
             bucket, accumulator, settings, names, [places[name] for name in names], narrow, list(sites.values())
@@ -215,15 +215,21 @@ def _buffer_formats(settings: dict[str, Any], weights: Format, emulation: Emulat
     }
 
 
-def _clip(gradients: list[Tensor], limit: float, stages: Group) -> None:
+def _clip(gradients: list[Tensor], buckets: list[Bucket], limit: float, stages: Group) -> None:
     if limit == math.inf:
         return
-    norm = torch.stack(torch._foreach_norm(gradients)).norm() if gradients else torch.zeros(())
+    norm = torch.zeros(())
+    if gradients:
+        norms = torch.stack(torch._foreach_norm(gradients))
+        norm = (norms * norms.new_tensor([bucket.pending_scale for bucket in buckets])).norm()
     if stages.size > 1:
         norm = stages.gather(norm).norm()
     factor = limit / norm.clamp(min=limit)
-    for gradient in gradients:
-        gradient.mul_(factor)
+    for gradient, bucket in zip(gradients, buckets):
+        if bucket.kernels:
+            bucket.pending_scale *= factor.item()
+        else:
+            gradient.mul_(factor)
 
 
 def _pack(parameters: dict[str, Tensor], groups: list[int]) -> Iterator[tuple[int, Format, list[str]]]:

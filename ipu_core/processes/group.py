@@ -44,7 +44,7 @@ class Group:
         """Give each tensor its value in process `root`."""
 
     def hand_over_(self, tensor: Tensor | None, sender: int, receiver: int) -> None:
-        """Copy a contiguous tensor from one process of a pipeline to another. The others give None."""
+        """Copy a tensor from one process of a pipeline to another. The others give None."""
         raise NotImplementedError
 
     def gather(self, tensor: Tensor) -> Tensor:

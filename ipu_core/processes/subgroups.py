@@ -41,7 +41,7 @@ class Subgroup(TorchGroup):
         with self.communicating(f"a transfer from process {sender} to process {receiver} of a pipeline"):
             if tensor is None or not tensor.numel():
                 return
-            moved = tensor.detach().to(self.link) if tensor.is_cuda else tensor.detach()
+            moved = tensor.detach().to(self.link if tensor.is_cuda else tensor.device).contiguous()
             if self.rank == sender:
                 dist.send(moved, self._members[receiver], self._group_for(moved))
             else:

@@ -29,7 +29,7 @@ def whole_file(own: Mapping[str, Tensor]) -> Iterator[bytes | memoryview]:
     def fetch(name: str) -> Tensor:
         holder, tensor = holders[name], None
         if takes_part and stages.rank == holder:
-            tensor = own[name].contiguous()
+            tensor = own[name]
         elif processes.is_first():
             tensor = torch.empty_like(outlines[name], device="cpu")
         if holder:

@@ -204,6 +204,12 @@ def delayed_scaling():
     compare(Normalised(), change=change)
 
 
+def idle_stages():
+    model = Tangled()
+    model.layers = nn.ModuleList(model.layers[:1])  # The head then runs in the first process too.
+    compare(model)
+
+
 def lamb_with_frozen_stages():
     model = Tangled()
     for frozen in (model.embedding, model.offsets, *model.layers[:2]):

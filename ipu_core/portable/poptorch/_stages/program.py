@@ -10,7 +10,7 @@ from torch import Tensor, fx
 
 from ipu_core import processes
 
-from .._compiler import fusion, graphs
+from .._compiler import fusion
 from .._compiler.loops import is_mark
 from .._compiler.lower import with_rounding
 from .._compiler.trace import Trace
@@ -66,13 +66,10 @@ class StageProgram(Program):
 
     def _check(self, trace: Trace, options: Options) -> None:
         assert self._group.size == self._spread.processes, "The processes have not been arranged in pipelines."
-        used = {node.meta[PART] for node in graphs.operations(trace.graph)}
-        idle = sorted(set(range(self._spread.processes)) - used)
         refused = {
             "for_loop or cond": any(map(is_mark, trace.calls)),  # type: ignore[arg-type]
             "a forward pass that changes its inputs in place": trace.changed_inputs,
             "Options.anchorTensor": options.anchored_tensors,
-            f"this model, whose stages leave process {idle[:1]} of the pipeline with nothing to do": idle,
         }
         for what in (what for what, is_used in refused.items() if is_used):
             raise self._spread.refusal(what)

@@ -34,16 +34,15 @@ class Schedule:
         self._module = module = _Module(
             _padded(before, not is_first, trains), _padded(after, not is_last, trains), forward, backward, group.link
         )
-        gradients = {"input_grads": module.before, "output_grads": module.after} if trains else {}
+        loss = (torch.empty((), requires_grad=True),) * (trains and is_last)
         stage = _stage_class()(
             module,
             group.rank,
             group.size,
             group.link,
             input_args=_arguments(module.before),
-            output_args=_arguments(module.after) or (torch.empty((), requires_grad=True),) * trains,
+            output_args=_arguments(module.after) + loss,
             group=group.torch_group,
-            **{name: (*[None] * len(each.forward), *each.backward) for name, each in gradients.items()},
         )
         self._schedule: Any = (
             pipelining.Schedule1F1B(stage, count, loss_fn=lambda outputs, target: outputs[0], scale_grads=False)
@@ -72,7 +71,9 @@ def _padded(border: Border, exists: bool, trains: bool) -> Border:
 
 
 def _arguments(border: Border) -> tuple[Tensor, ...]:
-    return (*border.forward, *(_carrier(like, like.device).requires_grad_() for like in border.backward))
+    """Torch makes a buffer like each of these for every micro batch, so they have no memory."""
+    values = (like.new_empty(()).expand(like.shape) for like in border.forward)
+    return (*values, *(_carrier(like, like.device).requires_grad_() for like in border.backward))
 
 
 def _carrier(like: Tensor, device: torch.device) -> Tensor:
@@ -133,7 +134,7 @@ def _stage_class() -> Any:
     from torch.distributed.pipelining import PipelineStage
 
     class Stage(PipelineStage):
-        """Leaves the carriers at home. And where torch keeps a buffer for each micro batch, ours last for one use."""
+        """Leaves the carriers at home, and gives a buffer memory only from its receipt until its use."""
 
         submod: _Module
 
@@ -149,7 +150,7 @@ def _stage_class() -> Any:
             return self._with_memory(receipts, self.submod.after.backward, (True, bwd_chunk_id))
 
         def _with_memory(self, receipts: list[Any], likes: Sequence[Tensor], key: tuple[bool, int]) -> list[Any]:
-            buffers = [receipt.tensor.resize_(like.shape) for receipt, like in zip(receipts, likes)]
+            buffers = [each.tensor.set_(each.tensor.new_empty(like.shape)) for each, like in zip(receipts, likes)]
             if buffers:
                 self.submod.buffers_in_use[key] = buffers
             return receipts[: len(likes)]

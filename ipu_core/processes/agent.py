@@ -32,14 +32,19 @@ def serve(scratch: str, count: int, threads: int | None, starter: int) -> None:
     os._exit(0)  # Unloading torch takes a second.
 
 
+def threads_each(threads: int | None, count: int) -> int:
+    import torch
+
+    return max(1, min(threads or torch.get_num_threads(), cores_each(1)) // count)
+
+
 def _launch(folder: Path, count: int, threads: int | None) -> list[tuple[int, int]]:
     """Returns the rank and the exit code of each process that failed."""
-    import torch
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
     if not os.environ.get("OMP_NUM_THREADS"):
-        os.environ["OMP_NUM_THREADS"] = str(max(1, min(threads or torch.get_num_threads(), cores_each(1)) // count))
+        os.environ["OMP_NUM_THREADS"] = str(threads_each(threads, count))
     # Torch's TCP store listens on every interface, so the launcher and the processes meet in files instead.
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     os.environ[meeting.FILE_VARIABLE] = str(folder / "meeting")

@@ -53,8 +53,9 @@ def how_it_ended(code: int) -> str:
 def _failure(record: Path, count: int, launcher_code: int) -> Failure:
     if not record.exists():
         return Failure(0, f"The launcher of the {count} processes {how_it_ended(launcher_code)}.")
-    # One that was killed comes first, since the others exit because of it.
-    rank, code = min(json.loads(record.read_text()), key=lambda each: (each[1] >= 0, each[0]), default=(0, 0))
+    # The likeliest cause comes first: a process exits when another is killed, and the launcher terminates the rest.
+    ranked = [(code == -signal.SIGTERM, code >= 0, rank, code) for rank, code in json.loads(record.read_text())]
+    rank, code = min(ranked)[2:] if ranked else (0, 0)
     return Failure(rank, f"Process {rank} of {count} {how_it_ended(code)}.")
 
 

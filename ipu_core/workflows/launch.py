@@ -13,8 +13,6 @@ from ipu_core.imports import import_for_good
 from ipu_core.processes.launch import TO_WORK_ALONE
 from ipu_core.runs.folder import check_unused
 
-from .own_processes import in_own_processes
-
 
 def detect() -> processes.Launch:
     try:
@@ -44,9 +42,13 @@ def check_processes(config: Config) -> None:
 
 def in_every_process(config: Config, work: Callable[[], int]) -> int:
     """`work` must pickle, since the processes may be ours to start."""
-    if detect().launcher is None and config.distributed != "horovod":
-        return work() if config.own_processes == 1 else in_own_processes(config, work)
-    return import_for_good("ipu_core.training.distributed").in_every_process(config, work)
+    if detect().launcher or config.distributed == "horovod":
+        return import_for_good("ipu_core.training.distributed").in_every_process(config, work)
+    if config.own_processes == 1:
+        return work()
+    from .own_processes import in_own_processes
+
+    return in_own_processes(config, work)
 
 
 def shared_folder(own: Path) -> Path:

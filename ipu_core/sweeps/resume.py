@@ -26,7 +26,7 @@ from .finish import conclude
 from .manifest import MANIFEST, Job, Manifest, read_manifest
 from .processes import Processes
 from .results import find_jobs
-from .running import imports_of, run_jobs
+from .running import Task, imports_of, run_jobs
 
 _CHANGEABLE_IN_SWEEPS = ("sweep.jobs", "sweep.stop_on_failure")
 
@@ -52,7 +52,8 @@ def _resume_sweep(sweep: Manifest, arguments: Sequence[str], trust_code: bool) -
     overrides = [each for each in arguments if not each.startswith("sweep.")]
     hydra_errors.check_option_names(arguments)
     sweep.settings = _changed(sweep.settings, [each for each in arguments if each not in overrides])
-    codes, tasks, configs = {}, [], []
+    tasks: list[tuple[Job, Task]] = []
+    codes, configs = {}, []
     for job, reopened in _reopen_all(sweep, overrides, trust_code):
         if is_complete(reopened):
             missed = outcome.missed_requirements(reopened.config.require, reopened.run.summary)

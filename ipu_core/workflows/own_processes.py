@@ -61,7 +61,7 @@ def _in_each(
 ) -> None:
     if hydra_settings:  # A user's code may ask Hydra for the run's folder.
         setup_globals()
-        HydraConfig.instance().cfg = OmegaConf.create(hydra_settings)  # type: ignore[assignment]
+        HydraConfig.instance().cfg = OmegaConf.create(hydra_settings)
     distributed = import_for_good("ipu_core.training.distributed")
     console, errors = ConsoleHandler(), _Errors()
     console.filters = filters

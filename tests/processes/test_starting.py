@@ -63,7 +63,7 @@ def test_a_sweep_of_jobs_of_two_processes(tmp_path, scratch):
     assert "| 2 finished |" in (tmp_path / "sweep/report.md").read_text()
     assert (said.count("Processes     2"), said.count("Finished 4 steps")) == (1, 2)
     assert sorted(each["folder"] for each in seen()) == [str(run.folder) for run in runs for _ in range(2)]
-    assert {address for each in seen() for address in each["listening"]} == {LOOPBACK}
+    assert {address for each in seen() for address in each["listening"]} <= {LOOPBACK}  # An older gloo has none.
     assert_nothing_is_left([pid for each in seen() for pid in each["pids"]], scratch)
     assert_same_run(runs[1], Run(tmp_path / "alone", *TINY, "seed=1"))
 

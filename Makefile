@@ -6,7 +6,7 @@ HOROVOD_VENV := .venv-horovod
 TORCHAO := .venv-torchao
 OPTIMUM := $(SDK_VENV)/optimum
 
-.PHONY: setup train test test-quick check-quick test-network test-torchao differential bench lint docs pictures wheel test-sdk-stack test-diagnose test-kills test-templates test-presets test-architectures test-horovod test-optimum clean
+.PHONY: setup train test test-quick check-quick test-network test-torchao differential bench lint docs pictures wheel test-sdk-stack test-diagnose test-kills test-pipelines test-templates test-presets test-architectures test-horovod test-optimum clean
 
 # Without a C++ compiler everything else still works, so that is not an error.
 setup: $(VENV)/.installed
@@ -121,6 +121,9 @@ test-diagnose: setup
 
 test-kills: setup
 	$(MAKE) test ARGS="-m long tests/lightning_code tests/training/test_controls.py tests/processes/test_*_in_processes.py"
+
+test-pipelines: setup
+	$(MAKE) test ARGS="-m long tests/processes/test_stage_processes.py"
 
 test-templates: setup
 	$(MAKE) test ARGS="-m long tests/checkout tests/cli"

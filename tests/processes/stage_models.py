@@ -37,7 +37,7 @@ class Tangled(nn.Module):
         for number, layer in enumerate(self.layers):
             poptorch.Block.start(str(number), number)
             x = self.extra(layer(x).tanh_().transpose(1, 2)).transpose(1, 2)
-            if number == 1:
+            if number < 2:
                 early = x.mean()
             if number == 2:
                 x = x.masked_fill(is_even[..., None], 0.25) + skip + offset

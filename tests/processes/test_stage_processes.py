@@ -92,7 +92,7 @@ def paths():
 
 
 def test_small_models_on_four_processes():
-    check_small_models(4, ["plain@4", "buffers@2"])
+    check_small_models(4, ["plain@4", "half@4", "buffers@2"])
 
 
 @pytest.mark.long

@@ -7,11 +7,7 @@
 constexpr int kTileRows = kLanes / 2;  // With three vectors to a row, a tile takes three quarters of the registers.
 constexpr int kPanelWidth = 3 * kLanes;
 constexpr int kBandRows = 48;  // A transposed left operand is packed so many rows at a time.
-static int kSectionColumns = 384;
-static int kSectionTerms = 384;
-static int kSectionRows = 1056;
-static int kMode = 0;
-IPU_ENTRY void ipu_tune(int a,int b,int c,int d){kSectionColumns=a;kSectionTerms=b;kSectionRows=c;kMode=d;}
+constexpr int kSectionColumns = 384, kSectionTerms = 416, kSectionRows = 1056;  // At most. The panels take 624 KiB.
 
 // Part of an operand, as `count` rows of the left one or columns of the right one. One of the two strides is 1.
 struct Strip {
@@ -167,15 +163,17 @@ struct Section {
 // One thread's share of a matmul.
 class Multiplier {
  public:
-  static int64_t space_needed() { return 1024 * 1032 + kBandRows * 1024 + (1056 + 48) * 528; }
+  static constexpr int64_t kWidest = 528;  // A whole row, in whole panels.
+  static constexpr int64_t kPanelFloats = kWidest * kSectionTerms, kBandFloats = kBandRows * kSectionTerms;
+  static constexpr int64_t kFloats = kPanelFloats + kBandFloats + kSectionRows * kWidest;
 
   Multiplier(const Program& program, Runner& runner, float* space)
-      : program_(program), runner_(runner), panels_(space), band_(panels_ + 1024 * 1032), sums_(band_ + kBandRows * 1024) {}
+      : program_(program), runner_(runner), panels_(space), band_(panels_ + kPanelFloats), sums_(band_ + kBandFloats) {}
 
   void multiply(const float* left, const float* right, Range matrices, Range rows, Range columns) {
     const Product& product = program_.product;
     const int64_t most_columns = program_.needs_whole_rows ? program_.columns : even_size(columns.size(), kSectionColumns, 48);
-    const int64_t most_terms = even_size(product.terms, product.terms <= 416 ? 416 : kSectionTerms, 16);
+    const int64_t most_terms = even_size(product.terms, kSectionTerms, 16);
     const int64_t most_rows = even_size(rows.size(), kSectionRows, kBandRows);
     Section waiting = {};
     for (int64_t matrix = matrices.begin; matrix < matrices.end; ++matrix) {
@@ -230,8 +228,8 @@ class Multiplier {
           runner_.each_cold_row([&](const float* start) { wanted = ahead_.add(wanted, start, columns); });
         }
         wanted = ahead_.add_share(wanted, next_band);
-        if (!(kMode & 2)) if (!is_whole_sum && row + count < rows) wanted = ahead_.add(wanted, sums + count * width, count * width);
-        if (!(kMode & 8)) wanted = ahead_.add_share(wanted, next_right);
+        if (!is_whole_sum && row + count < rows) wanted = ahead_.add(wanted, sums + count * width, count * width);
+        wanted = ahead_.add_share(wanted, next_right);
 
         const uint32_t turns = divide_up(count, kTileRows) * divide_up(columns, kPanelWidth) * (terms / 4);
         Pace pace = {ahead_.pairs, 0, turns ? uint32_t(least(wanted, turns) << 16) / turns : 0};

@@ -243,14 +243,14 @@ IPU_ENTRY bool ipu_run_rows(const Program* given, float* const* tensors, const u
   const bool multiplies = program.product.terms;
   const int64_t width = Runner::padded(program.columns), own_sums = sum_slots * width;
   const int64_t block_rows = width > kBlockFloats ? 1 : least(kBlockFloats / width, kBlockRows);
-  const int64_t scratch_floats = multiplies ? 8 * 528 : block_rows * width;
+  const int64_t scratch_floats = multiplies ? 8 * Multiplier::kWidest : block_rows * width;
   double* sums = static_cast<double*>(calloc(threads * own_sums + 1, sizeof(double)));
   if (!sums) return false;
 
   bool had_memory = true;
   share(threads, threads, [&](int part, int64_t, int64_t) {
     const int64_t scratch_size = scratch_slots * scratch_floats;
-    float* space = workspace.at_least(scratch_size + Multiplier::space_needed());
+    float* space = workspace.at_least(scratch_size + Multiplier::kFloats);
     if (!space) return __atomic_store_n(&had_memory, false, __ATOMIC_RELAXED);
     Runner runner(program, tensors, key, space, scratch_floats, sums + part * own_sums);
     if (multiplies) {

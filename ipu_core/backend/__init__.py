@@ -18,6 +18,7 @@ import torch
 
 from ipu_core import numerics, processes
 from ipu_core.config import InputError
+from ipu_core.numerics import rows
 from ipu_core.paths import shipped_folder
 from ipu_core.portable import device as emulation
 from ipu_core.portable import poptorch as portable_poptorch
@@ -103,6 +104,10 @@ def select(requested: str, tensorflow: bool = False, is_strict: bool = False) ->
             _tensorflow.portable_system().change(process=group.rank, processes=group.size)
     elif _selected.emulated:
         emulation.set_device(_selected.kind)
+        try:
+            rows.check_variable()
+        except ValueError as error:
+            raise InputError(str(error)) from error
     return _selected
 
 
@@ -198,7 +203,14 @@ def ipu_strategy(lightning: Any) -> Any:
 
 def runtime_state(executor: Any) -> dict[str, Any]:
     """What decides the bits of an emulated run beyond its config. The SDK exposes nothing of the kind."""
-    return {"threads": torch.get_num_threads(), **executor._runtime_state()} if _selected.emulated else {}
+    if not _selected.emulated:
+        return {}
+    return {"threads": torch.get_num_threads(), "matmul": matmul(), **executor._runtime_state()}
+
+
+def matmul() -> str:
+    """Whose matmul the emulation uses for large products."""
+    return rows.current_matmul() if _selected.kind == "cpu" else rows.TORCH
 
 
 class DeviceState(NamedTuple):

@@ -20,6 +20,7 @@ from ipu_core.config.process_checks import process_problems
 from ipu_core.config.schema import TENSORFLOW, Ipu
 from ipu_core.config.steps import Steps
 from ipu_core.interfaces import FloatingPointTrap
+from ipu_core.numerics import rows
 from ipu_core.runs import checkpoints
 from ipu_core.runs.code import changed_files, code_at, warning_of_changes
 from ipu_core.runs.confusion import class_results
@@ -52,7 +53,7 @@ def evaluate_run(
     weights, source = load_weights(run, checkpoint)
     code = code_at(run, source)
     config = dataclasses.replace(config, require=dataclasses.replace(config.require, **_NO_REQUIREMENTS), monitor=None)
-    with warning_of_changes(code), _threads(run.summary.get("threads")):
+    with warning_of_changes(code), _threads(run.summary.get("threads")), rows.as_recorded(run.summary):
         device = backend.select(
             config.device, tensorflow=config.trainer.target == TENSORFLOW, is_strict=config.ipu.strict
         )

@@ -9,7 +9,7 @@ from typing import Any, Collection, Mapping
 _TAKEN = """
 step epoch lr train_loss samples_per_second step_seconds data_wait_share loss_scale saturated_steps
 format status error exit_code steps stopped_early monitor other_scores val_samples train_seconds compile_seconds
-total_seconds threads fused_micro_batches processes distributed last_checkpoint best_checkpoint device emulated
+total_seconds threads matmul fused_micro_batches processes distributed last_checkpoint best_checkpoint device emulated
 processor classes target_kind samples layers_per_ipu verdict global_batch device_iterations versions code fitted data
 preprocessing resumes overridden wandb mlflow tensorboard run weights compute recorded changed_files picture
 """

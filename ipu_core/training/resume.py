@@ -12,12 +12,13 @@ from typing import Any, Mapping
 
 import torch
 
-from ipu_core import processes
+from ipu_core import backend, processes
 from ipu_core.config import Config, InputError
 from ipu_core.config.data_keys import FOLDER
 from ipu_core.config.parse import spell
 from ipu_core.config.rules import TEXT, list_of, whole
 from ipu_core.data.classes import as_seen
+from ipu_core.numerics import rows
 from ipu_core.processes.signals import signals
 from ipu_core.runs import folder as files
 from ipu_core.runs import outcome
@@ -70,8 +71,10 @@ def resume(
 
     if progress and not progress.get("unscored") and _goes_past_a_stop(step, summary, changes):
         progress = {**progress, "stops_early": False}
+    same_matmul = rows.as_recorded(progress["runtime"] if progress else {})
     if folder is None:
-        return follow(prepared, progress)
+        with same_matmul:
+            return follow(prepared, progress)
     for each in damaged:
         folder.checkpoints.set_aside(each)
     folder.checkpoints.clear_scratch()
@@ -92,7 +95,8 @@ def resume(
             f"Warning: this run diverged, and {checkpoint.path.name} may already hold diverged weights. "
             "To go back further, move it out of the checkpoints folder."
         )
-    return train(prepared, folder, progress, {**summary, "resumes": resumes}, notes, warnings)
+    with same_matmul:
+        return train(prepared, folder, progress, {**summary, "resumes": resumes}, notes, warnings)
 
 
 def _goes_past_a_stop(step: int, summary: Mapping[str, Any], changes: Mapping[str, Any]) -> bool:
@@ -196,6 +200,10 @@ def _check_surroundings(progress: Mapping[str, Any], prepared: Prepared) -> list
         )
     old, new = ({"the processor": each["processor"], **each["versions"]} for each in (progress, now))
     changed = [f"{name} was {old[name]}, and is {new[name]}" for name in old if new.get(name, old[name]) != old[name]]
+    with rows.as_recorded(progress["runtime"]):
+        matmul = rows.recorded_matmul(progress["runtime"])
+        if matmul and matmul != backend.matmul():
+            changed.append(f"the matmul was {matmul}, and is {backend.matmul()}")
     if not _has_as_many_processes(progress):
         changed.append(
             f"the number of processes was {progress['runtime'].get('processes', 1)}, and is {now['processes']}"

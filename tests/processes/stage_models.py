@@ -37,7 +37,7 @@ class Tangled(nn.Module):
         for number, layer in enumerate(self.layers):
             poptorch.Block.start(str(number), number)
             x = self.extra(layer(x).tanh_().transpose(1, 2)).transpose(1, 2)
-            if number == 1:
+            if number < 2:
                 early = x.mean()
             if number == 2:
                 x = x.masked_fill(is_even[..., None], 0.25) + skip + offset
@@ -202,6 +202,12 @@ def delayed_scaling():
         options.Precision.enableStochasticRounding(training)._emulate(emulation)
 
     compare(Normalised(), change=change)
+
+
+def idle_stages():
+    model = Tangled()
+    model.layers = nn.ModuleList(model.layers[:1])  # The head then runs in the first process too.
+    compare(model)
 
 
 def lamb_with_frozen_stages():

@@ -39,7 +39,7 @@ def test_float32_runs_agree_with_pytorch(overrides, tmp_path):
     ours, theirs = both(tmp_path, *overrides.split())
     assert len(ours.metrics) >= 16
     assert [sorted(line) for line in ours.metrics] == [sorted(line) for line in theirs.metrics]
-    assert set(theirs.summary) - set(ours.summary) == {"fused_micro_batches"}
+    assert set(theirs.summary) - set(ours.summary) == {"fused_micro_batches", "matmul"}
     for name in ("lr", "train_loss", "val_loss"):
         assert ours.column(name) == pytest.approx(theirs.column(name), abs=1e-3)
     assert_close(ours.weights, theirs.weights, 2e-3)

@@ -4,7 +4,7 @@
 another order, and functions of the exponential are within a few float32 roundings of the exact value.
 """
 
-from .choice import OWN, TORCH, as_recorded, current_library, current_matmul
+from .choice import OWN, TORCH, as_recorded, check_variable, current_library, current_matmul, recorded_matmul
 from .kernel import Kernel
 from .native import LONGEST_WHOLE_ROW, MOST_NUMBERED_ROWS, Library, Op
 from .program import Program, Rounding, Value
@@ -21,6 +21,8 @@ __all__ = [
     "Rounding",
     "Value",
     "as_recorded",
+    "check_variable",
     "current_library",
     "current_matmul",
+    "recorded_matmul",
 ]

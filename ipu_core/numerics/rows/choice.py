@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from typing import Iterator
+from typing import Any, Iterator, Mapping
 
 from ipu_core.numerics import native
 from ipu_core.numerics.build import VECTOR_FLAGS
@@ -17,28 +17,37 @@ from .native import Library, load
 
 VARIABLE = "IPU_CORE_MATMUL"
 OWN, TORCH = "own", "torch"
-_recorded: object = None
+_recorded: str | None = None
 _unbuilt: set[str] = set()  # The instruction sets whose library failed to build.
 
 
 def current_matmul() -> str:
-    asked = os.environ.get(VARIABLE) or None
-    if asked not in (None, OWN, TORCH):
+    check_variable()
+    return OWN if (os.environ.get(VARIABLE) or _recorded) != TORCH and _is_possible() else TORCH
+
+
+def check_variable() -> None:
+    asked = os.environ.get(VARIABLE)
+    if asked not in (None, "", OWN, TORCH):
         raise ValueError(f"{VARIABLE} must be {OWN} or {TORCH}, not {asked!r}.")
-    if (asked or _recorded) == TORCH:
-        return TORCH
-    path = native.current_path()
-    is_possible = path in VECTOR_FLAGS and path not in _unbuilt
-    if asked and not is_possible:
+    if asked == OWN and not _is_possible():
         raise ValueError(f"{VARIABLE}={OWN} needs a C++ compiler, and a CPU with AVX2 or AVX-512.")
-    return OWN if is_possible else TORCH
+
+
+def _is_possible() -> bool:
+    return native.current_path() in VECTOR_FLAGS.keys() - _unbuilt
+
+
+def recorded_matmul(runtime: Mapping[str, Any]) -> str | None:
+    """From a checkpoint's runtime or a summary. A run that took steps before there was a choice used torch's."""
+    return runtime.get("matmul", TORCH if "fused_micro_batches" in runtime else None)
 
 
 @contextlib.contextmanager
-def as_recorded(matmul: object) -> Iterator[None]:
-    """Choose as a saved run did, unless the variable is set. A run from before there was a choice used torch's."""
+def as_recorded(runtime: Mapping[str, Any]) -> Iterator[None]:
+    """Choose as a saved run did, unless the variable is set."""
     global _recorded
-    before, _recorded = _recorded, matmul or TORCH
+    before, _recorded = _recorded, recorded_matmul(runtime)
     try:
         yield
     finally:

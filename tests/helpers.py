@@ -19,6 +19,7 @@ from ipu_core.cli import main
 from ipu_core.config import groups, load_config
 from ipu_core.models import ViT
 from ipu_core.portable import poptorch
+from ipu_core.portable.poptorch._compiler import early_sums, fusion, row_ops
 
 TINY_DATA = ["data=synthetic", "data.train_samples=300", "data.val_samples=37", "data.image_size=20", "device=cpu"]
 TINY_VIT = ["model=vit", "model.layers=2", "model.width=16", "model.mlp_width=16"]
@@ -161,6 +162,15 @@ def signal_at(owner, name, call, number=signal.SIGTERM):
         return function(*args, **kwargs)
 
     with mock.patch.object(owner, name, signalling):
+        yield
+
+
+@contextlib.contextmanager
+def row_programs_everywhere():
+    """As if every tensor were large: micro batches run one at a time, with a row program wherever one can be."""
+    least = dict.fromkeys((name for name in vars(row_ops) if name.startswith("LEAST_")), 1)
+    sums = mock.patch.object(early_sums, "_LARGE_ELEMENTS_IN_PARTS", 0)
+    with mock.patch.multiple(row_ops, **least), sums, mock.patch.object(fusion, "_MEAN_RESULT_ELEMENTS", 0):
         yield
 
 

@@ -2,12 +2,14 @@
 
 import argparse
 import collections
+import contextlib
 import gc
 import sys
 import traceback
 
 import torch
 from against_eager import Outcome, compare
+from helpers import row_programs_everywhere
 from random_models import random_case
 
 
@@ -22,7 +24,9 @@ def main():
     for done, seed in enumerate(range(arguments.first_seed, arguments.first_seed + arguments.count), start=1):
         case = random_case(seed)
         try:
-            outcome = compare(case)
+            # These models are too small to get row programs by themselves.
+            with row_programs_everywhere() if seed % 2 else contextlib.nullcontext():
+                outcome = compare(case)
         except Exception:
             outcome = Outcome("crashed", traceback.format_exc(limit=-3))
         counts["float16" if case.half else "float32", outcome.verdict] += 1

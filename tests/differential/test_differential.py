@@ -6,6 +6,7 @@ import itertools
 import pytest
 import torch
 from against_eager import compare
+from helpers import row_programs_everywhere
 from model_draws import MULTIPLIERS, SAMPLERS, SOURCES
 from model_layers import LAYERS, LOSSES
 from random_models import WRAPPERS, Case, random_case
@@ -74,6 +75,12 @@ def test_the_pieces_that_run_one_micro_batch_at_a_time(case):
 @pytest.mark.parametrize("seed", range(10))
 def test_a_random_model_in_a_random_layout(seed):
     assert compare(random_case(seed))[:2] == ("matched", "")
+
+
+@pytest.mark.parametrize("case", [*fused_cases(), *unfused_cases()])
+def test_every_piece_with_row_programs(case):
+    with row_programs_everywhere():
+        assert compare(case) == ("matched", "", set())
 
 
 def test_the_comparison_notices_a_draw_that_fused_micro_batches_share(monkeypatch):

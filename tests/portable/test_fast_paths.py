@@ -178,6 +178,7 @@ def test_gradients_that_are_summed_early_give_the_same_weights(monkeypatch, dtyp
         return model.state_dict()
 
     monkeypatch.setattr(fusion, "_MEAN_RESULT_ELEMENTS", 0)
+    monkeypatch.setenv("IPU_CORE_MATMUL", "torch")
     added, adder = [], early_sums._adder
     monkeypatch.setattr(early_sums, "_adder", lambda total: added.append(total) or adder(total))
     shifts = {name: nn.Parameter(torch.randn(8)) for name in ("first", "second")}

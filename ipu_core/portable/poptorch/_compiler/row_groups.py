@@ -94,7 +94,11 @@ class _Grouping:
     def _join(self, node: fx.Node, op: RowOp, used: list[Group]) -> None:
         joined = Group({node: op}, node)
         for group in sorted(used, key=lambda each: -self._places[each.last]):
-            if group.is_open and self._feeds(group, node, op) and _fit_together([*group.ops.values(), *joined.ops.values()]):
+            if (
+                group.is_open
+                and self._feeds(group, node, op)
+                and _fit_together([*group.ops.values(), *joined.ops.values()])
+            ):
                 joined.ops.update(group.ops)
                 self._move(list(group.ops), group, joined)
         joined.ops = dict(sorted(joined.ops.items(), key=lambda item: self._places[item[0]]))

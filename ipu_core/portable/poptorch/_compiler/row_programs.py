@@ -10,7 +10,17 @@ from torch import Tensor, fx
 from ipu_core.numerics.rows import Kernel, Library, Op, Program, Value, current_library
 
 from .destinations import Place, write_in_place
-from .graphs import HAS_EFFECT, aten, call_like, is_view, operations, remove_dead_code, shape_of, stand_in, without_reshapes
+from .graphs import (
+    HAS_EFFECT,
+    aten,
+    call_like,
+    is_view,
+    operations,
+    remove_dead_code,
+    shape_of,
+    stand_in,
+    without_reshapes,
+)
 from .row_groups import Group, find_groups, is_row_value
 from .row_ops import row_op
 

@@ -1,0 +1,241 @@
+"""Graphs with row programs, against plain PyTorch and against the same graphs with torch's kernels."""
+
+import copy
+import math
+
+import pytest
+import torch
+from helpers import Forward, options, precision, row_programs_everywhere
+from torch import nn
+from torch.nn import functional as F
+
+from ipu_core import numerics
+from ipu_core.models import ViT
+from ipu_core.numerics.rows import choice
+from ipu_core.portable import poptorch
+from ipu_core.portable.poptorch._compiler import sliced_head, tune
+
+pytestmark = [
+    pytest.mark.skipif("avx2" not in numerics.available_paths(), reason="row programs need AVX2"),
+    pytest.mark.lax,
+]
+WIDTH = 20
+HIDDEN = torch.ones(6, 6).triu(1).bool()
+
+
+@pytest.fixture(autouse=True)
+def everywhere(monkeypatch):
+    monkeypatch.setattr(sliced_head, "LEAST_LOGITS", 0)
+    with row_programs_everywhere():
+        yield
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """Each graph as it runs."""
+    found, as_function = [], tune.as_function
+    monkeypatch.setattr(tune, "as_function", lambda graph: found.append(graph) or as_function(graph))
+    return found
+
+
+def names_in(graph):
+    return [getattr(node.target, "__name__", "").partition(".")[0] for node in graph.nodes]
+
+
+def heads(x):
+    return x.unflatten(-1, (2, -1)).transpose(1, 2)
+
+
+def attention(m, x, weigh=lambda scores: (scores * 0.25).masked_fill(HIDDEN, -math.inf).softmax(-1)):
+    query, key, value = map(heads, m.wide(x).split(WIDTH, -1))
+    return m.first((weigh(query @ key.transpose(2, 3)) @ value).transpose(1, 2).flatten(2))
+
+
+def both(function):
+    return lambda m, x: function(m.first(x), m.second(x))
+
+
+def classes(x):
+    return (x[..., 0].flatten().detach() * 1000).long() % WIDTH
+
+
+def likelihood(**settings):
+    return lambda m, x: F.cross_entropy(m.first(x).flatten(0, 1), classes(x), **settings)
+
+
+# Each has something that a program must take in, or must leave alone.
+BODIES = {
+    "attention": attention,
+    "stock attention": lambda m, x: F.scaled_dot_product_attention(*map(heads, m.wide(x).split(WIDTH, -1))),
+    "block": lambda m, x: m.norm(x + m.second(F.gelu(m.first(m.norm(x))))),
+    "gates": both(lambda a, b: F.silu(a) * F.gelu(b, approximate="tanh").relu()),
+    "two products meet": both(lambda a, b: (a * 2 - b / 3) / (a * a + 1)),
+    "needed before its group ends": lambda m, x: (lambda y: (y + 1) * m.second(y) + y.cumsum(1) + y)(m.first(x)),
+    "an early view": lambda m, x: (lambda y: (lambda view: view + (y * 2).transpose(0, 1))(y.transpose(0, 1)))(m.first(x)),
+    "a result is broadcast": lambda m, x: m.first(x[:, :1].clone()) * m.second(x) + m.first(x[0]),
+    "a result meets its own view": lambda m, x: (lambda y: y * y[:, :1] + y[..., :1] - y.flip(0))(m.first(x)),
+    "a result meets its transpose": lambda m, x: (lambda y: y + y.t())(m.first(m.second.weight)),
+    "other rows": lambda m, x: m.first(x).reshape(-1, 8).softmax(-1).reshape(x.shape) * m.second(x),
+    "numbers for rows": both(lambda a, b: a * b.sum(-1, keepdim=True) + b.mean() - a.sum((0, 1))),
+    "integers and alpha": both(lambda a, b: torch.add(a, b, alpha=3) * (a > 0) + (b > 0).long() - 2),
+    "softmax over another dimension": lambda m, x: m.first(x).softmax(1) + m.second(x).log_softmax(-1),
+    "norms of other kinds": both(lambda a, b: F.layer_norm(a, [WIDTH]) * F.layer_norm(b, [6, WIDTH])),
+    "a norm's own moments": lambda m, x: math.prod(torch.native_layer_norm(m.first(x), [WIDTH], None, None, 0.1)),
+    "a long run": lambda m, x: math.prod([(m.first(x) * 0.1 + 1)] * 40),
+    "long rows": lambda m, x: (m.first(x) @ m.second.weight.repeat(1, 30)).softmax(-1),
+    "five dimensions": lambda m, x: m.first(x).view(2, 2, 3, 2, WIDTH) * m.second(x[:2, :3]).view(2, 1, 3, 1, WIDTH),
+    "joined products": both(lambda a, b: torch.cat([a, b], 1) * torch.cat([a.transpose(0, 1), a.transpose(0, 1)]).view(4, 12, -1)),
+    "joined once": lambda m, x: torch.cat([m.first(x).transpose(1, 2), m.second(x).transpose(1, 2)], 2),
+    "joined to another tensor": lambda m, x: torch.cat([m.first(x), x], -1),
+    "mean likelihood": likelihood(ignore_index=3),
+    "summed likelihood": likelihood(reduction="sum", label_smoothing=0.1),
+    "one gradient for two weights": lambda m, x: m.first(m.first(x).relu()) * (m.norm.weight + m.norm.bias),
+    "tied table": lambda m, x: F.linear(F.embedding(classes(x), m.first.weight, padding_idx=2), m.first.weight),
+    "table scaled by frequency": lambda m, x: F.embedding(classes(x), m.first.weight, scale_grad_by_freq=True) @ x[0].t(),
+}  # fmt: skip
+
+
+def layers():
+    sizes = {"first": WIDTH, "second": WIDTH, "wide": 3 * WIDTH}
+    norm = nn.LayerNorm(WIDTH)
+    nn.init.normal_(norm.weight)
+    return {"norm": norm, **{name: nn.Linear(WIDTH, size) for name, size in sizes.items()}}
+
+
+def assert_trains_as_plain_pytorch(model, *inputs):
+    plain = copy.deepcopy(model)
+    expected = torch.stack([plain(*micro_batch) for micro_batch in zip(*(each.chunk(2) for each in inputs))])
+    expected.mean().backward()
+    torch.optim.SGD(plain.parameters(), lr=1).step()
+    losses = poptorch.trainingModel(model, options(1, 2), torch.optim.SGD(model.parameters(), lr=1))(*inputs)
+    torch.testing.assert_close(losses, expected, rtol=1e-4, atol=1e-5)
+    for key, value in plain.state_dict().items():
+        torch.testing.assert_close(model.state_dict()[key], value, rtol=1e-5, atol=1e-5 * max(1, value.abs().max()))
+
+
+@pytest.mark.parametrize("name", BODIES)
+def test_losses_and_gradients_are_plain_pytorchs(name, graphs):
+    def forward(self, x):
+        result = BODIES[name](self, x)
+        return poptorch.identity_loss((result * result.detach().cos()).mean(), "none")
+
+    assert_trains_as_plain_pytorch(Forward(forward, **layers()), torch.randn(8, 6, WIDTH))
+    assert "row_program" in names_in(graphs[0])
+
+
+def test_a_transformer_is_left_with_no_matmul_norm_softmax_or_copy_of_torchs(graphs):
+    model = Forward(lambda m, x: poptorch.identity_loss(m.norm(attention(m, x)).sin(), "sum"), **layers())
+    assert_trains_as_plain_pytorch(model, torch.randn(8, 6, WIDTH))
+    left = set(names_in(graphs[0]))
+    assert not left & {"addmm", "mm", "bmm", "cat", "native_layer_norm", "_softmax", "fill_part"}
+
+
+def language_model(bias, finish=lambda loss: loss):
+    def forward(self, tokens):
+        logits = self.head(self.table(tokens)).flatten(0, 1)
+        slices = zip(logits.split(5), tokens.flatten().roll(1).split(5))
+        losses = [F.cross_entropy(some.float(), targets, reduction="none") for some, targets in slices]
+        return poptorch.identity_loss(finish(torch.cat(losses).sum()), "none")
+
+    model = Forward(forward, table=nn.Embedding(50, 8), head=nn.Linear(8, 50, bias=bias))
+    model.head.weight = model.head.weight if bias else model.table.weight
+    return model
+
+
+def most_logits_alive(graph):
+    """The most rows of 50 that exist at once, but for the weights' gradients."""
+    alive, most, order = {}, 0, {node: place for place, node in enumerate(graph.nodes)}
+    for node in graph.nodes:
+        value = node.meta.get("val")
+        if torch.is_tensor(value) and value.dim() > 1 and value.shape[-1] == 50 and len(value) != 8:
+            alive[node] = value.numel() // 50
+        most = max(most, sum(alive.values()))
+        alive = {each: rows for each, rows in alive.items() if any(order[user] > order[node] for user in each.users)}
+    return most
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_head_whose_loss_is_taken_in_slices_never_has_all_its_logits(bias, graphs, monkeypatch):
+    tokens = torch.randint(50, (8, 6))
+    assert_trains_as_plain_pytorch(language_model(bias), tokens)
+    monkeypatch.setenv(choice.VARIABLE, "torch")
+    assert_trains_as_plain_pytorch(language_model(bias), tokens)
+    assert most_logits_alive(graphs[0]) <= 10
+    assert most_logits_alive(graphs[1]) >= 24
+
+
+@pytest.mark.parametrize("finish", [torch.log, lambda loss: loss * (torch.rand(()) < 2)], ids=["the loss", "a draw"])
+def test_a_sliced_head_whose_gradient_waits_for(finish):
+    assert_trains_as_plain_pytorch(language_model(True, finish), torch.randint(50, (8, 6)))
+
+
+def with_each_matmul(monkeypatch, start, *inputs, stochastic=True):
+    """Losses, weights and counts of rounding after two updates."""
+    found = []
+    for matmul in ("own", "torch"):
+        monkeypatch.setenv(choice.VARIABLE, matmul)
+        model = copy.deepcopy(start)
+        optimizer = poptorch.optim.SGD(model.parameters(), lr=2**-6, accum_type=torch.float)
+        executor = poptorch.trainingModel(model, precision(stochastic, accumulation=2), optimizer)
+        losses = [executor(*inputs) for _ in range(2)]
+        tally = executor._compiled.program.arithmetic.gradients
+        found.append((losses, dict(model.state_dict()), executor._numerics_stats(), repr(tally)))
+    return found
+
+
+def are_same(ours, theirs):
+    tensors = zip([*ours[0], *ours[1].values()], [*theirs[0], *theirs[1].values()])
+    return all(torch.equal(*pair) for pair in tensors) and ours[2:] == theirs[2:]
+
+
+def vit():
+    net = ViT(1, 4, 3, layers=1, width=8, heads=2, mlp_width=8, patch_size=2, dropout=0.2, attention_dropout=0.2)
+    return Forward(lambda m, x: poptorch.identity_loss(m.net(x).float().sin(), "sum"), net=net), torch.randn(4, 1, 4, 4)
+
+
+def masked_attention():
+    def forward(self, x):
+        mask = torch.zeros(6, 6, dtype=x.dtype).masked_fill(HIDDEN, -math.inf)
+        return poptorch.identity_loss(attention(self, x, lambda scores: (scores + mask).softmax(-1)).float(), "mean")
+
+    return Forward(forward, **layers()), torch.randn(2, 6, WIDTH)
+
+
+@pytest.mark.parametrize("stochastic", [False, True])
+@pytest.mark.parametrize(
+    "build",
+    [
+        vit,
+        masked_attention,
+        lambda: (language_model(False), torch.randint(50, (4, 6))),
+        lambda: (language_model(True), torch.randint(50, (4, 6))),
+    ],
+    ids=["vit with dropout", "masked attention", "tied head", "sparse table"],
+)
+def test_every_rounding_and_draw_keeps_its_place_and_its_bits(build, stochastic, monkeypatch, graphs):
+    """A float32 sum's last bit now and then decides a rounding, and all that follows. So most seeds agree, not all.
+
+    With one rounding lost, or given other bits, none would.
+    """
+
+    def agrees(seed):
+        torch.manual_seed(seed)
+        model, x = build()
+        x = x.half() if x.is_floating_point() else x
+        return are_same(*with_each_matmul(monkeypatch, model.half(), x, stochastic=stochastic))
+
+    assert any(map(agrees, range(12)))
+    assert names_in(graphs[0]).count("round_result") < names_in(graphs[1]).count("round_result") - 3
+
+
+def test_a_changed_buffer_is_read_before_it_is_written():
+    def forward(self, x):
+        result = self.first(x) + self.shift
+        self.shift.add_(1)
+        return result * self.shift
+
+    model, x = Forward(forward, **layers()), torch.randn(6, WIDTH)
+    model.register_buffer("shift", torch.randn(WIDTH))
+    plain, executor = copy.deepcopy(model), poptorch.inferenceModel(model)
+    for _ in range(2):
+        torch.testing.assert_close(executor(x), plain(x))

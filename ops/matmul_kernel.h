@@ -209,7 +209,9 @@ class Multiplier {
     const int64_t rows = section.left.count, columns = section.right.count, terms = section.left.terms;
     const int64_t width = divide_up(columns, kLanes) * kLanes, block_rows = width <= 64 ? 24 : width <= 128 ? 16 : 8;
     const bool is_whole_sum = section.is_first && section.is_last;
-    Runs next_right(next.right, divide_up(rows, block_rows));
+    // A large section that was fetched too early would be pushed out of the cache before it is packed.
+    const int64_t patient_rows = columns * terms > kPanelFloats / 4 ? rows * 2 / 3 : 0;
+    Runs next_right(next.right, divide_up(rows - patient_rows, block_rows));
     pack<kPanelWidth>(section.right, panels_);
     for (int64_t band_row = 0; band_row < rows; band_row += kBandRows) {
       const Strip band = section.left.part(band_row, kBandRows);
@@ -229,7 +231,7 @@ class Multiplier {
         }
         wanted = ahead_.add_share(wanted, next_band);
         if (!is_whole_sum && row + count < rows) wanted = ahead_.add(wanted, sums + count * width, count * width);
-        wanted = ahead_.add_share(wanted, next_right);
+        if (row + count > patient_rows) wanted = ahead_.add_share(wanted, next_right);
 
         const uint32_t turns = divide_up(count, kTileRows) * divide_up(columns, kPanelWidth) * (terms / 4);
         Pace pace = {ahead_.pairs, 0, turns ? uint32_t(least(wanted, turns) << 16) / turns : 0};

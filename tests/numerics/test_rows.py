@@ -105,7 +105,7 @@ EXACT = {
 @pytest.mark.parametrize("op", EXACT, ids=lambda op: op.name)
 def test_arithmetic_has_torchs_bits(library, op):
     rng = np.random.default_rng(op)
-    pairs = [torch.meshgrid(*[torch.tensor(SPECIAL + [1.0, 2.0])] * 2, indexing="ij")]
+    pairs = [torch.meshgrid(*[torch.tensor([*SPECIAL, 1.0, 2.0])] * 2, indexing="ij")]
     for shape in (random_shape(rng) for _ in range(10)):
         broadcast = [size if rng.random() < 0.6 else 1 for size in shape[:-1]]
         pairs.append((normal(rng, *shape), normal(rng, *broadcast, shape[-1])))

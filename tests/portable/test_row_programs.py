@@ -71,7 +71,7 @@ BODIES = {
     "gates": both(lambda a, b: F.silu(a) * F.gelu(b, approximate="tanh").relu()),
     "two products meet": both(lambda a, b: (a * 2 - b / 3) / (a * a + 1)),
     "needed before its group ends": lambda m, x: (lambda y: (y + 1) * m.second(y) + y.cumsum(1) + y)(m.first(x)),
-    "an early view": lambda m, x: (lambda y: (lambda view: view + (y * 2).transpose(0, 1))(y.transpose(0, 1)))(m.first(x)),
+    "an early view": lambda m, x: (lambda y: y.transpose(0, 1) + (y * 2).transpose(0, 1))(m.first(x)),
     "a result is broadcast": lambda m, x: m.first(x[:, :1].clone()) * m.second(x) + m.first(x[0]),
     "a result meets its own view": lambda m, x: (lambda y: y * y[:, :1] + y[..., :1] - y.flip(0))(m.first(x)),
     "a result meets its transpose": lambda m, x: (lambda y: y + y.t())(m.first(m.second.weight)),
@@ -84,15 +84,16 @@ BODIES = {
     "a long run": lambda m, x: math.prod([(m.first(x) * 0.1 + 1)] * 40),
     "long rows": lambda m, x: (m.first(x) @ m.second.weight.repeat(1, 30)).softmax(-1),
     "five dimensions": lambda m, x: m.first(x).view(2, 2, 3, 2, WIDTH) * m.second(x[:2, :3]).view(2, 1, 3, 1, WIDTH),
-    "joined products": both(lambda a, b: torch.cat([a, b], 1) * torch.cat([a.transpose(0, 1), a.transpose(0, 1)]).view(4, 12, -1)),
+    "joined products": both(lambda a, b: torch.cat([a, b], 1) * torch.cat([a.mT, a.mT], 2).mT),
+    "joined to itself": lambda m, x: torch.cat([m.first(x)] * 2),
     "joined once": lambda m, x: torch.cat([m.first(x).transpose(1, 2), m.second(x).transpose(1, 2)], 2),
     "joined to another tensor": lambda m, x: torch.cat([m.first(x), x], -1),
     "mean likelihood": likelihood(ignore_index=3),
     "summed likelihood": likelihood(reduction="sum", label_smoothing=0.1),
     "one gradient for two weights": lambda m, x: m.first(m.first(x).relu()) * (m.norm.weight + m.norm.bias),
     "tied table": lambda m, x: F.linear(F.embedding(classes(x), m.first.weight, padding_idx=2), m.first.weight),
-    "table scaled by frequency": lambda m, x: F.embedding(classes(x), m.first.weight, scale_grad_by_freq=True) @ x[0].t(),
-}  # fmt: skip
+    "by frequency": lambda m, x: F.embedding(classes(x), m.first.weight, scale_grad_by_freq=True) @ x[0].t(),
+}
 
 
 def layers():

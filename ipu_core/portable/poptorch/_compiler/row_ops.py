@@ -131,6 +131,11 @@ def _arithmetic(node: Any) -> RowOp | None:
     return _one_step(node, with_tensor, node.args, is_exact=True)
 
 
+def _cast(node: Any) -> RowOp | None:
+    """All floats are held in float32."""
+    return RowOp(shape_of(node), node.args, lambda w: w.rows(node.args[0]), True) if _all_floats(node.args) else None
+
+
 def _relu_gradient(node: Any) -> RowOp | None:
     return _one_step(node, Op.KEEP_ABOVE, node.args[:2], node.args[2], is_exact=True)
 
@@ -265,7 +270,7 @@ def _fill_part(node: Any) -> RowOp:
 _DESCRIBERS: dict[Any, Callable[[Any], RowOp | None]] = {
     **{overload: _arithmetic for kind in _ARITHMETIC for overload in (kind.Tensor, kind.Scalar)},
     **dict.fromkeys((aten.mm.default, aten.addmm.default, aten.bmm.default), _product),
-    aten._to_copy.default: lambda node: _one_step(node, Op.COPY, node.args, is_exact=True),
+    aten._to_copy.default: _cast,
     aten.masked_fill.Scalar: _masked_fill,
     aten.native_layer_norm.default: _layer_norm,
     aten.native_layer_norm_backward.default: _layer_norm_gradients,

@@ -21,6 +21,7 @@ _USUAL = {
     "vit_b16-2x8": _ON_TRANSFORMERS,
     "gpt2-8x4": _ON_TEXTS,
     "bert-8x2": _ON_TEXTS,
+    "gpt2-50k-8x4": ("fp32", "fp16_sr", "tuned-eager"),
     "distilgpt2-8": ("fp32", "fp16_sr", "tuned-eager"),
 }
 

@@ -11,7 +11,7 @@ from .results import Race
 from .turns import with_spread
 from .workloads import IMAGE_WORKLOADS
 
-TRANSFORMERS, LARGE_VOCABULARY = ("gpt2-8x4", "bert-8x2", "vit_b16-2x8"), "distilgpt2-8"
+TRANSFORMERS, LARGE_VOCABULARIES = ("gpt2-8x4", "bert-8x2", "vit_b16-2x8"), ("gpt2-50k-8x4", "distilgpt2-8")
 _STRONG_PEERS = ("tuned-eager", "torch.compile")  # Without them, the fastest peer may not have raced.
 
 
@@ -49,7 +49,7 @@ def sections(races: Mapping[str, Race], has_bfloat16: bool) -> dict[str, list[Ro
     doubt = next((row.unjudged for row in each if row.unjudged), "")
     raced = {name: races[name] for name in TRANSFORMERS if name in races}
     no_bfloat16 = "" if has_bfloat16 else "no bfloat16 dot products"
-    memory = races[LARGE_VOCABULARY].memory("fp32") if LARGE_VOCABULARY in races else []
+    memory = {name: races[name].memory("fp32") if name in races else [] for name in LARGE_VOCABULARIES}
     return {
         "fp32 / the fastest float32 peer": [*each, Row("Geometric mean", mean, 1.25, unjudged=doubt)],
         "Or else fp32's share of the peak": [
@@ -74,7 +74,7 @@ def sections(races: Mapping[str, Race], has_bfloat16: bool) -> dict[str, list[Ro
             ],
             1.7,
         ),
-        "Peak memory in fp32 / the eager loop's": [Row(LARGE_VOCABULARY, memory, 0.6, at_most=True)],
+        "Peak memory in fp32 / the eager loop's": [Row(*each, 0.6, at_most=True) for each in memory.items()],
         "The image workloads / another checkout": _measured(
             "--against, or make's AGAINST",
             [

@@ -119,6 +119,7 @@ TEXT_WORKLOADS = {
     # The vocabulary is that of `data=text`'s default tokenizer.
     "gpt2-8x4": TextWorkload("gpt2", "language_model", 4, _SMALL_GPT2, 2048, 128, 8, 4),
     "bert-8x2": TextWorkload("bert", "classification", 6, _MINILM, 30522, 64, 8, 2),
+    "gpt2-50k-8x4": TextWorkload("gpt2", "language_model", 4, _SMALL_GPT2, 50257, 128, 8, 4),
     # A small published model with GPT-2's vocabulary, at `Trainer`'s default batch and `data=text`'s default length.
     "distilgpt2-8": TextWorkload("gpt2", "language_model", 6, _DISTILGPT2, 50257, 128, 8),
 }

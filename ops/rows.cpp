@@ -11,6 +11,7 @@
 #include "lanes.h"
 #include "activations.h"
 #include "round_vectors.h"
+#include "bernoulli_kernel.h"
 
 constexpr int kMostSlots = 160, kMostSteps = 160;
 constexpr int kBlockRows = 24;  // At most.

@@ -11,7 +11,16 @@ from torch.nn import functional as F
 from ipu_core.formats import FLOAT16, format_named
 from ipu_core.numerics import Keys, Tally, available_paths, round_, use_path
 from ipu_core.numerics.layers import tensors
-from ipu_core.numerics.rows import LONGEST_WHOLE_ROW, Kernel, Op, Program, Rounding, current_library
+from ipu_core.numerics.rows import (
+    LONGEST_WHOLE_ROW,
+    Kernel,
+    Op,
+    Program,
+    Rounding,
+    bernoulli,
+    current_library,
+    draws_as_torch,
+)
 
 pytestmark = pytest.mark.skipif("avx2" not in available_paths(), reason="row programs need AVX2")
 aten = torch.ops.aten
@@ -234,6 +243,22 @@ def test_views_follow_the_strides_of_each_call(library):
     kernel = Kernel(library, program, [lambda x: x[1:].reshape(6, 20)])
     for x in (torch.randn(4, 40), torch.randn(40, 4).t(), torch.randn(4, 40), torch.randn(40, 4).t()):
         assert torch.equal(kernel(x)[0], x[1:].reshape(6, 20))
+
+
+def test_masks_and_the_generator_after_them_are_torchs(library):
+    before = torch.get_rng_state()
+    if not draws_as_torch(library):
+        assert torch.__version__ < "2.13"
+        pytest.skip("this torch draws with MKL")
+    assert torch.equal(torch.get_rng_state(), before)
+    rng = np.random.default_rng(0)
+    for count in [1, 311, 312, 313, 100_000, *rng.integers(1, 700, 300).tolist()]:
+        torch.rand(int(rng.integers(3)))  # Each takes one word, so pairs also lie across a twist.
+        probability, start = float(rng.choice([0, 1, 0.9, rng.random()])), torch.get_rng_state()
+        expected, after = torch.empty(count).bernoulli_(probability), torch.get_rng_state()
+        torch.set_rng_state(start)
+        assert torch.equal(bernoulli(library, [count], probability), expected)
+        assert torch.equal(torch.get_rng_state(), after)
 
 
 def test_arguments_that_the_cpp_would_misread_are_refused(library):

@@ -88,6 +88,12 @@ BODIES = {
     "joined to itself": lambda m, x: torch.cat([m.first(x)] * 2),
     "joined once": lambda m, x: torch.cat([m.first(x).transpose(1, 2), m.second(x).transpose(1, 2)], 2),
     "joined to another tensor": lambda m, x: torch.cat([m.first(x), x], -1),
+    "read again by torch": lambda m, x: (lambda y: y[:1] * (y.cumsum(0) + y).softmax(-1).sin())(m.first(x)),
+    "read twice by a program": lambda m, x: (lambda y: y.flip(0) @ m.second.weight + y + y[:1])(m.first(x)),
+    "also an operand": lambda m, x: (lambda y: y @ m.second.weight + y)(m.first(x).detach()),
+    "hidden views": lambda m, x: (
+        (lambda y: torch.cat([y.unsafe_chunk(2)[0], y.softmax(-1)]))(x @ x[0].t()) @ m.first.weight[:6]
+    ),
     "mean likelihood": likelihood(ignore_index=3),
     "summed likelihood": likelihood(reduction="sum", label_smoothing=0.1),
     "one gradient for two weights": lambda m, x: m.first(m.first(x).relu()) * (m.norm.weight + m.norm.bias),

@@ -4,6 +4,7 @@
 another order, and functions of the exponential are within a few float32 roundings of the exact value.
 """
 
+from .bernoulli import bernoulli, draws_as_torch
 from .choice import OWN, TORCH, as_recorded, check_variable, current_library, current_matmul, recorded_matmul
 from .kernel import Kernel
 from .native import LONGEST_WHOLE_ROW, MOST_NUMBERED_ROWS, Library, Op
@@ -21,8 +22,10 @@ __all__ = [
     "Rounding",
     "Value",
     "as_recorded",
+    "bernoulli",
     "check_variable",
     "current_library",
     "current_matmul",
+    "draws_as_torch",
     "recorded_matmul",
 ]

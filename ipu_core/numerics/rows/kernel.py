@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
-from typing import Any, Callable, NamedTuple, Sequence
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -38,9 +38,16 @@ class Kernel:
 
     `views` has a function for each argument, which gives the tensor that is meant. One that only makes a view is called
     once: between matmuls the caches are cold, and each call of torch takes tens of microseconds.
+    `donated` has, for some outputs, a dense argument whose memory to take. See `Program.may_overwrite`.
     """
 
-    def __init__(self, library: native.Library, program: Program, views: Sequence[View] = ()) -> None:
+    def __init__(
+        self,
+        library: native.Library,
+        program: Program,
+        views: Sequence[View] = (),
+        donated: Mapping[int, int] | None = None,
+    ) -> None:
         self._run, self._program = library.ipu_run_rows, program
         self._views = views or [_itself] * (len(program.inputs) + 2 * bool(program.product))
         self._slots, places = _assign_slots(program)
@@ -48,7 +55,7 @@ class Kernel:
             raise ValueError(f"A row program has at most {native.MOST_STEPS} steps and {native.MOST_SLOTS} slots.")
         self._steps = (native.Step * len(program.steps))(*(_native_step(step, places) for step in program.steps))
         self._keys = next((step.rounding.keys for step in program.steps if step.rounding and step.rounding.keys), None)
-        self._outputs = [value.shape for value in program.outputs]
+        self._outputs = [(value.shape, (donated or {}).get(place)) for place, value in enumerate(program.outputs)]
         self._addresses = ctypes.c_void_p * (len(program.outputs) + len(self._views))
         self._plans: dict[tuple[tuple[int, ...], ...], _Plan] = {}
 
@@ -58,7 +65,7 @@ class Kernel:
         arguments = list(given)
         for place, copy in plan.copies:
             arguments[place] = copy(arguments[place])
-        results = [given[0].new_empty(shape) for shape in self._outputs]
+        results = [given[0].new_empty(shape) if at is None else given[at].view(shape) for shape, at in self._outputs]
         addresses = self._addresses(*[each.data_ptr() + by for each, by in zip(results + arguments, plan.offsets)])
         keys = self._keys and self._keys()
         if not self._run(ctypes.addressof(plan.program), addresses, keys and keys.address, threads_for(plan.work)):

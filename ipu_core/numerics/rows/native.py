@@ -106,6 +106,7 @@ def load(flags: tuple[str, ...]) -> Library | None:
         _logger.warning("Our C++ matmul is unavailable, so torch's slower one will run. Cause: %s", error)
         return None
     library.ipu_run_rows.restype, library.ipu_run_rows.argtypes = c_bool, [c_void_p, c_void_p, c_void_p, c_int]
+    library.ipu_bernoulli.restype, library.ipu_bernoulli.argtypes = None, [c_void_p, c_void_p, c_int64, c_int64]
     library.ipu_use_openmp.argtypes = [c_void_p]
     library.ipu_use_openmp(native.torch_openmp())
     return library

@@ -93,6 +93,12 @@ class Program:
         self.outputs.append(value)
         return value
 
+    def may_overwrite(self, input: Value) -> list[int]:
+        """The places of the outputs that are written no earlier than the last step that reads this input."""
+        last = max((number for number, step in enumerate(self.steps) if input in step.sources), default=0)
+        later = [step.to for step in self.steps[last:] if step.to.kind is input.kind is Kind.ROWS]
+        return [self.outputs.index(each) for each in later if each in self.outputs]
+
     def write_column_sums(self, value: Value, shape: Sequence[int]) -> Value:
         self.outputs.append(Value(Kind.COLUMN_SUMS, tuple(shape)))
         self.steps.append(Step(Op.SUM_COLUMNS, self.outputs[-1], (value,)))

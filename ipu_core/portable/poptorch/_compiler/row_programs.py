@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import operator
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 from torch import Tensor, fx
 
-from ipu_core.numerics.rows import Kernel, Library, Op, Program, Value, current_library
+from ipu_core.numerics.rows import Kernel, Op, Program, Value, current_library
 
 from .destinations import Place, write_in_place
+from .donation import donations
 from .graphs import (
     HAS_EFFECT,
     aten,
@@ -35,10 +36,14 @@ def use_row_programs(graph: fx.Graph) -> None:
         _read_heads_in_place(node)
     remove_dead_code(graph)
     write_in_place(graph, {node for node, op in ops.items() if op.multiplies})
-    for group in reversed(find_groups(graph)):  # A group's ops name nodes that an earlier group's program replaces.
-        _Replacement(group).make(library)
+    # Backwards, since a group's ops name nodes that an earlier group's program replaces.
+    replacements = [_Replacement(group) for group in reversed(find_groups(graph))]
     _sink_views(graph)
     remove_dead_code(graph)
+    calls, order = {each.call for each in replacements}, {node: place for place, node in enumerate(graph.nodes)}
+    for each in replacements:
+        donated = donations(each.call, each.program, [view.is_whole for view in each.views], calls, order)
+        each.call.target = _named(Kernel(library, each.program, each.views, donated))
 
 
 def _read_heads_in_place(product: fx.Node) -> None:
@@ -61,7 +66,7 @@ def _read_heads_in_place(product: fx.Node) -> None:
 
 
 class _Replacement:
-    """Writes a group's program. It is the `Writer` that the ops are given."""
+    """Writes a group's program, and puts a call in the group's place. It is the `Writer` that the ops are given."""
 
     def __init__(self, group: Group) -> None:
         self._group, self._graph = group, group.last.graph
@@ -71,15 +76,16 @@ class _Replacement:
         self._read: dict[tuple[fx.Node, tuple[int, ...]], Value] = {}
         self._arguments: list[fx.Node] = []
         self._operands: list[fx.Node] = []
+        self._replace()
 
-    def make(self, library: Library) -> None:
+    def _replace(self) -> None:
         with self._graph.inserting_before(self._group.last):
             for node, op in self._group.ops.items():
                 self._shape = op.shape
                 self._keep(node, op.write(self))
             needed = self._write_outputs()
-            arguments, views = zip(*map(_as_view, (*self._arguments, *self._operands)))
-            call = self._graph.call_function(_named(Kernel(library, self.program, views)), arguments)
+            bases, self.views = zip(*map(_View.of, (*self._arguments, *self._operands)))
+            call = self.call = self._graph.call_function(_not_built, bases)
             call.meta[HAS_EFFECT] = True
             for node, value in needed:
                 result = self._graph.call_function(operator.getitem, (call, self.program.outputs.index(value)))
@@ -142,19 +148,30 @@ class _Replacement:
         return any(self._escapes(user) if is_view(user) else user not in self._group.ops for user in node.users)
 
 
-def _as_view(node: Any) -> tuple[fx.Node, Callable[[Tensor], Tensor]]:
-    """The node whose memory this one views, and the function from that to this."""
-    steps = []
-    while is_view(node) and len(node.all_input_nodes) == 1 and node.target is not aten.view.dtype:
-        steps.append((node.target, node.args[1:], node.kwargs))
-        node = node.args[0]
+class _View(NamedTuple):
+    steps: list[Any]  # Last first.
 
-    def view(value: Any) -> Tensor:
-        for function, arguments, named in reversed(steps):
+    @classmethod
+    def of(cls, node: Any) -> tuple[fx.Node, _View]:
+        """The node whose memory this one views, and the function from that to this."""
+        steps = []
+        while is_view(node) and len(node.all_input_nodes) == 1 and node.target is not aten.view.dtype:
+            steps.append((node.target, node.args[1:], node.kwargs))
+            node = node.args[0]
+        return node, cls(steps)
+
+    @property
+    def is_whole(self) -> bool:
+        return all(function is aten.reshape.default for function, _, _ in self.steps)
+
+    def __call__(self, value: Any) -> Tensor:
+        for function, arguments, named in reversed(self.steps):
             value = function(value, *arguments, **named)
         return value
 
-    return node, view
+
+def _not_built(*tensors: Tensor) -> None:
+    raise AssertionError("A kernel should have taken this function's place.")
 
 
 def _named(kernel: Kernel) -> Callable[..., list[Tensor]]:

@@ -11,6 +11,7 @@ from ipu_core.numerics import rows
 from ipu_core.numerics.layers import current_library
 
 from .bindings import as_function
+from .dropout import use_own_masks
 from .early_sums import add_in_products, sum_gradients_early
 from .elementwise import finish_in_layers, pool_before_relu
 from .graphs import aten, held_dtype, operations, remove_dead_code, replace, shape_of
@@ -42,6 +43,7 @@ def tune(
         sum_gradients_early(graph, sums, in_parts=by_rows)
         if by_rows:
             use_row_programs(graph)
+            use_own_masks(graph)
         add_in_products(graph)
     use_channels_last(graph, keep_traced_layout)
     restride_single_images(graph)

@@ -102,3 +102,10 @@ def test_a_sweep_that_is_killed_saves_its_job_and_resumes(tmp_path):
     Path("faulty").unlink()
     assert main(["resume", "sweep", "--trust-code"]) == 0
     assert_same_run(Run.at(tmp_path / "sweep/0"), Run(tmp_path / "alone", *TINY))
+
+
+def test_a_sweep_refuses_spread_stages_in_strict_mode_before_any_job_starts(tmp_path, capsys):
+    assert main(["train", "-m", *TINY, "ipu=pipeline2", "ipu.stage_processes=1,2", "hydra.sweep.dir=sweep"]) == 2
+    said = capsys.readouterr().err
+    assert "1 of 2 jobs cannot run" in said and "ipu.stage_processes=2 cannot work in strict mode" in said
+    assert not (tmp_path / "sweep").exists()

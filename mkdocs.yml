@@ -51,6 +51,7 @@ nav:
       - docs/checkpoints.md
       - docs/sweeps.md
       - docs/processes.md
+      - docs/pipelines.md
       - docs/ipus.md
       - docs/wandb.md
       - docs/trackers.md

@@ -222,8 +222,12 @@ def refusals():
         def forward(self, tokens, labels):
             return super().forward(tokens.clamp_(max=5), labels)
 
-    by_values = Tangled(lambda x: x * torch.bernoulli(x.sigmoid()))
-    for model, cause in ((by_values, "aten.bernoulli.default, a random draw"), (ChangesInput(), "changes its inputs")):
+    refused = {
+        "aten.bernoulli.default, a random draw": Tangled(lambda x: x * torch.bernoulli(x.sigmoid())),
+        "changes its inputs": ChangesInput(),
+        "trace different operations": Tangled(lambda x: x.relu() if processes.across_stages().rank else x),
+    }
+    for cause, model in refused.items():
         with pytest.raises(poptorch.Error, match=f"ipu.stage_processes=. cannot run .*{cause}"):
             train(model, True, sgd, lambda options, training: None)
 

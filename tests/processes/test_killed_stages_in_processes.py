@@ -38,7 +38,7 @@ def kill_one(arguments, folder, moments):
         wait_until(lambda: "Checkpoints" in processes.outputs[0] and (folder / "summary.json").exists(), processes)
         if moments.random() < 0.8:  # Or else while it compiles.
             wait_until(lambda: last_checkpoint() > before, processes)
-        time.sleep(moments.uniform(0, 0.3))
+        time.sleep(moments.uniform(0, 0.15))
         processes.each[victim].kill()
         outputs = processes.expect(*(-signal.SIGKILL if rank == victim else 1 for rank in range(2)))
         assert f"Process {victim} of 2 has died" in outputs[1 - victim]
@@ -49,13 +49,12 @@ def kill_one(arguments, folder, moments):
 
 def test_twenty_kills_resume_to_the_same_bits(tmp_path):
     folder, moments = tmp_path / "killed", random.Random(0)
-    with ipu_core("train", *SETTINGS, f"hydra.run.dir={tmp_path / 'unbroken'}") as unbroken:
-        kill_one(["train", *SETTINGS, f"hydra.run.dir={folder}"], folder, moments)
-        for _ in range(19):
-            kill_one(["resume", folder], folder, moments)
-        with ipu_core("resume", folder) as processes:
+    kill_one(["train", *SETTINGS, f"hydra.run.dir={folder}"], folder, moments)
+    for _ in range(19):
+        kill_one(["resume", folder], folder, moments)
+    for arguments in (["resume", folder], ["train", *SETTINGS, f"hydra.run.dir={tmp_path / 'unbroken'}"]):
+        with ipu_core(*arguments) as processes:
             processes.expect(0, 0)
-        unbroken.expect(0, 0)
     run, reference = Run.at(folder), Run.at(tmp_path / "unbroken")
     assert len(run.summary["resumes"]) == 20 and len({each["step"] for each in run.summary["resumes"]}) > 10
     assert_same_run(run, reference, tolerance=0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import time
 from typing import Any, NamedTuple, Sequence
 
@@ -11,6 +12,7 @@ from torch import Tensor, fx
 from ipu_core import processes
 
 from .._compiler import fusion
+from .._compiler.graphs import results
 from .._compiler.loops import is_mark
 from .._compiler.lower import with_rounding
 from .._compiler.trace import Trace
@@ -70,6 +72,8 @@ class StageProgram(Program):
             "for_loop or cond": any(map(is_mark, trace.calls)),  # type: ignore[arg-type]
             "a forward pass that changes its inputs in place": trace.changed_inputs,
             "Options.anchorTensor": options.anchored_tensors,
+            "a model whose processes trace different operations, as when forward makes an unseeded choice or reads "
+            "weights through a list of its own": len(set(self._group.gather_json(_digest(trace.graph)))) > 1,
         }
         for what in (what for what, is_used in refused.items() if is_used):
             raise self._spread.refusal(what)
@@ -94,9 +98,8 @@ class StageProgram(Program):
         self._copies = self._find_copies()
         # The sums of the terms that this process makes of another's gradients.
         self._terms = {i: self._zeros(trace.state[i]) for i in cut.gradients[process] if self._owners[i] != process}
-        self._passes = Passes(
-            cut, spread, process, device, [self._terms.get(i, sums[i]) for i in cut.gradients[process]]
-        )
+        own_sums = [self._terms.get(place, sums[place]) for place in cut.gradients[process]]
+        self._passes = Passes(cut, spread, process, device, own_sums)
         self._sums, self._numbers = sums, {place: number for number, place in enumerate(trace.trained)}
         later = set().union(*map(cut.places_read, range(1, spread.processes)))
         self._shared_inputs = [i for i in range(len(trace.inputs)) if len(trace.state) + i in later]
@@ -236,3 +239,12 @@ class StageProgram(Program):
         if self._spread.is_timed and self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
         return time.time()
+
+
+def _digest(graph: fx.Graph) -> str:
+    """Each process cuts its own trace, and only bytes travel, so a difference could go unnoticed."""
+    nodes = [
+        (node.name, node.all_input_nodes, node.meta.get(PART), [(each.shape, each.dtype) for each in results(node)])
+        for node in graph.nodes
+    ]
+    return hashlib.sha256(repr(nodes).encode()).hexdigest()

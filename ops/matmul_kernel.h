@@ -66,7 +66,11 @@ static void pack(const Strip& strip, float* panels) {
     for (int64_t term = 0; term < terms; ++term, from += term_stride) {
       float* to = panels + term * Width;
       for (int64_t first = 0; first < whole; first += Width, to += Width * terms) {
-        IPU_UNROLL for (int v = 0; v < Width; v += kLanes) at(to + v) = at(from + first + v);
+        IPU_UNROLL for (int v = 0; v < Width; v += kLanes) {
+          at(to + v) = at(from + first + v);
+          __builtin_prefetch(to + v + 2 * Width);
+          __builtin_prefetch(from + first + v + 2 * term_stride);
+        }
       }
       IPU_UNROLL for (int v = 0; v < Width; v += kLanes) {
         if (whole + v < count) at(to + v) = Floats(load_first(from + whole + v, least(kLanes, count - whole - v)));
@@ -83,7 +87,11 @@ static void pack(const Strip& strip, float* panels) {
     for (; present == kLanes && term + kLanes <= terms; term += kLanes) {
       IPU_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = at(from + i * stride + term);
       transpose(square);
-      IPU_UNROLL for (int i = 0; i < kLanes; ++i) at(to + (term + i) * Width) = square[i];
+      IPU_UNROLL for (int i = 0; i < kLanes; ++i) {
+        at(to + (term + i) * Width) = square[i];
+        __builtin_prefetch(to + (term + i + kLanes) * Width);
+        __builtin_prefetch(from + i * stride + term + 2 * kLanes);
+      }
     }
     for (; term < terms; term += kLanes) {
       const int length = least(kLanes, terms - term);
@@ -174,7 +182,8 @@ class Multiplier {
     const Product& product = program_.product;
     const int64_t most_columns = program_.needs_whole_rows ? program_.columns : even_size(columns.size(), kSectionColumns, 48);
     const int64_t most_terms = even_size(product.terms, kSectionTerms, 16);
-    const int64_t most_rows = even_size(rows.size(), kSectionRows, kBandRows);
+    // Only sums that wait for a later section limit the rows.
+    const int64_t most_rows = most_terms < product.terms ? even_size(rows.size(), kSectionRows, kBandRows) : rows.size();
     Section waiting = {};
     for (int64_t matrix = matrices.begin; matrix < matrices.end; ++matrix) {
       const int64_t outer = matrix / product.inner_batch, inner = matrix % product.inner_batch;

@@ -136,20 +136,20 @@ def test_other_precisions_models_and_tasks(tmp_path, monkeypatch):
 
 @pytest.mark.long
 def test_a_checkpoint_goes_on_under_any_other_processes(tmp_path):
-    settings = [*VIT, *DROPOUT["vit"], "ipu.replicas=4", "ema.decay=0.5"]
+    settings = [*VIT, *DROPOUT["vit"], "ipu.replicas=4", "ema.decay=0.5", "max_steps=7"]
     stop = {"code": 128 + signal.SIGTERM}
     work = commands(
         command(
-            "train", *settings, "ipu.stage_processes=2", "hydra.run.dir=run", fault=(3, 1, raising("SIGTERM")), **stop
+            "train", *settings, "ipu.stage_processes=2", "hydra.run.dir=run", fault=(3, 2, raising("SIGTERM")), **stop
         ),
-        command("resume", "run", "ipu.stage_processes=1", fault=(0, 2, raising("SIGTERM")), **stop),
-        command("resume", "run", "ipu.stage_processes=4", fault=(2, 3, raising("SIGTERM")), **stop),
+        command("resume", "run", "ipu.stage_processes=1", fault=(0, 4, raising("SIGTERM")), **stop),
+        command("resume", "run", "ipu.stage_processes=4", fault=(2, 6, raising("SIGTERM")), **stop),
     )
     with as_open_mpi_would(4, *work, cwd=tmp_path) as processes:
         alone = Run(tmp_path / "alone", *settings)
         processes.expect(*[128 + signal.SIGTERM] * 4)
     run = resume(tmp_path / "run", "ipu.stage_processes=1")
-    assert [each["step"] for each in run.summary["resumes"]] == [1, 2, 3]
+    assert [each["step"] for each in run.summary["resumes"]] == [2, 4, 6]
     assert_same(run, alone)
 
 

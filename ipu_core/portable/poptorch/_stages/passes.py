@@ -7,7 +7,7 @@ from typing import Callable, Mapping, Sequence
 import torch
 from torch import Tensor, fx
 
-from .._compiler.graphs import held_dtype
+from .._compiler.graphs import aten, held_dtype, operations
 from .._compiler.tune import tune
 from .cut import Cut
 from .parts import Spread
@@ -24,7 +24,7 @@ class Passes:
         process: int,
         device: torch.device,
         sums: Sequence[Tensor | None],
-        vmapped: bool = False,
+        vmapped: bool,
     ) -> None:
         """`sums` has an accumulator, or None, for each of the process's gradients."""
         backward, is_last = spread.backward_of(process), process == spread.processes - 1
@@ -72,7 +72,19 @@ class _Pass:
     def __init__(self, cut: Cut, part: int, device: torch.device, vmapped: bool, sums: Sequence[Tensor | None]) -> None:
         graph, self.takes, self.gives = cut.piece(part)
         self.arriving, self.leaving = cut.arriving[part], cut.arriving[part + 1]
+        if vmapped:
+            _add_biases_last(graph)
         self.function: Callable[..., list[Tensor]] = tune(graph, device, vmapped, sums)
+
+
+def _add_biases_last(graph: fx.Graph) -> None:
+    """As vmap does. `addmm` starts a long sum from the bias, and so gives other last bits."""
+    for node in operations(graph):
+        if node.target is aten.addmm.default and not node.kwargs:
+            with graph.inserting_before(node):
+                product = graph.call_function(aten.mm.default, node.args[1:])
+            product.meta.update(node.meta)
+            node.target, node.args = aten.add.Tensor, (product, node.args[0])
 
 
 class _Layout:

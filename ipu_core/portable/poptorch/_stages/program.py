@@ -38,7 +38,7 @@ class Timed(NamedTuple):
 
 
 class StageProgram(Program):
-    """It runs one micro batch at a time. `fused` is how many one process would fuse, where that decides the draws.
+    """It runs one micro batch at a time. `fused` is how many one process would fuse, which decides the bits.
 
     Every process has all the inputs, outputs and buffers. Of the weights, it has those that its module has. The
     first process to use a trained one updates it, and sends it to any other that has a copy.
@@ -99,12 +99,13 @@ class StageProgram(Program):
         # The sums of the terms that this process makes of another's gradients.
         self._terms = {i: self._zeros(trace.state[i]) for i in cut.gradients[process] if self._owners[i] != process}
         own_sums = [self._terms.get(place, sums[place]) for place in cut.gradients[process]]
-        self._passes = Passes(cut, spread, process, device, own_sums)
+        self.fused = self._count_fused(options, fused)
+        # Tuning for fused micro batches leaves out our own kernels, whose last bits differ from torch's.
+        self._passes = Passes(cut, spread, process, device, own_sums, vmapped=self.fused > 1)
         self._sums, self._numbers = sums, {place: number for number, place in enumerate(trace.trained)}
         later = set().union(*map(cut.places_read, range(1, spread.processes)))
         self._shared_inputs = [i for i in range(len(trace.inputs)) if len(trace.state) + i in later]
 
-        self.fused = self._count_fused(options, fused) if cut.draws else 1
         own = {node for node in cut.draws if spread.process_of(node.meta[PART]) == process}
         self._draws = Draws(cut.draws, own, self.fused, spread, device)
         backward = self._backward if self.updater else None
@@ -130,7 +131,8 @@ class StageProgram(Program):
         """As one process would decide it, which first tries whether vmap takes the graph."""
         if not self._is_fusable(options):
             return 1
-        count = saved or fusion.best_count(self._trace, self._round // self._stride, self._device)
+        independent = self._round // self._stride * (1 if self.streams else options.Distributed.numProcesses)
+        count = saved or fusion.best_count(self._trace, independent, self._device)
         is_taken = count > 1 and fusion.can_run(lambda: self._rehearse_fusing(count))
         return count if all(self._group.gather_json(is_taken)) else 1
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from helpers import Run, assert_close, resume, signal_at
-from launching import as_open_mpi_would, command, commands, raising, saved_shapes
+from launching import SECONDS, as_open_mpi_would, command, commands, raising, saved_shapes
 from safetensors.torch import load_file
 from stage_settings import DROPOUT, GPT2, HALF, HAS_TRANSFORMERS, NEEDS_PIPELINING, VIT
 
@@ -21,6 +21,8 @@ LAYOUTS = {"2": (2, 2), "4": (4, 4), "2x2": (4, 2)}  # Processes in all, and in 
 SMALL_MODELS = "plain draws draws_that_vmap_refuses buffers half saturating delayed_scaling lamb_with_frozen_stages"
 # With traps, one process fuses no micro batches, and so sums in the same order as several.
 EXACT = [*HALF, "precision.exceptions=true"]
+IN_A_PASS = "from ipu_core.portable.poptorch._stages.passes import Passes; Passes.backward = lambda *_: "
+FREEZE_IN_A_PASS = IN_A_PASS + f"__import__('signal').raise_signal({int(signal.SIGSTOP)})"
 
 
 def assert_same(run, reference, tolerance=1e-5):
@@ -53,7 +55,7 @@ def test_two_processes_give_the_run_of_one(tmp_path):
     two = "ipu.stage_processes=2"
     with signal_at(Loop, "data_arrived", 2):
         assert Run(tmp_path / "begun_alone", *vit).summary["steps"] == 2
-    in_a_stage = "from ipu_core.portable.poptorch._stages.passes import Passes; Passes.backward = lambda *_: {}['here']"
+    in_a_stage = IN_A_PASS + "{}['here']"
     work = commands(
         command("train", *half, two, "ipu.report=true", "hydra.run.dir=half"),
         command("resume", "begun_alone", two),
@@ -113,6 +115,23 @@ def test_the_transformers_end_with_the_weights_of_one_process(layout, tmp_path):
             assert_same(run, alone)
         else:
             assert run.column("train_loss")[0] == alone.column("train_loss")[0]
+
+
+@pytest.mark.long
+def test_a_wide_model_has_the_first_loss_of_one_process_that_fuses(tmp_path):
+    wide = [*VIT, *HALF, "model.width=256", "model.mlp_width=1024", "max_steps=1"]
+    ((run, alone),) = train_both(tmp_path, 2, 2, {"wide": wide}).values()
+    assert alone.summary["fused_micro_batches"] > 1
+    assert run.column("train_loss") == alone.column("train_loss")
+
+
+@pytest.mark.long
+def test_a_frozen_process_stops_the_one_that_waits_for_its_values(tmp_path):
+    frozen = command("train", *VIT, "ipu.stage_processes=2", "hydra.run.dir=run", fault=(1, 2, FREEZE_IN_A_PASS))
+    with as_open_mpi_would(2, *commands(frozen), cwd=tmp_path, IPU_CORE_SILENCE_SECONDS=8) as processes:
+        assert processes.each[0].wait(SECONDS) == 1
+        processes.each[1].kill()
+    assert Run.at(tmp_path / "run").summary["error"].startswith("Process 1 of 2 has not answered for 8 s")
 
 
 @pytest.mark.long

@@ -24,13 +24,13 @@ class Passes:
         process: int,
         device: torch.device,
         sums: Sequence[Tensor | None],
-        vmapped: bool,
+        vmapped: tuple[bool, bool],
     ) -> None:
-        """`sums` has an accumulator, or None, for each of the process's gradients."""
+        """`sums` has an accumulator, or None, for each of the process's gradients. `vmapped` is for each pass."""
         backward, is_last = spread.backward_of(process), process == spread.processes - 1
         self._device = device
-        self._forward = _Pass(cut, process, device, vmapped, ())
-        self._backward = _Pass(cut, backward, device, vmapped, sums)
+        self._forward = _Pass(cut, process, device, vmapped[0], ())
+        self._backward = _Pass(cut, backward, device, vmapped[1], sums)
         self._outputs, self._gradients = len(cut.outputs) * is_last, len(cut.gradients[process])
         self._kept = {*self._backward.takes, *self._backward.leaving} - set(cut.sources)
         self._layouts = {node: _Layout(node) for node in (*self._kept, *self._forward.takes, *self._forward.leaving)}

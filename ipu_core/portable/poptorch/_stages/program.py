@@ -100,8 +100,8 @@ class StageProgram(Program):
         self._terms = {i: self._zeros(trace.state[i]) for i in cut.gradients[process] if self._owners[i] != process}
         own_sums = [self._terms.get(place, sums[place]) for place in cut.gradients[process]]
         self.fused = self._count_fused(options, fused)
-        # Tuning for fused micro batches leaves out our own kernels, whose last bits differ from torch's.
-        self._passes = Passes(cut, spread, process, device, own_sums, vmapped=self.fused > 1)
+        # Tuned as for vmap, the forward pass gives the last bits of one process that fuses. Gradients cannot.
+        self._passes = Passes(cut, spread, process, device, own_sums, vmapped=(self.fused > 1, False))
         self._sums, self._numbers = sums, {place: number for number, place in enumerate(trace.trained)}
         later = set().union(*map(cut.places_read, range(1, spread.processes)))
         self._shared_inputs = [i for i in range(len(trace.inputs)) if len(trace.state) + i in later]
@@ -133,11 +133,12 @@ class StageProgram(Program):
             return 1
         independent = self._round // self._stride * (1 if self.streams else options.Distributed.numProcesses)
         count = saved or fusion.best_count(self._trace, independent, self._device)
-        is_taken = count > 1 and fusion.can_run(lambda: self._rehearse_fusing(count))
+        is_taken = count > 1 and fusion.can_run(self._rehearse_fusing)
         return count if all(self._group.gather_json(is_taken)) else 1
 
-    def _rehearse_fusing(self, count: int) -> None:
-        passes = Passes(self._cut, self._spread, self._group.rank, self._device, (), vmapped=True)
+    def _rehearse_fusing(self) -> None:
+        """On one micro batch, since each would have gradients of its own."""
+        passes = Passes(self._cut, self._spread, self._group.rank, self._device, (), vmapped=(True, True))
         draws = [node.meta["val"] for node in self._cut.draws]
         varying = (self._trace.inputs, draws, passes.before.forward, passes.after.backward)
 
@@ -148,8 +149,8 @@ class StageProgram(Program):
                 passes.backward({**given, **kept}, from_after)
             return inputs
 
-        zeros: Any = [[self._zeros(like, count) for like in likes] for likes in varying]
-        self.arithmetic.begin_micro_batches(0, range(count))
+        zeros: Any = [[self._zeros(like, 1) for like in likes] for likes in varying]
+        self.arithmetic.begin_micro_batches(0, [0])
         with torch.no_grad():
             fusion.run_fused(micro_batch, zeros)
 

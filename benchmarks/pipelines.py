@@ -18,9 +18,10 @@ COMMON = ["model=vit", "data=synthetic", "data.val_samples=4", "ipu.stages=2", "
 # Eight layers of width 256 on 65 tokens, in 16 micro batches.
 BALANCED = ["model.layers=8", "model.width=256", "model.mlp_width=1024", "model.patch_size=4"]
 BALANCED += ["ipu.layers_per_ipu=[4,4]", "ipu.micro_batch=4", "ipu.gradient_accumulation=16"]
-# 99 million parameters, with Adam. The run also evaluates, and writes a checkpoint.
+# 99 million parameters, with Adam. The run also evaluates, and writes a checkpoint. One process would fuse an even
+# number of micro batches in pairs, and need more memory than it must.
 LARGE = ["model.layers=14", "model.width=768", "model.heads=12", "model.mlp_width=3072", "optimizer=adam"]
-LARGE += ["ipu.layers_per_ipu=[7,7]", "ipu.micro_batch=2", "ipu.gradient_accumulation=4", "max_steps=2"]
+LARGE += ["ipu.layers_per_ipu=[7,7]", "ipu.micro_batch=2", "ipu.gradient_accumulation=5", "max_steps=2"]
 
 
 def train(count, overrides):

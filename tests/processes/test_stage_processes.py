@@ -34,6 +34,11 @@ def assert_same(run, reference, tolerance=1e-5):
     assert saved_shapes(run) == saved_shapes(reference)
 
 
+def assert_same_first_loss(run, reference):
+    """To the last bits of its own float32 mean. Other random bits in the model would change it far more."""
+    assert_close(run.column("train_loss")[0], reference.column("train_loss")[0], 5e-7)
+
+
 def state_of(run):
     return load_file(run.folder / "checkpoints" / run.summary["last_checkpoint"] / "state.safetensors")
 
@@ -114,7 +119,7 @@ def test_the_transformers_end_with_the_weights_of_one_process(layout, tmp_path):
         if name in MODELS:
             assert_same(run, alone)
         else:
-            assert run.column("train_loss")[0] == alone.column("train_loss")[0]
+            assert_same_first_loss(run, alone)
 
 
 @pytest.mark.long
@@ -122,7 +127,7 @@ def test_a_wide_model_has_the_first_loss_of_one_process_that_fuses(tmp_path):
     wide = [*VIT, *HALF, "model.width=256", "model.mlp_width=1024", "max_steps=1"]
     ((run, alone),) = train_both(tmp_path, 2, 2, {"wide": wide}).values()
     assert alone.summary["fused_micro_batches"] > 1
-    assert run.column("train_loss") == alone.column("train_loss")
+    assert_same_first_loss(run, alone)
 
 
 @pytest.mark.long

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from helpers import Run, assert_close, resume, signal_at
-from launching import as_open_mpi_would, command, commands, raising, saved_shapes
+from launching import SECONDS, as_open_mpi_would, command, commands, raising, saved_shapes
 from safetensors.torch import load_file
 from stage_settings import DROPOUT, GPT2, HALF, HAS_TRANSFORMERS, NEEDS_PIPELINING, VIT
 
@@ -21,6 +21,8 @@ LAYOUTS = {"2": (2, 2), "4": (4, 4), "2x2": (4, 2)}  # Processes in all, and in 
 SMALL_MODELS = "plain draws draws_that_vmap_refuses buffers half saturating delayed_scaling lamb_with_frozen_stages"
 # With traps, one process fuses no micro batches, and so sums in the same order as several.
 EXACT = [*HALF, "precision.exceptions=true"]
+IN_A_PASS = "from ipu_core.portable.poptorch._stages.passes import Passes; Passes.backward = lambda *_: "
+FREEZE_IN_A_PASS = IN_A_PASS + f"__import__('signal').raise_signal({int(signal.SIGSTOP)})"
 
 
 def assert_same(run, reference, tolerance=1e-5):
@@ -30,6 +32,11 @@ def assert_same(run, reference, tolerance=1e-5):
         assert_close(run.column(name), reference.column(name), tolerance)
     assert_close(run.summary.get("test_loss"), reference.summary.get("test_loss"), tolerance)
     assert saved_shapes(run) == saved_shapes(reference)
+
+
+def assert_same_first_loss(run, reference):
+    """To the last bits of its own float32 mean. Other random bits in the model would change it far more."""
+    assert_close(run.column("train_loss")[0], reference.column("train_loss")[0], 5e-7)
 
 
 def state_of(run):
@@ -53,7 +60,7 @@ def test_two_processes_give_the_run_of_one(tmp_path):
     two = "ipu.stage_processes=2"
     with signal_at(Loop, "data_arrived", 2):
         assert Run(tmp_path / "begun_alone", *vit).summary["steps"] == 2
-    in_a_stage = "from ipu_core.portable.poptorch._stages.passes import Passes; Passes.backward = lambda *_: {}['here']"
+    in_a_stage = IN_A_PASS + "{}['here']"
     work = commands(
         command("train", *half, two, "ipu.report=true", "hydra.run.dir=half"),
         command("resume", "begun_alone", two),
@@ -112,7 +119,24 @@ def test_the_transformers_end_with_the_weights_of_one_process(layout, tmp_path):
         if name in MODELS:
             assert_same(run, alone)
         else:
-            assert run.column("train_loss")[0] == alone.column("train_loss")[0]
+            assert_same_first_loss(run, alone)
+
+
+@pytest.mark.long
+def test_a_wide_model_has_the_first_loss_of_one_process_that_fuses(tmp_path):
+    wide = [*VIT, *HALF, "model.width=256", "model.mlp_width=1024", "max_steps=1"]
+    ((run, alone),) = train_both(tmp_path, 2, 2, {"wide": wide}).values()
+    assert alone.summary["fused_micro_batches"] > 1
+    assert_same_first_loss(run, alone)
+
+
+@pytest.mark.long
+def test_a_frozen_process_stops_the_one_that_waits_for_its_values(tmp_path):
+    frozen = command("train", *VIT, "ipu.stage_processes=2", "hydra.run.dir=run", fault=(1, 2, FREEZE_IN_A_PASS))
+    with as_open_mpi_would(2, *commands(frozen), cwd=tmp_path, IPU_CORE_SILENCE_SECONDS=8) as processes:
+        assert processes.each[0].wait(SECONDS) == 1
+        processes.each[1].kill()
+    assert Run.at(tmp_path / "run").summary["error"].startswith("Process 1 of 2 has not answered for 8 s")
 
 
 @pytest.mark.long
@@ -136,20 +160,20 @@ def test_other_precisions_models_and_tasks(tmp_path, monkeypatch):
 
 @pytest.mark.long
 def test_a_checkpoint_goes_on_under_any_other_processes(tmp_path):
-    settings = [*VIT, *DROPOUT["vit"], "ipu.replicas=4", "ema.decay=0.5"]
+    settings = [*VIT, *DROPOUT["vit"], "ipu.replicas=4", "ema.decay=0.5", "max_steps=7"]
     stop = {"code": 128 + signal.SIGTERM}
     work = commands(
         command(
-            "train", *settings, "ipu.stage_processes=2", "hydra.run.dir=run", fault=(3, 1, raising("SIGTERM")), **stop
+            "train", *settings, "ipu.stage_processes=2", "hydra.run.dir=run", fault=(3, 2, raising("SIGTERM")), **stop
         ),
-        command("resume", "run", "ipu.stage_processes=1", fault=(0, 2, raising("SIGTERM")), **stop),
-        command("resume", "run", "ipu.stage_processes=4", fault=(2, 3, raising("SIGTERM")), **stop),
+        command("resume", "run", "ipu.stage_processes=1", fault=(0, 4, raising("SIGTERM")), **stop),
+        command("resume", "run", "ipu.stage_processes=4", fault=(2, 6, raising("SIGTERM")), **stop),
     )
     with as_open_mpi_would(4, *work, cwd=tmp_path) as processes:
         alone = Run(tmp_path / "alone", *settings)
         processes.expect(*[128 + signal.SIGTERM] * 4)
     run = resume(tmp_path / "run", "ipu.stage_processes=1")
-    assert [each["step"] for each in run.summary["resumes"]] == [1, 2, 3]
+    assert [each["step"] for each in run.summary["resumes"]] == [2, 4, 6]
     assert_same(run, alone)
 
 

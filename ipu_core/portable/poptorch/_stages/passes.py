@@ -7,7 +7,7 @@ from typing import Callable, Mapping, Sequence
 import torch
 from torch import Tensor, fx
 
-from .._compiler.graphs import held_dtype
+from .._compiler.graphs import aten, held_dtype, operations
 from .._compiler.tune import tune
 from .cut import Cut
 from .parts import Spread
@@ -24,13 +24,13 @@ class Passes:
         process: int,
         device: torch.device,
         sums: Sequence[Tensor | None],
-        vmapped: bool = False,
+        vmapped: tuple[bool, bool],
     ) -> None:
-        """`sums` has an accumulator, or None, for each of the process's gradients."""
+        """`sums` has an accumulator, or None, for each of the process's gradients. `vmapped` is for each pass."""
         backward, is_last = spread.backward_of(process), process == spread.processes - 1
         self._device = device
-        self._forward = _Pass(cut, process, device, vmapped, ())
-        self._backward = _Pass(cut, backward, device, vmapped, sums)
+        self._forward = _Pass(cut, process, device, vmapped[0], ())
+        self._backward = _Pass(cut, backward, device, vmapped[1], sums)
         self._outputs, self._gradients = len(cut.outputs) * is_last, len(cut.gradients[process])
         self._kept = {*self._backward.takes, *self._backward.leaving} - set(cut.sources)
         self._layouts = {node: _Layout(node) for node in (*self._kept, *self._forward.takes, *self._forward.leaving)}
@@ -72,7 +72,19 @@ class _Pass:
     def __init__(self, cut: Cut, part: int, device: torch.device, vmapped: bool, sums: Sequence[Tensor | None]) -> None:
         graph, self.takes, self.gives = cut.piece(part)
         self.arriving, self.leaving = cut.arriving[part], cut.arriving[part + 1]
+        if vmapped:
+            _add_biases_last(graph)
         self.function: Callable[..., list[Tensor]] = tune(graph, device, vmapped, sums)
+
+
+def _add_biases_last(graph: fx.Graph) -> None:
+    """As vmap does. `addmm` starts a long sum from the bias, and so gives other last bits."""
+    for node in operations(graph):
+        if node.target is aten.addmm.default and not node.kwargs:
+            with graph.inserting_before(node):
+                product = graph.call_function(aten.mm.default, node.args[1:])
+            product.meta.update(node.meta)
+            node.target, node.args = aten.add.Tensor, (product, node.args[0])
 
 
 class _Layout:

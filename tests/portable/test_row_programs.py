@@ -246,3 +246,19 @@ def test_a_changed_buffer_is_read_before_it_is_written():
     plain, executor = copy.deepcopy(model), poptorch.inferenceModel(model)
     for _ in range(2):
         torch.testing.assert_close(executor(x), plain(x))
+
+
+def tables(forward):
+    sizes = {"first": 60, "second": 60, "mixer": WIDTH}
+    return Forward(forward, **{name: nn.Embedding(size, WIDTH) for name, size in sizes.items()})
+
+
+@pytest.mark.parametrize(
+    "addend", [lambda m: m.second.weight, lambda m: m.second.weight @ m.mixer.weight], ids=["a table", "a product"]
+)
+def test_a_tables_gradient_that_has_another_use_is_counted_once(addend, monkeypatch):
+    def forward(self, tokens):
+        return poptorch.identity_loss(F.embedding(tokens, self.first.weight + addend(self)).float().sin(), "sum")
+
+    ours, theirs = with_each_matmul(monkeypatch, tables(forward).half(), torch.randint(60, (2, 6)))
+    assert ours[2:] == theirs[2:]

@@ -17,6 +17,8 @@ def add_by_rows(term: Any, total: Tensor) -> fx.Node | None:
     dense = term.args[0] if rounding else term
     if dense.target is not aten.embedding_dense_backward.default or not sole_user(dense):
         return None
+    if rounding and not _is_used_once(term):  # Another use would round it, and count it, again.
+        return None
     gradient, indices, _, padding, scaled_by_frequency = dense.args
     count = shape_of(indices).numel()
     if scaled_by_frequency or (rounding and not 2 * count <= len(total) <= MOST_NUMBERED_ROWS):
@@ -30,6 +32,12 @@ def add_by_rows(term: Any, total: Tensor) -> fx.Node | None:
         total.index_add_(0, *summed(indices, rows if padding < 0 else rows.masked_fill(indices[:, None] == padding, 0)))
 
     return term.graph.call_function(add_rows_to_sum, (gradient, indices))
+
+
+def _is_used_once(node: fx.Node) -> bool:
+    uses: list[fx.Node] = []
+    fx.node.map_arg([(user.args, user.kwargs) for user in node.users], uses.append)
+    return uses.count(node) == 1
 
 
 def _summing_and_rounding(rounding: Rounding, count: int, total: Tensor) -> Callable[..., tuple[Tensor, ...]] | None:

@@ -262,3 +262,19 @@ def test_a_tables_gradient_that_has_another_use_is_counted_once(addend, monkeypa
 
     ours, theirs = with_each_matmul(monkeypatch, tables(forward).half(), torch.randint(60, (2, 6)))
     assert ours[2:] == theirs[2:]
+
+
+@pytest.mark.parametrize(
+    "slices",
+    [lambda y: [each for part in y.split(12) for each in part.split(5)], lambda y: y.split(5)[1:]],
+    ids=["of slices", "of which one is unused"],
+)
+def test_slices_are_rounded_and_counted_as_the_whole_product(slices, monkeypatch):
+    layer = nn.Linear(1, WIDTH, bias=False)  # With one term, the order of sums decides nothing.
+    model, x = Forward(lambda m, x: torch.cat(slices(m.layer(x))), layer=layer).half(), torch.randn(24, 1).half()
+    found = []
+    for matmul in ("own", "torch"):
+        monkeypatch.setenv(choice.VARIABLE, matmul)
+        executor = poptorch.inferenceModel(model, precision(stochastic=True))
+        found.append((executor(x).tolist(), repr(executor._compiled.program.arithmetic._activations)))
+    assert found[0] == found[1]

@@ -59,6 +59,8 @@ def _slice_product(split: Any) -> fx.Node | None:
     whole = split.args[0]
     if not _is_by_rows(split, whole, 2) or any(user.target is not operator.getitem for user in split.users):
         return None
+    if len(split.users) != len(split.meta["val"]):  # An unused slice is still to be counted in the tallies.
+        return None
     chain = [whole]
     while chain[-1].target is aten.reshape.default or rounding_of(chain[-1]):
         chain.append(chain[-1].args[0])
@@ -77,8 +79,9 @@ def _slice_product(split: Any) -> fx.Node | None:
             piece = call_like((end - begin, columns), product.target, *bias, _rows(left, begin, end), right)
             for each in roundings:
                 piece = call_like(shape_of(piece), _only_in_a_row_program, piece)
-                rounding = each.meta[ROUNDING][1]._replace(first_element=begin * columns)
-                piece.meta[ROUNDING] = _only_in_a_row_program, rounding
+                rounding = each.meta[ROUNDING][1]
+                first = (rounding.first_element or 0) + begin * columns  # The whole may itself be a slice.
+                piece.meta[ROUNDING] = _only_in_a_row_program, rounding._replace(first_element=first)
             user.replace_all_uses_with(piece)
     return split
 

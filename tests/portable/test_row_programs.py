@@ -278,3 +278,11 @@ def test_slices_are_rounded_and_counted_as_the_whole_product(slices, monkeypatch
         executor = poptorch.inferenceModel(model, precision(stochastic=True))
         found.append((executor(x).tolist(), repr(executor._compiled.program.arithmetic._activations)))
     assert found[0] == found[1]
+
+
+def test_a_weight_may_be_used_more_often_than_python_can_recurse():
+    def forward(self, x):
+        return poptorch.identity_loss(sum([x * self.weight for _ in range(520)]), "mean")
+
+    model = Forward(forward, weight=nn.Parameter(torch.randn(2, WIDTH)))
+    assert_trains_as_plain_pytorch(model, torch.randn(4, WIDTH))

@@ -47,11 +47,18 @@ def add_in_products(graph: fx.Graph) -> None:
             graph.erase_node(gradient)
 
 
-def _terms(node: Any) -> list[fx.Node]:
-    is_sum = node.target is aten.add.Tensor and not node.kwargs and sole_user(node)
-    if not is_sum or not all(_is_like(each, node) for each in node.args):
-        return [node]
-    return [term for each in node.args for term in _terms(each)]
+def _terms(gradient: fx.Node) -> list[fx.Node]:
+    """Without recursion, since an unrolled loop's sum is as deep as the loop is long."""
+    terms: list[fx.Node] = []
+    waiting: list[Any] = [gradient]
+    while waiting:
+        node = waiting.pop()
+        is_sum = node.target is aten.add.Tensor and not node.kwargs and sole_user(node)
+        if is_sum and all(_is_like(each, node) for each in node.args):
+            waiting += reversed(node.args)
+        else:
+            terms.append(node)
+    return terms
 
 
 def _is_like(term: Any, node: fx.Node) -> bool:

@@ -13,8 +13,11 @@ constexpr int kLanes = IPU_LANES;
 typedef float Floats __attribute__((vector_size(4 * kLanes), aligned(4)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes), aligned(4)));
 
-IPU_INLINE Floats& at(float* place) { return *reinterpret_cast<Floats*>(place); }
-IPU_INLINE Floats at(const float* place) { return *reinterpret_cast<const Floats*>(place); }
+IPU_INLINE Floats* as_vector(float* place) { return reinterpret_cast<Floats*>(place); }
+IPU_INLINE const Floats* as_vector(const float* place) { return reinterpret_cast<const Floats*>(place); }
+// Not a function, since clang takes a returned reference to be aligned to the whole vector.
+#define at(place) (*as_vector(place))
+
 IPU_INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 IPU_INLINE void clear(float* values, int64_t count) { memset(values, 0, count * sizeof(float)); }
 

@@ -1,6 +1,10 @@
 """Row programs against torch in float64, and against `round_`, on random shapes and layouts."""
 
 import math
+import os
+import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -270,3 +274,21 @@ def test_arguments_that_the_cpp_would_misread_are_refused(library):
     program.add_to(program.read((3, 4)), program.read((3, 4)))
     with pytest.raises(ValueError, match="cannot write"):
         Kernel(library, program)(torch.ones(4, 3).t(), torch.ones(3, 4))
+
+
+UNALIGNED_ROWS = """
+import torch
+from ipu_core.numerics.build import VECTOR_FLAGS
+from ipu_core.numerics.rows import Kernel, Op, Program, native
+
+left, right, program = torch.randn(9, 5), torch.randn(5, 33), Program((9, 33))
+program.write(program.step(Op.SOFTMAX, program.multiply()), (9, 33))
+(result,) = Kernel(native.load(VECTOR_FLAGS["avx2"]), program)(left, right)
+torch.testing.assert_close(result, (left @ right).softmax(-1))
+"""
+
+
+@pytest.mark.skipif(not shutil.which("clang++"), reason="needs clang")
+def test_clangs_build_writes_rows_that_are_not_aligned():
+    """In another process, since an aligned store would crash it."""
+    subprocess.run([sys.executable, "-c", UNALIGNED_ROWS], env={**os.environ, "CXX": "clang++"}, check=True)

@@ -246,3 +246,43 @@ def test_a_changed_buffer_is_read_before_it_is_written():
     plain, executor = copy.deepcopy(model), poptorch.inferenceModel(model)
     for _ in range(2):
         torch.testing.assert_close(executor(x), plain(x))
+
+
+def tables(forward):
+    sizes = {"first": 60, "second": 60, "mixer": WIDTH}
+    return Forward(forward, **{name: nn.Embedding(size, WIDTH) for name, size in sizes.items()})
+
+
+@pytest.mark.parametrize(
+    "addend", [lambda m: m.second.weight, lambda m: m.second.weight @ m.mixer.weight], ids=["a table", "a product"]
+)
+def test_a_tables_gradient_that_has_another_use_is_counted_once(addend, monkeypatch):
+    def forward(self, tokens):
+        return poptorch.identity_loss(F.embedding(tokens, self.first.weight + addend(self)).float().sin(), "sum")
+
+    ours, theirs = with_each_matmul(monkeypatch, tables(forward).half(), torch.randint(60, (2, 6)))
+    assert ours[2:] == theirs[2:]
+
+
+@pytest.mark.parametrize(
+    "slices",
+    [lambda y: [each for part in y.split(12) for each in part.split(5)], lambda y: y.split(5)[1:]],
+    ids=["of slices", "of which one is unused"],
+)
+def test_slices_are_rounded_and_counted_as_the_whole_product(slices, monkeypatch):
+    layer = nn.Linear(1, WIDTH, bias=False)  # With one term, the order of sums decides nothing.
+    model, x = Forward(lambda m, x: torch.cat(slices(m.layer(x))), layer=layer).half(), torch.randn(24, 1).half()
+    found = []
+    for matmul in ("own", "torch"):
+        monkeypatch.setenv(choice.VARIABLE, matmul)
+        executor = poptorch.inferenceModel(model, precision(stochastic=True))
+        found.append((executor(x).tolist(), repr(executor._compiled.program.arithmetic._activations)))
+    assert found[0] == found[1]
+
+
+def test_a_weight_may_be_used_more_often_than_python_can_recurse():
+    def forward(self, x):
+        return poptorch.identity_loss(sum([x * self.weight for _ in range(520)]), "mean")
+
+    model = Forward(forward, weight=nn.Parameter(torch.randn(2, WIDTH)))
+    assert_trains_as_plain_pytorch(model, torch.randn(4, WIDTH))

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from ipu_core import numerics
 from ipu_core.models import ViT
 from ipu_core.numerics.rows import choice
 from ipu_core.portable import poptorch
-from ipu_core.portable.poptorch._compiler import sliced_head, tune
+from ipu_core.portable.poptorch._compiler import fusion, sliced_head, tune
 
 pytestmark = [
     pytest.mark.skipif("avx2" not in numerics.available_paths(), reason="row programs need AVX2"),
@@ -233,6 +234,16 @@ def test_every_rounding_and_draw_keeps_its_place_and_its_bits(build, stochastic,
 
     assert any(map(agrees, range(12)))
     assert names_in(graphs[0]).count("round_result") < names_in(graphs[1]).count("round_result") - 3
+
+
+@pytest.mark.parametrize(("matmul", "dropout", "fused"), [("own", 0, 1), ("own", 0.1, 2), ("torch", 0, 2)])
+def test_heavy_matmuls_run_one_micro_batch_at_a_time_unless_that_changes_the_draws(matmul, dropout, fused, monkeypatch):
+    monkeypatch.setenv(choice.VARIABLE, matmul)
+    with mock.patch.object(fusion, "_MEAN_RESULT_ELEMENTS", 1 << 18):
+        model = Forward(lambda m, x: F.dropout(m.layer(x), dropout, training=dropout > 0), layer=nn.Linear(512, 512))
+        executor = poptorch.inferenceModel(model, options(2))
+        executor(torch.randn(128, 512))
+    assert executor._runtime_state()["fused_micro_batches"] == fused
 
 
 def test_a_changed_buffer_is_read_before_it_is_written():

@@ -15,9 +15,11 @@ import torch
 from torch import Tensor, fx
 from torch._C import _functorch
 
+from ipu_core.numerics import rows
+
 from .._logging import logger
 from .fusable import FUSABLE
-from .graphs import aten, is_view, operations, results, shape_of
+from .graphs import aten, is_random, is_view, operations, results, shape_of
 from .layout import depends_on_strides
 from .trace import Trace
 
@@ -25,6 +27,9 @@ from .trace import Trace
 _MEAN_RESULT_ELEMENTS = 1 << 18
 # Beyond so many results of convolutions, our own layers gain more than vmap, under which they cannot run.
 _CONVOLVED_ELEMENTS = 1 << 18
+# The same for row programs, as the matmuls' multiplications over the number of operations.
+_MEAN_MULTIPLICATIONS = 1 << 21
+_MATMULS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
 
 
 def is_fusable(trace: Trace) -> bool:
@@ -48,9 +53,19 @@ def best_count(trace: Trace, independent: int, device: torch.device) -> int:
     convolved = sum(shape_of(node).numel() for node in computed if node.target is aten.convolution.default)
     if device.type == "cpu" and convolved > _CONVOLVED_ELEMENTS:
         return 1
+    if device.type == "cpu" and _suits_row_programs(computed):
+        return 1
     elements = sum(value.numel() for node in computed for value in results(node))
     limit = max(1, _MEAN_RESULT_ELEMENTS * len(computed) // max(1, elements))
     return max(count for count in range(1, min(limit, independent) + 1) if independent % count == 0)
+
+
+def _suits_row_programs(computed: list[fx.Node]) -> bool:
+    """Fused micro batches draw in another order, and the choice of matmul must not change a seed's dropout."""
+    matmuls = [node for node in computed if node.target in _MATMULS]
+    multiplications = sum(shape_of(node).numel() * shape_of(node.args[-1])[-2] for node in matmuls)
+    is_heavy = multiplications > _MEAN_MULTIPLICATIONS * len(computed)
+    return is_heavy and not any(map(is_random, computed)) and rows.current_matmul() == rows.OWN
 
 
 def run_fused(function: Callable[..., list[Tensor]], inputs: Sequence[Tensor]) -> list[Tensor]:

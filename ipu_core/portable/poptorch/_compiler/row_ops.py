@@ -1,7 +1,7 @@
 """Which nodes a row program can do, and the steps for each.
 
-A node that gives other bits there than in torch is taken or left by its own shapes, and not by its neighbours. So cutting
-a transformer into stages changes no value.
+A node that gives other bits there than in torch is taken or left by its own shapes, and not by its neighbours.
+So cutting a transformer into stages changes no value.
 """
 
 from __future__ import annotations

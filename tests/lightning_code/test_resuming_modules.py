@@ -100,3 +100,20 @@ def test_kills_at_random_moments(tmp_path):
         assert process.wait() == -signal.SIGKILL
     assert_same_bits(resume(folder, "--trust-code"), unbroken)
     assert unbroken.summary["stopped_early"]
+
+
+class KeepsGroups(ordinary.Autoencoder):
+    def __init__(self):
+        super().__init__()
+        self.groups = [{"params": list(self.head.parameters()), "epochs": 0}]
+
+    def on_train_epoch_end(self):
+        self.groups[0]["epochs"] += 1
+        self.log("size", self.groups[0]["epochs"] * sum(each.norm() for each in self.groups[0]["params"]))
+
+
+def test_a_list_of_the_modules_weights_still_follows_them(tmp_path):
+    unbroken, _ = ours(tmp_path / "unbroken", KeepsGroups, None, "epochs=2")
+    with signal_at(Tape, "play", 22):
+        assert ours(tmp_path / "run", KeepsGroups, None, "epochs=2")[0].code == 143
+    assert_same_bits(resume(tmp_path / "run", "--trust-code"), unbroken)

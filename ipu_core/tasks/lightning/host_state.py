@@ -13,8 +13,10 @@ from typing import Any, Mapping
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 from torchmetrics import MetricCollection
 
+from ipu_core import backend
 from ipu_core.lightning_objects import package_of
 
 from .host_calls import metrics_in
@@ -58,12 +60,17 @@ class HostState:
         for group, saved in zip(trainer.optimizers[0].param_groups, state["groups"] if self._has_own_rates else ()):
             group.update(saved)
 
+    def _without_weights(self, value: Any) -> Any:
+        """In a list of the module's weights, a saved copy would take the place of the weight, and stand still."""
+        weights = {*map(id, self._module.parameters())}
+        return tree_map_only(Tensor, lambda x: object() if id(x) in weights or backend.is_absent(x) else x, value)
+
     def _values(self, changed_only: bool) -> dict[str, Any]:
         trainer, attributes, metrics = self._trainer, {}, metrics_in(self._module)
         for name, value in vars(self._module).items():
             is_same = name in self._first and self._first[name][1] == _mark(value)
             if name not in self._lightnings and not callable(value) and not (changed_only and is_same):
-                attributes[name] = value
+                attributes[name] = self._without_weights(value) if changed_only else value
         for collection in (each for each in metrics.values() if isinstance(each, MetricCollection)):
             collection.values(copy_state=False)  # Brings members that share a state up to date.
         groups = trainer.optimizers[0].param_groups if self._has_own_rates else ()

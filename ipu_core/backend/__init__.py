@@ -36,6 +36,7 @@ from ipu_core.portable.poptorch._scopes import hold_in as hold_in
 from ipu_core.portable.poptorch._scopes import weight_format as weight_format
 from ipu_core.portable.poptorch._stages.absent import Absent as Absent
 from ipu_core.portable.poptorch._stages.absent import is_absent as is_absent
+from ipu_core.portable.poptorch._stages.absent import redirect as redirect
 from ipu_core.portable.poptorch._stages.parts import Spread
 from ipu_core.portable.poptorch._strict.loading import NOT_PICKLED, pickling_problem
 from ipu_core.portable.poptorch.poptorch_core import FloatingPointTrap

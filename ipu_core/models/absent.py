@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Collection
 
-import torch
 from torch import nn
 
 from ipu_core import backend
@@ -18,7 +17,7 @@ def give_up(model: nn.Module, names: Collection[str]) -> dict[int, nn.Parameter]
         stand_in = nn.Parameter(backend.Absent(name, parameter.shape, parameter.dtype), parameter.requires_grad)
         vars(stand_in).update(vars(parameter))  # Such as its format.
         stand_ins[id(parameter)] = stand_in
-        parameter.data = torch.empty(0, dtype=parameter.dtype)  # Whatever else refers to it must not keep its values.
+        backend.redirect(parameter, stand_in)
     for module in model.modules():
         for key, each in list(module._parameters.items()):
             if id(each) in stand_ins:

@@ -24,10 +24,14 @@ def test_a_weight_that_is_given_up_frees_its_memory_and_cannot_be_read():
     model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3), nn.Linear(3, 3))
     old = model[2].weight = model[0].weight
     give_up(model, ["0.weight"])
-    assert old.untyped_storage().nbytes() == 0
+    with torch._C.DisableTorchFunction():
+        assert old.untyped_storage().nbytes() == 0
     assert model[2].weight is model[0].weight and model[0].weight.shape == (3, 3) and model[0].weight.requires_grad
     weight = model[0].weight
-    for read in (weight.norm, lambda: torch.ones(3, 3).copy_(weight), lambda: torch.save(weight, io.BytesIO())):
+    assert old.shape == (3, 3)
+    through_old = (old.norm, lambda: torch.cat([torch.ones(3, 3), old]))  # As a plain list would keep it.
+    reads = (weight.norm, lambda: torch.ones(3, 3).copy_(weight), lambda: torch.save(weight, io.BytesIO()))
+    for read in (*reads, *through_old):
         with pytest.raises(poptorch.Error, match=r"0\.weight is read in a process that does not hold it"):
             read()
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from .._compiler.graphs import aten
 from ..poptorch_core import Error
@@ -47,5 +48,20 @@ class Absent(Tensor):
         )
 
 
+class _Replaced(nn.Parameter):
+    stand_in: Tensor
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(cls, lambda each: each.stand_in, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def redirect(parameter: Any, stand_in: Tensor) -> None:
+    """Free a parameter. Whatever still refers to it, such as a plain list, gets the stand-in and not an empty sum."""
+    parameter.data = torch.empty(0, dtype=parameter.dtype)
+    parameter.stand_in, parameter.__class__ = stand_in, _Replaced
+
+
 def is_absent(tensor: Tensor) -> bool:
-    return isinstance(tensor, Absent)
+    return isinstance(tensor, (Absent, _Replaced))

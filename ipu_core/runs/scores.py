@@ -12,6 +12,7 @@ format status error exit_code steps stopped_early monitor other_scores val_sampl
 total_seconds threads matmul fused_micro_batches processes distributed last_checkpoint best_checkpoint device emulated
 processor classes target_kind samples layers_per_ipu verdict global_batch device_iterations versions code fitted data
 preprocessing resumes overridden wandb mlflow tensorboard run weights compute recorded changed_files picture
+stage_processes
 """
 TAKEN = frozenset(_TAKEN.split())
 RENAMED = "logged_"

@@ -71,6 +71,9 @@ class StageProgram(Program):
         refused = {
             "for_loop or cond": any(map(is_mark, trace.calls)),  # type: ignore[arg-type]
             "a forward pass that changes its inputs in place": trace.changed_inputs,
+            "a forward pass that changes a weight in place": any(
+                place < trace.parameter_count for place in trace.changed_state
+            ),
             "Options.anchorTensor": options.anchored_tensors,
             "a model whose processes trace different operations, as when forward makes an unseeded choice or reads "
             "weights through a list of its own": len(set(self._group.gather_json(_digest(trace.graph)))) > 1,

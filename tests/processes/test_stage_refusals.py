@@ -91,3 +91,12 @@ def test_a_weight_that_changes_in_the_forward_pass():
 
 def test_no_score_can_take_the_name_of_a_count():
     assert set(processes.counts()) <= TAKEN
+
+
+def test_open_mpis_processes_are_not_taken_for_replicas_in_a_rehearsal(monkeypatch):
+    monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "2")
+    monkeypatch.setenv("OMPI_COMM_WORLD_RANK", "0")
+    model, shapes = Forward(lambda self, x: x * self.calls.add_(1)), []
+    model.register_buffer("calls", torch.zeros(()))
+    backend.profiling.rehearse_inference(model, lambda x: shapes.append(model(x).shape) or model(x), [torch.ones(3)])
+    assert shapes == [(3,)]

@@ -90,6 +90,7 @@ def rehearse_inference(model: nn.Module, forward: Callable[..., Any], micro_batc
         calling = _Calling(model, forward)
         arguments = Arguments(inspect.signature(calling.forward), micro_batch, {}, 1, "1")
         any_pipeline = Options().deviceIterations(_MOST_STAGES).autoRoundNumIPUs(True)
+        any_pipeline.Distributed.disable()  # Or it would take Open MPI's processes for replicas.
         trace(calling, ModuleState(calling), arguments, any_pipeline, training=False)
 
 

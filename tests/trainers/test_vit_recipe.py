@@ -156,7 +156,8 @@ def test_a_config_without_the_recipes_keys_means_the_defaults(tmp_path):
     Run(tmp_path, *TINY_DATA, *TINY_VIT, "max_steps=1")
     saved = OmegaConf.to_container(OmegaConf.load(tmp_path / "config.yaml"))
     kept = {"model": 7, "ipu": 7, "optimizer": 5}
-    older = {name: dict(list(value.items())[: kept[name]]) if name in kept else value for name, value in saved.items()}
+    older = {**saved, "ipu": {key: value for key, value in saved["ipu"].items() if key != "stage_processes"}}
+    older = {name: dict(list(value.items())[: kept[name]]) if name in kept else value for name, value in older.items()}
     del older["task"], older["mixup_alpha"]
     assert load_config(older) == load_config(saved)
 

@@ -9,7 +9,7 @@ import itertools
 import logging
 import threading
 from ctypes import c_char_p, c_int, c_int64, c_uint64, c_void_p
-from typing import Iterator
+from typing import Any, Iterator, Mapping, Sequence
 
 import torch
 
@@ -19,7 +19,6 @@ _logger = logging.getLogger("ipu_core.numerics")
 _SIGNATURES = {
     "ipu_path_name": (c_char_p, [c_int]),
     "ipu_select_path": (None, [c_int]),
-    "ipu_use_openmp": (None, [c_void_p]),
     "ipu_plan_bytes": (c_int64, []),
     "ipu_plan_rounding": (None, [c_void_p, c_int, c_void_p, c_void_p, c_int]),
     "ipu_round": (None, [c_void_p] * 5 + [c_uint64, c_int, c_void_p, c_int]),
@@ -75,17 +74,25 @@ def _force_path(name: str | None) -> None:
 
 @functools.lru_cache(maxsize=None)
 def _load() -> ctypes.CDLL | None:
+    notice = (
+        "The C++ kernels are unavailable, so torch operations will stand in. "
+        "They round alike, but are slower: many times so below float32."
+    )
+    return open_library("numerics", (), _SIGNATURES, notice)
+
+
+def open_library(name: str, flags: Sequence[str], signatures: Mapping[str, Any], notice: str) -> ctypes.CDLL | None:
+    """Build and load one of our libraries, on torch's threads. If that fails, log the notice and return None.
+
+    `signatures` has each function's result type and argument types.
+    """
     try:
-        library = ctypes.CDLL(str(library_path("numerics")))
+        library = ctypes.CDLL(str(library_path(name, flags)))
     except (BuildError, OSError) as error:
-        _logger.warning(
-            "The C++ kernels are unavailable, so torch operations will stand in. "
-            "They round alike, but are slower: many times so below float32. Cause: %s",
-            error,
-        )
+        _logger.warning("%s Cause: %s", notice, error)
         return None
-    for name, (result, arguments) in _SIGNATURES.items():
-        function = getattr(library, name)
+    for symbol, (result, arguments) in {**signatures, "ipu_use_openmp": (None, [c_void_p])}.items():
+        function = getattr(library, symbol)
         function.restype, function.argtypes = result, arguments
     library.ipu_use_openmp(torch_openmp())
     return library

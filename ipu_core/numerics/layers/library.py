@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import logging
 from ctypes import c_double, c_float, c_int, c_int64, c_void_p
 from typing import Any
 
 from ipu_core.numerics import native
-from ipu_core.numerics.build import VECTOR_FLAGS, BuildError, library_path
+from ipu_core.numerics.build import VECTOR_FLAGS
 
 Library = ctypes.CDLL
 
-_logger = logging.getLogger("ipu_core.numerics")
 _OUTPUT = [c_void_p, c_void_p, c_void_p, c_int]
 # Each also takes a last argument: the number of threads.
 _ARGUMENTS: dict[str, list[Any]] = {
@@ -38,14 +36,6 @@ def current_library() -> Library | None:
 
 @functools.lru_cache(maxsize=None)
 def load(flags: tuple[str, ...]) -> Library | None:
-    try:
-        library = ctypes.CDLL(str(library_path("layers", flags)))
-    except (BuildError, OSError) as error:
-        _logger.warning("The C++ layers are unavailable, so torch's slower ones will run. Cause: %s", error)
-        return None
-    for name, arguments in _ARGUMENTS.items():
-        function = getattr(library, name)
-        function.restype, function.argtypes = None, [*arguments, c_int]
-    library.ipu_use_openmp.argtypes = [c_void_p]
-    library.ipu_use_openmp(native.torch_openmp())
-    return library
+    signatures = {name: (None, [*arguments, c_int]) for name, arguments in _ARGUMENTS.items()}
+    notice = "The C++ layers are unavailable, so torch's slower ones will run."
+    return native.open_library("layers", flags, signatures, notice)

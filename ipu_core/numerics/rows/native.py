@@ -5,18 +5,19 @@ from __future__ import annotations
 import ctypes
 import enum
 import functools
-import logging
 from ctypes import c_bool, c_float, c_int, c_int32, c_int64, c_uint64, c_void_p
 
 from ipu_core.numerics import native
-from ipu_core.numerics.build import BuildError, library_path
 
 Library = ctypes.CDLL
 
 MOST_SLOTS = MOST_STEPS = 160
 MOST_NUMBERED_ROWS = 1 << 24  # Or columns. Their numbers are held in float32.
 LONGEST_WHOLE_ROW = 512  # Of a matmul's result, for a step that reduces rows to follow it.
-_logger = logging.getLogger("ipu_core.numerics")
+_SIGNATURES = {
+    "ipu_run_rows": (c_bool, [c_void_p, c_void_p, c_void_p, c_int]),
+    "ipu_bernoulli": (None, [c_void_p, c_void_p, c_int64, c_int64]),
+}
 
 
 class Op(enum.IntEnum):
@@ -100,13 +101,5 @@ class Program(ctypes.Structure):
 
 @functools.lru_cache(maxsize=None)
 def load(flags: tuple[str, ...]) -> Library | None:
-    try:
-        library = ctypes.CDLL(str(library_path("rows", flags)))
-    except (BuildError, OSError) as error:
-        _logger.warning("Our C++ matmul is unavailable, so torch's slower one will run. Cause: %s", error)
-        return None
-    library.ipu_run_rows.restype, library.ipu_run_rows.argtypes = c_bool, [c_void_p, c_void_p, c_void_p, c_int]
-    library.ipu_bernoulli.restype, library.ipu_bernoulli.argtypes = None, [c_void_p, c_void_p, c_int64, c_int64]
-    library.ipu_use_openmp.argtypes = [c_void_p]
-    library.ipu_use_openmp(native.torch_openmp())
-    return library
+    notice = "Our C++ matmul is unavailable, so torch's slower one will run."
+    return native.open_library("rows", flags, _SIGNATURES, notice)

@@ -29,12 +29,13 @@ class Subgroup(TorchGroup):
             self._gloo = self._own_group(division, "gloo")
         self._nccl = device.type == "cuda" and whole.can_use_nccl(device) and self._own_group(division, "nccl")
         self.link = device if self._nccl else torch.device("cpu")  # Where a tensor must be for one process to send it.
+        whole._subgroups.append(self)
         assert self._lifeline
         self._lifeline.wakers.append(self._break_off_waits)
 
     @property
     def torch_group(self) -> Any:
-        """That for tensors on `link`."""
+        """That for tensors on `link`. Ask each time: see `_end_threads`."""
         return self._nccl or self._gloo
 
     def hand_over_(self, tensor: Tensor | None, sender: int, receiver: int) -> None:

@@ -26,6 +26,7 @@ class TorchGroup(Several):
     def __init__(self, launch: Launch) -> None:
         self._owns_default = not dist.is_initialized()  # A script may have made its own.
         self._nccl: Any = None
+        self._subgroups: list[TorchGroup] = []
         # Left to itself, gloo listens wherever the host's name leads, which the others often cannot reach.
         interface = meeting.interface_with(meeting.own_address(launch))
         if interface:
@@ -33,7 +34,8 @@ class TorchGroup(Several):
         with starting_patient_threads():
             if self._owns_default:
                 _meet(launch)
-            self._gloo = None if self._owns_default else dist.new_group(backend="gloo", timeout=WITHOUT_LIMIT)
+            # Not the default group, whose threads we could not end: torch's modules keep it in default arguments.
+            self._gloo: Any = dist.new_group(backend="gloo", timeout=WITHOUT_LIMIT)
         super().__init__(launch)
 
     def can_use_nccl(self, device: torch.device) -> bool:
@@ -56,8 +58,19 @@ class TorchGroup(Several):
         return _pending(dist.all_gather(list(rows), flat, group=self._gloo, async_op=True), rows)
 
     def _shut_down(self) -> None:
+        for each in (*self._subgroups, self):
+            each._end_threads()
         if self._owns_default and dist.is_initialized():
             dist.destroy_process_group()
+
+    def _end_threads(self) -> None:
+        """A gloo thread that frees a tensor while Python exits aborts the process.
+
+        The threads end only with the last reference to their group, so nothing else may keep one.
+        """
+        with contextlib.suppress(RuntimeError, ValueError):  # A script may have destroyed all groups.
+            dist.destroy_process_group(self._gloo)
+        del self._gloo
 
     def _group_for(self, tensor: Tensor) -> Any:
         if not tensor.is_cuda:
@@ -107,7 +120,11 @@ def _meet(launch: Launch) -> None:
             store = dist.FileStore(_fresh_path(str(file), launch), launch.size)
         store = dist.PrefixStore(f"ipu_core/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
         store.set(f"here/{launch.rank}", "")
-        store.wait([f"here/{rank}" for rank in range(launch.size)], limit)
+        try:
+            store.wait([f"here/{rank}" for rank in range(launch.size)], limit)
+        finally:
+            if file and launch.rank == 0:
+                file.unlink(missing_ok=True)
         dist.init_process_group("gloo", store=store, rank=launch.rank, world_size=launch.size, timeout=WITHOUT_LIMIT)
     except (RuntimeError, TimeoutError) as error:
         place = "{}:{}".format(*host) if host else file
@@ -118,8 +135,8 @@ def _meet(launch: Launch) -> None:
 
 
 def _fresh_path(known: str, launch: Launch) -> str:
-    """A store's file outlives killed processes. This one's is gone once all have read it, so it can be used again."""
-    store = dist.FileStore(known, launch.size)
+    """A store's file outlives killed processes. `_meet` removes this one once all have read it, for the next launch."""
+    store = dist.FileStore(known, -1)  # With a count, torch removes it, except when two processes close it at once.
     if launch.rank == 0:
         store.set("path", f"{known}.{os.urandom(8).hex()}")
     store.wait(["path"], datetime.timedelta(seconds=meeting.SECONDS_TO_MEET))

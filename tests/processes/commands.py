@@ -8,6 +8,8 @@ import json
 import sys
 from unittest import mock
 
+import threads_at_exit  # noqa: F401
+
 from ipu_core import processes
 from ipu_core.cli.main import main, run_command
 from ipu_core.training.loop import Loop

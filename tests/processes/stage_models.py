@@ -7,6 +7,7 @@ import copy
 import sys
 
 import pytest
+import threads_at_exit  # noqa: F401
 import torch
 from helpers import assert_close, plain_call
 from torch import nn

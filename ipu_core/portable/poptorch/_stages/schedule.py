@@ -35,15 +35,7 @@ class Schedule:
             _padded(before, not is_first, trains), _padded(after, not is_last, trains), forward, backward, group.link
         )
         loss = (torch.empty((), requires_grad=True),) * (trains and is_last)
-        stage = _stage_class()(
-            module,
-            group.rank,
-            group.size,
-            group.link,
-            input_args=_arguments(module.before),
-            output_args=_arguments(module.after) + loss,
-            group=group.torch_group,
-        )
+        stage = _stage_class()(module, group, _arguments(module.before), _arguments(module.after) + loss)
         self._schedule: Any = (
             pipelining.Schedule1F1B(stage, count, loss_fn=lambda outputs, target: outputs[0], scale_grads=False)
             if trains
@@ -137,6 +129,19 @@ def _stage_class() -> Any:
         """Leaves the carriers at home, and gives a buffer memory only from its receipt until its use."""
 
         submod: _Module
+
+        def __init__(self, module: _Module, members: Subgroup, inputs: Any, outputs: Any) -> None:
+            self._members = members
+            super().__init__(module, members.rank, members.size, members.link, inputs, outputs, group=self.group)
+
+        @property
+        def group(self) -> Any:
+            """Not kept, or a model that lives until the exit would keep the group's threads running."""
+            return self._members.torch_group
+
+        @group.setter
+        def group(self, group: Any) -> None:
+            assert group is self.group
 
         def get_fwd_send_ops(self, fwd_chunk_id: int) -> list[Any]:
             return super().get_fwd_send_ops(fwd_chunk_id)[: len(self.submod.after.forward)]

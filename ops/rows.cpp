@@ -290,3 +290,14 @@ IPU_ENTRY bool ipu_run_rows(const Program* given, float* const* tensors, const u
   free(sums);
   return had_memory;
 }
+
+// One program after another. `tensors` has the addresses for all of them, and `threads` a count for each.
+IPU_ENTRY bool ipu_run_chain(int count, const Program* const* programs, float* const* tensors, const uint64_t* key,
+                             const int* threads) {
+  for (int i = 0; i < count; ++i) {
+    const Program& program = *programs[i];
+    if (!ipu_run_rows(&program, tensors, key, threads[i])) return false;
+    tensors += program.slot_count - program.first_tensor + (program.product.terms ? 2 : 0);
+  }
+  return true;
+}

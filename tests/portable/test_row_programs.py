@@ -14,7 +14,8 @@ from ipu_core import numerics
 from ipu_core.models import ViT
 from ipu_core.numerics.rows import choice
 from ipu_core.portable import poptorch
-from ipu_core.portable.poptorch._compiler import fusion, sliced_head, tune
+from ipu_core.portable.poptorch._compiler import fusion, row_chains, sliced_head, tune
+from ipu_core.portable.poptorch._compiler.graphs import copy_of
 
 pytestmark = [
     pytest.mark.skipif("avx2" not in numerics.available_paths(), reason="row programs need AVX2"),
@@ -33,9 +34,9 @@ def everywhere(monkeypatch):
 
 @pytest.fixture
 def graphs(monkeypatch):
-    """Each graph as it runs."""
-    found, as_function = [], tune.as_function
-    monkeypatch.setattr(tune, "as_function", lambda graph: found.append(graph) or as_function(graph))
+    """Each graph as it runs, but with its row programs not yet chained."""
+    found, chain = [], tune.chain_row_programs
+    monkeypatch.setattr(tune, "chain_row_programs", lambda graph: found.append(copy_of(graph)) or chain(graph))
     return found
 
 
@@ -177,17 +178,21 @@ def test_a_sliced_head_whose_gradient_waits_for(finish):
     assert_trains_as_plain_pytorch(language_model(True, finish), torch.randint(50, (8, 6)))
 
 
+def after_two_updates(start, *inputs, stochastic=True):
+    """Losses, weights and counts of rounding."""
+    model = copy.deepcopy(start)
+    optimizer = poptorch.optim.SGD(model.parameters(), lr=2**-6, accum_type=torch.float)
+    executor = poptorch.trainingModel(model, precision(stochastic, accumulation=2), optimizer)
+    losses = [executor(*inputs) for _ in range(2)]
+    tally = executor._compiled.program.arithmetic.gradients
+    return losses, dict(model.state_dict()), executor._numerics_stats(), repr(tally)
+
+
 def with_each_matmul(monkeypatch, start, *inputs, stochastic=True):
-    """Losses, weights and counts of rounding after two updates."""
     found = []
     for matmul in ("own", "torch"):
         monkeypatch.setenv(choice.VARIABLE, matmul)
-        model = copy.deepcopy(start)
-        optimizer = poptorch.optim.SGD(model.parameters(), lr=2**-6, accum_type=torch.float)
-        executor = poptorch.trainingModel(model, precision(stochastic, accumulation=2), optimizer)
-        losses = [executor(*inputs) for _ in range(2)]
-        tally = executor._compiled.program.arithmetic.gradients
-        found.append((losses, dict(model.state_dict()), executor._numerics_stats(), repr(tally)))
+        found.append(after_two_updates(start, *inputs, stochastic=stochastic))
     return found
 
 
@@ -234,6 +239,32 @@ def test_every_rounding_and_draw_keeps_its_place_and_its_bits(build, stochastic,
 
     assert any(map(agrees, range(12)))
     assert names_in(graphs[0]).count("round_result") < names_in(graphs[1]).count("round_result") - 3
+
+
+def two_blocks():
+    def forward(self, x):
+        for _ in range(2):
+            x = BODIES["block"](self, x + F.dropout(attention(self, x), 0.1))
+        return poptorch.identity_loss(x.float().sin(), "mean")
+
+    return Forward(forward, **layers()), torch.randn(4, 6, WIDTH)
+
+
+@pytest.mark.parametrize("dtype", [torch.float, torch.half], ids=str)
+@pytest.mark.parametrize("build", [vit, masked_attention, two_blocks])
+def test_chains_change_no_bit_wherever_they_are_cut(build, dtype, monkeypatch):
+    (model, x), found, calls, as_function = build(), [], [], tune.as_function
+
+    def counting(graph):
+        calls.append(sum(name.startswith("row_program") for name in names_in(graph)))
+        return as_function(graph)
+
+    monkeypatch.setattr(tune, "as_function", counting)
+    for most in (-1, 300, 1000, 1 << 23):
+        monkeypatch.setattr(row_chains, "_MOST_ELEMENTS", most)
+        found.append(after_two_updates(model.to(dtype), x.to(dtype)))
+    assert all(are_same(each, found[0]) for each in found[1:])
+    assert calls[-1] <= calls[0] / 2
 
 
 @pytest.mark.parametrize(("matmul", "dropout", "fused"), [("own", 0, 1), ("own", 0.1, 2), ("torch", 0, 2)])

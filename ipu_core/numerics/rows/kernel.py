@@ -19,12 +19,17 @@ from .native import Kind, Op
 from .program import Program, Step, Value
 
 _TERMS_PER_ELEMENT = 32  # So many of a matmul's terms cost as much as another step's element.
-
+NO_WORKSPACE = "There is no memory left for the workspace of a row program."
 
 View = Callable[[Tensor], Tensor]
 
 
-class _Plan(NamedTuple):
+class Output(NamedTuple):
+    shape: tuple[int, ...]
+    donor: int | None  # The argument whose memory it takes.
+
+
+class Plan(NamedTuple):
     """For arguments with certain strides."""
 
     program: native.Program
@@ -54,37 +59,41 @@ class Kernel:
         if len(self._slots) > native.MOST_SLOTS or len(program.steps) > native.MOST_STEPS:
             raise ValueError(f"A row program has at most {native.MOST_STEPS} steps and {native.MOST_SLOTS} slots.")
         self._steps = (native.Step * len(program.steps))(*(_native_step(step, places) for step in program.steps))
-        self._keys = next((step.rounding.keys for step in program.steps if step.rounding and step.rounding.keys), None)
-        self._outputs = [(value.shape, (donated or {}).get(place)) for place, value in enumerate(program.outputs)]
+        self.keys = next((step.rounding.keys for step in program.steps if step.rounding and step.rounding.keys), None)
+        self.outputs = [Output(value.shape, (donated or {}).get(place)) for place, value in enumerate(program.outputs)]
+        written = {step.to for step in program.steps}
+        self.changed = [place for place, value in enumerate(program.inputs) if value in written]
         self._addresses = ctypes.c_void_p * (len(program.outputs) + len(self._views))
-        self._plans: dict[tuple[tuple[int, ...], ...], _Plan] = {}
+        self._plans: dict[tuple[tuple[int, ...], ...], Plan] = {}
 
     def __call__(self, *given: Tensor) -> list[Tensor]:
-        strides = tuple([each.stride() for each in given])
-        plan = self._plans.get(strides) or self._plans.setdefault(strides, self._plan(given))
-        arguments = list(given)
+        plan, arguments = self.plan(given), list(given)
         for place, copy in plan.copies:
             arguments[place] = copy(arguments[place])
-        results = [given[0].new_empty(shape) if at is None else given[at].view(shape) for shape, at in self._outputs]
+        results = [given[0].new_empty(shape) if at is None else given[at].view(shape) for shape, at in self.outputs]
         addresses = self._addresses(*[each.data_ptr() + by for each, by in zip(results + arguments, plan.offsets)])
-        keys = self._keys and self._keys()
+        keys = self.keys and self.keys()
         if not self._run(ctypes.addressof(plan.program), addresses, keys and keys.address, threads_for(plan.work)):
-            raise MemoryError("There is no memory left for the workspace of a row program.")
+            raise MemoryError(NO_WORKSPACE)
         return results
 
-    def _plan(self, given: Sequence[Tensor]) -> _Plan:
+    def plan(self, given: Sequence[Tensor]) -> Plan:
+        """It lasts as long as the kernel."""
+        strides = tuple([each.stride() for each in given])
+        return self._plans.get(strides) or self._plans.setdefault(strides, self._plan(given))
+
+    def _plan(self, given: Sequence[Tensor]) -> Plan:
         """Also checks the arguments, which the C++ trusts. Their shapes never change."""
         program = self._program
         if len(given) != len(self._views):
             raise TypeError(f"This row program takes {len(self._views)} tensors, not {len(given)}.")
         arguments = [_Argument(tensor, view) for tensor, view in zip(given, self._views)]
         layouts = {value: _layout(value, row_major(value.shape), program) for value in program.outputs}
-        changed = {step.to for step in program.steps}
-        for value, argument in zip(program.inputs, arguments):
+        for place, (value, argument) in enumerate(zip(program.inputs, arguments)):
             if not _layout(value, argument.tensor.expand(value.shape).stride(), program):
                 argument.make_dense(value.shape)
             layout = _layout(value, argument.tensor.expand(value.shape).stride(), program)
-            layouts[value] = None if argument.copy and value in changed else layout
+            layouts[value] = None if argument.copy and place in self.changed else layout
         if not all(layouts.values()):
             raise ValueError("A row program cannot write to a tensor with these strides.")
         slots = (native.Slot * len(self._slots))(*(layouts.get(each) or native.Slot(each.kind) for each in self._slots))
@@ -94,7 +103,7 @@ class Kernel:
             raise ValueError(f"After a matmul, rows of more than {native.LONGEST_WHOLE_ROW} cannot be reduced.")
         first_tensor = len(slots) - len(layouts)
         sizes = (program.rows, program.columns, whole_rows, first_tensor, len(slots), len(self._steps))
-        return _Plan(
+        return Plan(
             native.Program(*sizes, product, slots, self._steps),
             [0] * len(program.outputs) + [each.offset for each in arguments],
             [(place, each.copy) for place, each in enumerate(arguments) if each.copy],

@@ -16,6 +16,7 @@ MOST_NUMBERED_ROWS = 1 << 24  # Or columns. Their numbers are held in float32.
 LONGEST_WHOLE_ROW = 512  # Of a matmul's result, for a step that reduces rows to follow it.
 _SIGNATURES = {
     "ipu_run_rows": (c_bool, [c_void_p, c_void_p, c_void_p, c_int]),
+    "ipu_run_chain": (c_bool, [c_int, c_void_p, c_void_p, c_void_p, c_void_p]),
     "ipu_bernoulli": (None, [c_void_p, c_void_p, c_int64, c_int64]),
 }
 

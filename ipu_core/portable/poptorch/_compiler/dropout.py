@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from ipu_core.numerics.rows import Library, bernoulli, current_library, draws_as_torch
 
 from . import row_ops
-from .graphs import aten, operations, shape_of
+from .graphs import aten, operations, reader, shape_of
 
 
 def use_own_masks(graph: fx.Graph) -> None:
@@ -26,6 +26,7 @@ def _suits(node: Any) -> bool:
 
 
 def _drawing_with(library: Library) -> Callable[[Tensor, float], Tensor]:
+    @reader
     def dropout_mask(like: Tensor, probability: float) -> Tensor:
         # Torch draws in the order of memory.
         return (

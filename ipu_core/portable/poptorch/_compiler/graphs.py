@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from typing import Any, Iterator, Sequence
+from typing import Any, Callable, Iterator, Sequence, TypeVar
 
 import torch
 from torch import Tensor, fx
@@ -13,6 +13,7 @@ from ipu_core.numerics.rows import Rounding
 aten = torch.ops.aten
 ROUNDING = "rounding"  # In a node's meta: the function that rounds, and its `Rounding`. Other nodes may inherit it.
 HAS_EFFECT = "has_effect"  # In a node's meta: it may add to an accumulator, so it is needed even if its result is not.
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def operations(graph: fx.Graph) -> list[fx.Node]:
@@ -72,6 +73,17 @@ def is_view(node: fx.Node) -> bool:
 
 def is_mutation(node: fx.Node) -> bool:
     return schema(node) is not None and schema(node).is_mutable
+
+
+def reader(function: _Function) -> _Function:
+    """Marks a function of ours that writes to no tensor that exists already. It may draw random numbers."""
+    function.is_reader = True  # type: ignore[attr-defined]
+    return function
+
+
+def only_reads(node: fx.Node) -> bool:
+    is_aten = schema(node) is not None and schema(node).name.startswith("aten::")
+    return (is_aten and not is_mutation(node)) or getattr(node.target, "is_reader", False)
 
 
 def has_tag(node: fx.Node, tag: Any) -> bool:

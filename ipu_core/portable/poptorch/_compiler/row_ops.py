@@ -17,7 +17,7 @@ from ipu_core.numerics.rows import MOST_NUMBERED_ROWS, Op, Program, Value
 
 from .destinations import DESTINATION, Place
 from .early_sums import TOTAL
-from .graphs import aten, call_like, rounding_of, shape_of
+from .graphs import aten, call_like, reader, rounding_of, shape_of
 
 # Below these sizes, a call costs more than our kernels save.
 LEAST_ELEMENTS, LEAST_COLUMNS = 1 << 14, 16
@@ -149,6 +149,7 @@ def _masked_fill(node: Any) -> RowOp | None:
     return RowOp(shape_of(node), [values], write, is_exact=True) if _all_floats([values]) else None
 
 
+@reader
 def _floats(values: Tensor) -> Tensor:
     return values.to(torch.float32)
 
@@ -247,10 +248,12 @@ def _likelihood_gradient(node: Any) -> RowOp | None:
     return RowOp(shape, (), write, is_exact=True)
 
 
+@reader
 def _target_gradients(outer: Tensor, targets: Tensor, ignored: int, count: Tensor | None) -> Tensor:
     return torch.where(targets == ignored, 0.0, -(outer if count is None else outer / count))[:, None]
 
 
+@reader
 def _as_column(targets: Tensor) -> Tensor:
     return targets.to(torch.float32)[:, None]
 

@@ -17,6 +17,7 @@ from .graphs import (
     call_like,
     is_view,
     operations,
+    reader,
     remove_dead_code,
     shape_of,
     stand_in,
@@ -116,6 +117,7 @@ class _Replacement:
         return self.program.multiply()
 
     def add_to(self, total: Tensor, value: Value) -> None:
+        @reader
         def gradient_sum() -> Tensor:
             return total
 
@@ -178,6 +180,7 @@ def _named(kernel: Kernel) -> Callable[..., list[Tensor]]:
     def row_program(*tensors: Tensor) -> list[Tensor]:
         return kernel(*tensors)
 
+    row_program.row_kernel = kernel  # type: ignore[attr-defined]
     return row_program
 
 

@@ -18,6 +18,7 @@ from .graphs import aten, held_dtype, operations, remove_dead_code, replace, sha
 from .layout import depends_on_strides, restride_single_images, use_channels_last
 from .old_torch import vmappable
 from .own_layers import use_own_layers
+from .row_chains import chain_row_programs
 from .row_programs import use_row_programs
 from .sliced_head import slice_heads
 
@@ -47,6 +48,7 @@ def tune(
         add_in_products(graph)
     use_channels_last(graph, keep_traced_layout)
     restride_single_images(graph)
+    chain_row_programs(graph)
     for node in operations(graph):
         if vmapped:
             node.target = vmappable(node.target)

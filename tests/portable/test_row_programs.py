@@ -96,6 +96,8 @@ BODIES = {
     "hidden views": lambda m, x: (
         (lambda y: torch.cat([y.unsafe_chunk(2)[0], y.softmax(-1)]))(x @ x[0].t()) @ m.first.weight[:6]
     ),
+    "a gradient of zeros": both(lambda a, b: (a * 2).sgn().sum(-1, keepdim=True) * b),
+    "zeros over zero": both(lambda a, b: (a - a.detach()).square().sqrt().sgn() + b),
     "mean likelihood": likelihood(ignore_index=3),
     "summed likelihood": likelihood(reduction="sum", label_smoothing=0.1),
     "one gradient for two weights": lambda m, x: m.first(m.first(x).relu()) * (m.norm.weight + m.norm.bias),
@@ -320,6 +322,12 @@ def test_slices_are_rounded_and_counted_as_the_whole_product(slices, monkeypatch
         executor = poptorch.inferenceModel(model, precision(stochastic=True))
         found.append((executor(x).tolist(), repr(executor._compiled.program.arithmetic._activations)))
     assert found[0] == found[1]
+
+
+def test_a_gradient_that_autograd_knows_to_be_zero_can_be_rounded():
+    model = Forward(lambda m, x: poptorch.identity_loss((m.first(x) * 2).sgn().mean(), "none"), **layers()).half()
+    weights = after_two_updates(model, torch.randn(4, 6, WIDTH).half())[1]
+    torch.testing.assert_close(weights, dict(model.state_dict()), rtol=0, atol=0)
 
 
 def test_a_weight_may_be_used_more_often_than_python_can_recurse():

@@ -20,7 +20,7 @@ from .._stages.parts import Parts, label_writes
 from .._strict.state import state_breaches
 from ..options import Options
 from ..poptorch_core import Error
-from . import graphs
+from . import graphs, zero_gradients
 from .caches import register_cache_parsers
 from .fake_run import FakeRun
 from .functional import lift_constants, make_functional, mutated_inputs
@@ -115,7 +115,8 @@ def trace(model: nn.Module, state: ModuleState, arguments: Arguments, options: O
 
     fakes = [*fake_state, *fake_inputs, fake_scale]
     with run.tracing():
-        module = proxy_tensor.make_fx(micro_batch)(*fakes)
+        module = proxy_tensor.make_fx(micro_batch, zero_gradients.DECOMPOSITIONS)(*fakes)
+    zero_gradients.keep_zero(module.graph)
     for node in list(module.graph.nodes):  # A read of a value, whose refusal the model has caught.
         if node.target is torch.ops.aten._local_scalar_dense.default and not node.users:
             module.graph.erase_node(node)

@@ -11,9 +11,11 @@ import json
 import os
 import pickle
 import signal
+import subprocess
 import sys
 import tempfile
 import threading
+import time
 from pathlib import Path
 from typing import Any, Callable, Iterator
 
@@ -21,20 +23,22 @@ from . import agent, children, worker
 from .lifeline import Failure, ProcessFailed
 from .signals import Interrupted, signals
 
+_SECONDS_TO_OBEY = 20
+
 
 def launch(count: int, task: Callable[[worker.Starter], None]) -> Any:
     """Call `task`, which must pickle, in each of `count` new processes. Returns process 0's answer."""
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ipu-core-launch-")))
         (folder / worker.TASK).write_bytes(pickle.dumps(task))
-        stack.enter_context(_forwarding_signals(stack.enter_context(_pipe(folder / worker.SIGNALS))))
+        insisted = stack.enter_context(_forwarding_signals(stack.enter_context(_pipe(folder / worker.SIGNALS))))
         # A caller, or a sweep, may have given this process fewer threads than the machine has.
         threads = sys.modules["torch"].get_num_threads() if "torch" in sys.modules else None
         with _pipe(folder / worker.ALIVE):
             arguments = repr((str(folder), count, threads, os.getpid()))
             launcher = children.start(agent.serve, f"*{arguments}", start_new_session=True)
-            stack.callback(launcher.wait)  # After an error here, once the pipe's closing has ended the processes.
-            launcher.wait()
+            stack.callback(launcher.wait)  # If we stop waiting here, the pipe's closing ends the processes.
+            _wait(launcher, insisted)
         if (folder / worker.ANSWER).exists():
             return pickle.loads((folder / worker.ANSWER).read_bytes())
         if signals.received:
@@ -48,6 +52,13 @@ def how_it_ended(code: int) -> str:
         return f"exited with code {code} before the run had ended"
     name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
     return f"was killed by {name}{', as happens when memory runs out' if -code == signal.SIGKILL else ''}"
+
+
+def _wait(launcher: subprocess.Popen[Any], insisted: list[float]) -> None:
+    """Process 0 cannot act on a second Ctrl-C while it waits for a stage that is stuck."""
+    while launcher.poll() is None and not (insisted and time.monotonic() - insisted[0] > _SECONDS_TO_OBEY):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            launcher.wait(1)
 
 
 def _failure(record: Path, count: int, launcher_code: int) -> Failure:
@@ -71,8 +82,13 @@ def _pipe(path: Path) -> Iterator[int]:
 
 
 @contextlib.contextmanager
-def _forwarding_signals(pipe: int) -> Iterator[None]:
+def _forwarding_signals(pipe: int) -> Iterator[list[float]]:
+    """Gives a list that gains the time of each Ctrl-C that insists."""
+    insisted: list[float] = []
+
     def forward(number: int, frame: object = None) -> None:
+        if frame and signals.insists(number):
+            insisted.append(time.monotonic())
         signals.adopt(number)
         with contextlib.suppress(BlockingIOError):
             os.write(pipe, bytes([number]))
@@ -83,4 +99,4 @@ def _forwarding_signals(pipe: int) -> Iterator[None]:
                 undo.callback(signal.signal, number, signal.signal(number, forward))
             if signals.received:
                 forward(signals.received)
-        yield
+        yield insisted

@@ -69,6 +69,11 @@ class _Signals:
     def received(self) -> int | None:
         return self._first[0] if self._first else None
 
+    def insists(self, number: int) -> bool:
+        """Whether this signal, which has just come, is a second Ctrl-C."""
+        waited = time.monotonic() - self._first[1] if self._first else 0
+        return number == signal.SIGINT and waited > _SECONDS_TO_INSIST
+
     def raise_if_received(self) -> None:
         if self.received:
             raise Interrupted(self.received)
@@ -78,8 +83,7 @@ class _Signals:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
         is_first, self._first = self._first is None, self._first or (number, time.monotonic())
-        insists = number == signal.SIGINT and time.monotonic() - self._first[1] > _SECONDS_TO_INSIST
-        if insists or (is_first and self.stops_at_once):
+        if self.insists(number) or (is_first and self.stops_at_once):
             self.raise_if_received()
         if is_first and os.isatty(2):
             os.write(2, b"\nStopping with a checkpoint. Ctrl-C again stops without one.\n")

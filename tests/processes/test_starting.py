@@ -77,6 +77,22 @@ def test_nothing_outlives_a_starter_that_is_killed(tmp_path, scratch):
         assert_nothing_is_left([pid for path in tmp_path.glob("pids-?") for pid in path.read_text().split()], scratch)
 
 
+def test_a_second_ctrl_c_ends_processes_that_are_stuck(tmp_path, scratch):
+    program = (
+        "import own_tasks; from ipu_core.processes import local; local._SECONDS_TO_OBEY = 0; "
+        "local.launch(2, own_tasks.hang)"
+    )
+    with python("-c", program) as starter:
+        for rank in (0, 1):
+            starter.wait_for(tmp_path / f"pids-{rank}")
+        starter.each[0].send_signal(signal.SIGINT)
+        time.sleep(2.5)
+        assert starter.each[0].poll() is None  # After the first, the run may take its time.
+        starter.each[0].send_signal(signal.SIGINT)
+        assert "Stopped by SIGINT" in starter.expect(1)[0]
+        assert_nothing_is_left([pid for path in tmp_path.glob("pids-?") for pid in path.read_text().split()], scratch)
+
+
 def test_a_process_that_is_killed_is_named_and_the_others_are_ended():
     with pytest.raises(ProcessFailed, match="Process 1 of 3 was killed by SIGKILL"):
         local.launch(3, own_tasks.die_in_process_1)

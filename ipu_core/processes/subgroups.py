@@ -35,7 +35,7 @@ class Subgroup(TorchGroup):
 
     @property
     def torch_group(self) -> Any:
-        """That for tensors on `link`. Ask each time: see `_end_threads`."""
+        """That for tensors on `link`. Ask each time: see `_shut_down`."""
         return self._nccl or self._gloo
 
     def hand_over_(self, tensor: Tensor | None, sender: int, receiver: int) -> None:

@@ -18,6 +18,7 @@ from .launch import Launch, LaunchError
 
 WITHOUT_LIMIT = datetime.timedelta(days=20)  # Its milliseconds must fit 31 bits.
 _MOMENT = datetime.timedelta(seconds=0.25)
+_CPU = torch.device("cpu")
 
 
 class TorchGroup(Several):
@@ -58,19 +59,22 @@ class TorchGroup(Several):
         return _pending(dist.all_gather(list(rows), flat, group=self._gloo, async_op=True), rows)
 
     def _shut_down(self) -> None:
-        for each in (*self._subgroups, self):
-            each._end_threads()
-        if self._owns_default and dist.is_initialized():
-            dist.destroy_process_group()
+        """A gloo thread that frees a tensor while Python exits aborts the process, so they must end now.
 
-    def _end_threads(self) -> None:
-        """A gloo thread that frees a tensor while Python exits aborts the process.
-
-        The threads end only with the last reference to their group, so nothing else may keep one.
+        They end only with the last reference to their group, so nothing else may keep one. That last one must be the
+        backend's: torch 2.0 frees a group with the GIL held, and would wait for ever for a thread that needs it.
         """
-        with contextlib.suppress(RuntimeError, ValueError):  # A script may have destroyed all groups.
-            dist.destroy_process_group(self._gloo)
-        del self._gloo
+        backends = []
+        for each in (*self._subgroups, self):
+            backends.append(each._gloo._get_backend(_CPU))
+            with contextlib.suppress(RuntimeError, ValueError):  # A script may have destroyed all groups.
+                dist.destroy_process_group(each._gloo)
+            del each._gloo
+        if self._owns_default and dist.is_initialized():
+            with contextlib.suppress(RuntimeError):  # A script may have made another, without gloo.
+                backends.append(dist.distributed_c10d._get_default_group()._get_backend(_CPU))
+            dist.destroy_process_group()
+        backends.clear()
 
     def _group_for(self, tensor: Tensor) -> Any:
         if not tensor.is_cuda:

@@ -5,6 +5,7 @@
 // follows from their number alone, whatever the threads and the instruction set.
 
 constexpr int kTileRows = kLanes / 2;  // With three vectors to a row, a tile takes three quarters of the registers.
+constexpr int kFewRows = 3;  // The fewest that keep the multipliers busy.
 constexpr int kPanelWidth = 3 * kLanes;
 constexpr int kBandRows = 48;  // A transposed left operand is packed so many rows at a time.
 constexpr int kSectionColumns = 384, kSectionTerms = 416, kSectionRows = 1056;  // At most. The panels take 624 KiB.
@@ -113,11 +114,11 @@ struct Pace {
 IPU_INLINE void add_product(Floats& sum, Floats a, Floats b) { asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b)); }
 
 // The left operand's rows are `row_stride` apart, or else Packed.
-template <int Vectors, bool Packed>
+template <int Vectors, bool Packed, int Rows = kTileRows>
 __attribute__((noinline)) void multiply_tile(const float* left, int64_t row_stride, int64_t terms, const float* panel,
                                              float* to, int64_t to_stride, bool add, Pace& pace) {
   constexpr int kStep = (Packed ? kLanes : 1) * sizeof(float);
-  Floats sums[kTileRows][Vectors] = {};
+  Floats sums[Rows][Vectors] = {};
   // Two pointers and two offsets reach all the rows, which leaves the loop enough registers.
   const char* upper = reinterpret_cast<const char*>(left);
   int64_t one = (Packed ? 1 : row_stride) * sizeof(float), three = 3 * one;
@@ -127,7 +128,7 @@ __attribute__((noinline)) void multiply_tile(const float* left, int64_t row_stri
     IPU_UNROLL for (int k = 0; k < count; ++k) {
       Floats right[Vectors];
       IPU_UNROLL for (int v = 0; v < Vectors; ++v) right[v] = at(panel + k * kPanelWidth + v * kLanes);
-      IPU_UNROLL for (int r = 0; r < kTileRows; ++r) {
+      IPU_UNROLL for (int r = 0; r < Rows; ++r) {
         const char* row = Packed ? upper + r * one : (r < 4 ? upper : lower) + (r % 4 == 3 ? three : r % 4 * one);
         const Floats value = spread(*reinterpret_cast<const float*>(row + k * kStep));
         IPU_UNROLL for (int v = 0; v < Vectors; ++v) add_product(sums[r][v], value, right[v]);
@@ -147,18 +148,20 @@ __attribute__((noinline)) void multiply_tile(const float* left, int64_t row_stri
   for (int k = terms & 3; k > 0; --k) take_terms(1);
   pace.place = place;
   if (add) {
-    IPU_UNROLL for (int r = 0; r < kTileRows; ++r) {
+    IPU_UNROLL for (int r = 0; r < Rows; ++r) {
       IPU_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] += at(to + r * to_stride + v * kLanes);
     }
   }
-  IPU_UNROLL for (int r = 0; r < kTileRows; ++r) {
+  IPU_UNROLL for (int r = 0; r < Rows; ++r) {
     IPU_UNROLL for (int v = 0; v < Vectors; ++v) at(to + r * to_stride + v * kLanes) = sums[r][v];
   }
 }
 
-constexpr decltype(&multiply_tile<1, false>) kTiles[2][3] = {
+constexpr decltype(&multiply_tile<1, false>) kTiles[3][3] = {
     {multiply_tile<1, false>, multiply_tile<2, false>, multiply_tile<3, false>},
     {multiply_tile<1, true>, multiply_tile<2, true>, multiply_tile<3, true>},
+    // For the last few rows.
+    {multiply_tile<1, true, kFewRows>, multiply_tile<2, true, kFewRows>, multiply_tile<3, true, kFewRows>},
 };
 
 // The work between two packings of the right operand.
@@ -245,8 +248,9 @@ class Multiplier {
         const uint32_t turns = divide_up(count, kTileRows) * divide_up(columns, kPanelWidth) * (terms / 4);
         Pace pace = {ahead_.pairs, 0, turns ? uint32_t(least(wanted, turns) << 16) / turns : 0};
         for (int64_t column = 0; column < columns; column += kPanelWidth) {
-          const auto multiply = kTiles[is_packed][least(3, (width - column) / kLanes) - 1];
+          const int vectors = least(3, (width - column) / kLanes);
           for (int64_t first = in_band; first < in_band + count; first += kTileRows) {
+            const auto multiply = kTiles[is_packed + (band.count - first <= kFewRows)][vectors - 1];
             const float* left = is_packed ? band_ + (first & -kLanes) * terms + first % kLanes : band.part(first, 0).start;
             multiply(left, band.stride, terms, panels_ + column * terms, sums + (first - in_band) * width + column, width,
                      !section.is_first, pace);

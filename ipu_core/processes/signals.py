@@ -7,10 +7,13 @@ import os
 import signal
 import threading
 import time
+from types import FrameType
 from typing import Any, ContextManager, Iterator
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _SECONDS_TO_INSIST = 1.0  # Launchers forward a signal that the process has already had.
+_SECONDS_TO_RETRY = 0.01
+_CALLED_BACK = ("torch._compile", "torch._library.simple_registry", "torch.utils._stats", "torch.utils.weak", "weakref")
 
 
 class Interrupted(BaseException):
@@ -62,7 +65,7 @@ class _Signals:
         return _handling(signal.SIG_DFL)
 
     def adopt(self, number: int) -> None:
-        """Note a signal that another process of the run has received."""
+        """Note a signal, which another process of the run may have received."""
         self._first = self._first or (number, time.monotonic())
 
     @property
@@ -78,15 +81,29 @@ class _Signals:
         if self.received:
             raise Interrupted(self.received)
 
-    def _receive(self, number: int, frame: object) -> None:
+    def _receive(self, number: int, frame: FrameType | None) -> None:
         if os.getpid() != self._process:  # A forked worker, which has no run to save.
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
-        is_first, self._first = self._first is None, self._first or (number, time.monotonic())
-        if self.insists(number) or (is_first and self.stops_at_once):
+        is_first = self._first is None
+        stops = self.insists(number) or (is_first and self.stops_at_once)
+        if stops and _cannot_raise_in(frame):
+            threading.Timer(_SECONDS_TO_RETRY, signal.pthread_kill, (threading.get_ident(), number)).start()
+            return
+        self.adopt(number)
+        if stops:
             self.raise_if_received()
         if is_first and os.isatty(2):
             os.write(2, b"\nStopping with a checkpoint. Ctrl-C again stops without one.\n")
+
+
+def _cannot_raise_in(frame: FrameType | None) -> bool:
+    """An exception may abort the process in torch's dispatch, and is lost in a weak reference's callback."""
+    while frame:
+        if frame.f_code.co_name == "__torch_dispatch__" or frame.f_globals.get("__name__") in _CALLED_BACK:
+            return True
+        frame = frame.f_back
+    return False
 
 
 @contextlib.contextmanager

@@ -51,7 +51,9 @@ def assert_nothing_is_left(pids, scratch):
             while Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z":  # Init may be slow.
                 assert time.monotonic() < deadline, f"Process {pid} was left behind."
                 time.sleep(0.05)
-    assert not [*scratch.glob("ipu-core-launch-*"), *scratch.glob("torchelastic*")]
+    while left := [*scratch.glob("ipu-core-launch-*"), *scratch.glob("torchelastic*")]:  # A starter clears up last.
+        assert time.monotonic() < deadline, f"{left} was left behind."
+        time.sleep(0.05)
 
 
 def test_a_sweep_of_jobs_of_two_processes(tmp_path, scratch):
